@@ -1,0 +1,40 @@
+"""oneDNN's primitives as native JAX operations: blocked layouts, quantized products and fused post-ops."""
+
+from jdnn import post
+from jdnn.explanation import explain
+from jdnn.layouts import Layout
+from jdnn.ops.inner_product import inner_product, inner_product_backward_data, inner_product_backward_weights
+from jdnn.ops.matmul import matmul
+from jdnn.ops.prepack import prepack
+from jdnn.ops.reorder import reorder
+from jdnn.ops.shuffle import shuffle
+from jdnn.ops.take import take
+from jdnn.primitives.contraction import checkpoint_policy
+from jdnn.quantization import as_quantized, dequantize, fake_quantize, quantize
+from jdnn.settings import config
+from jdnn.tensor import Tensor, pack, unpack
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Layout",
+    "Tensor",
+    "as_quantized",
+    "checkpoint_policy",
+    "config",
+    "dequantize",
+    "explain",
+    "fake_quantize",
+    "inner_product",
+    "inner_product_backward_data",
+    "inner_product_backward_weights",
+    "matmul",
+    "pack",
+    "post",
+    "prepack",
+    "quantize",
+    "reorder",
+    "shuffle",
+    "take",
+    "unpack",
+]

@@ -1,0 +1,139 @@
+"""The machinery under `jdnn.post`: a post-op is one formula, which each implementation runs with its own `Math`."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import math
+import numbers
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any, ParamSpec, Protocol
+
+import jax
+import numpy as np
+
+MAX_POST_OPS = 32
+
+P = ParamSpec("P")
+
+
+class Math(Protocol):
+    """What a formula may call on an implementation's tile of floats.
+
+    Tiles also have ``+ - * /``, negation and the six comparisons, each correctly rounded and each taking a
+    Python float on either side. `where` takes Python floats for one or both branches. NaN propagates through
+    everything, `maximum` and `minimum` included.
+    """
+
+    def where(self, condition: Any, x: Any, y: Any, /) -> Any: ...
+    def maximum(self, x: Any, y: Any, /) -> Any: ...
+    def minimum(self, x: Any, y: Any, /) -> Any: ...
+    def abs(self, x: Any, /) -> Any: ...
+    def round(self, x: Any, /) -> Any: ...
+    def sqrt(self, x: Any, /) -> Any: ...
+    def exp(self, x: Any, /) -> Any: ...
+    def expm1(self, x: Any, /) -> Any: ...
+    def log(self, x: Any, /) -> Any: ...
+    def log1p(self, x: Any, /) -> Any: ...
+    def tanh(self, x: Any, /) -> Any: ...
+    def erf(self, x: Any, /) -> Any: ...
+    def logistic(self, x: Any, /) -> Any: ...
+    def pow(self, x: Any, exponent: float, /) -> Any: ...
+
+
+Formula = Callable[[Math, Any], Any]
+
+_FORMULAS: dict[str, Callable[..., Formula]] = {}
+
+
+@dataclass(frozen=True)
+class Step:
+    """The static part of a post-op: its formula, its constants and the names of its operands."""
+
+    name: str
+    constants: tuple[float, ...] = ()
+    operands: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        return f"{self.name}({', '.join(f'{c:g}' for c in self.constants)})" if self.constants else self.name
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class PostOp:
+    """One operation on a product's result, made by a function of `jdnn.post`. Its operands are pytree leaves."""
+
+    step: Step = field(metadata={"static": True})
+    operands: tuple[Any, ...] = ()
+
+    def __repr__(self) -> str:
+        return f"post.{self.step.name}({', '.join([*map(repr, self.step.constants), *self.step.operands])})"
+
+
+def eltwise(define: Callable[P, Formula]) -> Callable[P, PostOp]:
+    """Makes a post-op of a formula whose arguments are constants."""
+
+    def make(arguments: dict[str, Any]) -> PostOp:
+        constants = tuple(_constant(value, f"{name} of post.{define.__name__}") for name, value in arguments.items())
+        _FORMULAS[define.__name__](*constants)  # lets the definition refuse them
+        return PostOp(Step(define.__name__, constants))
+
+    return _constructor(define, make)
+
+
+def binary(define: Callable[P, Formula]) -> Callable[P, PostOp]:
+    """Makes a post-op of a formula whose arguments are traced operands, broadcast against the result."""
+    return _constructor(define, lambda args: PostOp(Step(define.__name__, (), tuple(args)), tuple(args.values())))
+
+
+def _constructor(define: Callable[P, Formula], make: Callable[[dict[str, Any]], PostOp]) -> Callable[P, PostOp]:
+    _FORMULAS[define.__name__] = define
+    signature = inspect.signature(define)
+
+    @functools.wraps(define)
+    def construct(*args: P.args, **kwargs: P.kwargs) -> PostOp:
+        try:
+            bound = signature.bind(*args, **kwargs)
+        except TypeError as error:
+            raise TypeError(f"post.{define.__name__}({', '.join(signature.parameters)}): {error}") from None
+        bound.apply_defaults()
+        return make(bound.arguments)
+
+    construct.__signature__ = signature.replace(return_annotation="PostOp")  # type: ignore[attr-defined]
+    return construct
+
+
+def _constant(value: Any, name: str) -> float:
+    concrete_scalar = isinstance(value, np.ndarray | np.generic | jax.Array) and not isinstance(value, jax.core.Tracer)
+    if not (isinstance(value, numbers.Real) or (concrete_scalar and value.ndim == 0)):
+        raise TypeError(f"{name} must be a number known at trace time, got {value!r}")
+    if math.isnan(value):
+        raise ValueError(f"{name} must be a number, got NaN")
+    return float(value)
+
+
+def apply(steps: Iterable[Step], m: Math, x: Any, operands: Iterable[Any]) -> Any:
+    """Runs a chain on the tile `x`. `operands` yields the tiles of all the steps' operands, as floats, in order."""
+    tiles = iter(operands)
+    for step in steps:
+        x = _FORMULAS[step.name](*step.constants, *[next(tiles) for _ in step.operands])(m, x)
+    return x
+
+
+# The rest of a product's epilogue, in the same terms.
+
+
+@binary
+def bias(bias: Any) -> Formula:
+    return lambda m, x: x + bias
+
+
+@binary
+def out_scale(out_scale: Any) -> Formula:
+    return lambda m, x: x / out_scale
+
+
+@binary
+def out_zero_point(out_zero_point: Any) -> Formula:
+    return lambda m, x: x + out_zero_point

@@ -1,0 +1,128 @@
+"""The static half of a `Tensor`: what its leaves cannot say about themselves.
+
+Everything here is anchored at the last axis, so that a leading axis can come (stacking, `vmap`'s results) and go
+(`scan`, `vmap`'s arguments) with the format unchanged.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from jdnn import dtypes, storage
+from jdnn.dtypes import DType
+from jdnn.layouts import Layout, Shape
+from jdnn.storage import WHOLE
+
+T = TypeVar("T")
+
+_SPLIT_ADVICE = "A Tensor cannot be split or sliced through a padded axis, a block or a scale group"
+
+
+def _last(items: tuple[T, ...], rank: int, fill: T) -> tuple[T, ...]:
+    return ((fill,) * rank + items)[len(items) :]
+
+
+def _trimmed(items: tuple[T, ...], fill: T) -> tuple[T, ...]:
+    return items[next((i for i, item in enumerate(items) if item != fill), len(items)) :]
+
+
+@dataclass(frozen=True)
+class Grouping:
+    """How a scale or zero-point leaf covers its tensor.
+
+    Attributes:
+        sizes: The group size along the last axes, `WHOLE` for one group. An axis before these has a value for
+            each index, or one for all.
+        order: The core layout of the leaf, which is plain until the tensor is transposed.
+    """
+
+    sizes: tuple[int, ...]
+    order: Layout = Layout(())
+
+    def resolve(self, shape: Shape, leaf: Any, name: str) -> tuple[int, ...]:
+        """The group size along every axis of a tensor of `shape`, checked against the leaf."""
+        rank = len(shape)
+        if len(leaf.shape) != rank:
+            raise ValueError(f"{name} must have the rank of its Tensor of shape {shape}, got shape {leaf.shape}")
+        outer = self.order.with_rank(rank).outer
+        counts = tuple(leaf.shape[outer.index(axis)] for axis in range(rank))
+        stated = _last(self.sizes, rank, 0)
+        groups = tuple(size or (WHOLE if count == 1 else 1) for size, count in zip(stated, counts, strict=True))
+        if counts != (needed := storage.group_counts(shape, groups)):
+            raise ValueError(
+                f"{name} must have shape {list(needed)} for groups of {groups} in a Tensor of shape {shape}, "
+                f"got {list(counts)}. {_SPLIT_ADVICE}"
+            )
+        return groups
+
+
+@dataclass(frozen=True)
+class Format:
+    """The pytree metadata of a `Tensor`.
+
+    Attributes:
+        layout: The core layout; further leading axes of the data are plain.
+        extents: The logical extents of the last axes, where padding or a short last group hides them; else None.
+        packed: The 4-bit type whose pairs the uint8 data holds, by name.
+        scale: How the scale covers the tensor, if there is one.
+        zero_point: The same for the zero point.
+    """
+
+    layout: Layout = Layout(())
+    extents: tuple[Any, ...] = ()
+    packed: str | None = None
+    scale: Grouping | None = None
+    zero_point: Grouping | None = None
+
+    @staticmethod
+    def of(
+        shape: Shape, layout: Layout, dtype: DType, scale: Grouping | None = None, zero_point: Grouping | None = None
+    ) -> Format:
+        """The format of a tensor of this logical `shape`."""
+        rank, packed = len(shape), dtype in dtypes.PACKED
+        if packed and not rank:
+            raise ValueError(f"a Tensor of {dtype} must have at least one axis, got a scalar")
+        layout = layout.with_rank(rank)
+        units = [[layout.block(axis)] for axis in range(rank)]
+        if packed and not layout.blocks:
+            units[layout.outer[-1]].append(2)
+        for grouping in filter(None, (scale, zero_point)):
+            for unit, size in zip(units, _last(grouping.sizes, rank, 1), strict=True):
+                unit.append(abs(size))
+        extents = tuple(n if any(n % u != 0 for u in unit) else None for n, unit in zip(shape, units, strict=True))
+        return Format(layout.core, _trimmed(extents, None), dtype.name if packed else None, scale, zero_point)
+
+    def full_layout(self, data: Any) -> Layout:
+        """The layout of the tensor that `data` holds."""
+        rank = len(data.shape) - len(self.layout.blocks)
+        if rank < max(self.layout.rank, len(self.extents), self.packed is not None):
+            raise ValueError(
+                f"the data of a Tensor must keep the axes of its layout, packing and groups, got shape {data.shape} "
+                f"for {self}. Only leading plain axes can be mapped or scanned over"
+            )
+        return self.layout.with_rank(rank)
+
+    def dtype(self, data: Any) -> DType:
+        if self.packed is None:
+            return data.dtype
+        if data.dtype != dtypes.U8:
+            raise TypeError(f"the data of a Tensor of {self.packed} must be uint8, got {data.dtype}")
+        return dtypes.as_dtype(self.packed, "packed", dtypes.PACKED)
+
+    def shape(self, data: Any) -> Shape:
+        """The logical shape of the tensor that `data` holds."""
+        layout, dtype = self.full_layout(data), self.dtype(data)
+        counts = list(data.shape[: layout.rank])
+        if self.packed and not layout.blocks:
+            counts[-1] *= 2
+        shape = tuple(
+            counts[layout.outer.index(axis)] * layout.block(axis) if extent is None else extent
+            for axis, extent in enumerate(_last(self.extents, layout.rank, None))
+        )
+        if (needed := storage.stored_shape(shape, layout, dtype)) != tuple(data.shape):
+            raise ValueError(
+                f"the data of a Tensor of shape {shape} in layout {layout} must have shape {needed}, "
+                f"got {data.shape}. {_SPLIT_ADVICE}"
+            )
+        return shape

@@ -1,0 +1,1 @@
+"""Frozen problems, the dispatch among implementations, and the implementations."""

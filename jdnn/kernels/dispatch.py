@@ -1,0 +1,172 @@
+"""Asks the implementations in turn, and runs the one that takes a problem.
+
+XLA takes every problem. Each other implementation is a module with the functions of `Implementation`.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import threading
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+import jax
+
+from jdnn import dtypes
+from jdnn.dtypes import DType
+from jdnn.kernels import xla
+from jdnn.kernels.problem import RESULT, Copy, Declined, Memory, Operand, Plan, Problem, Product
+from jdnn.layouts import Layout
+
+
+class Implementation(Protocol):
+    def unavailable(self) -> str | None:
+        """What is missing or broken in the installation, and the cure; None if all is well."""
+
+    def plan(self, problem: Problem) -> Plan | Declined:
+        """A pure function of the problem and the hardware.
+
+        A kernel is asked only about fixed, non-zero sizes, and about the types in `KERNEL_TYPES` unless it is to move
+        bits.
+        """
+
+    def run(self, plan: Plan, arrays: Sequence[jax.Array]) -> jax.Array:
+        """The result in its stored shape and type. Called while lowering, on tracers."""
+
+    def weights_layout(self, dtype: DType, k: int, n: int) -> Layout:
+        """The layout of ``[K, N]`` weights that the kernel reads fastest. Works where the kernels are unavailable."""
+
+
+KERNEL_TYPES = (*dtypes.FLOATS, *dtypes.CODES, dtypes.E8M0, dtypes.S32, dtypes.BOOL)
+
+_MODULES = {"llvm": "llvm", "triton": "triton", "interpret": "triton.interpret"}
+_PLATFORMS = {"llvm": "cpu", "interpret": "cpu", "triton": "cuda"}
+_DEFAULTS = {"cpu": "llvm", "cuda": "triton"}
+
+_warned: set[str] = set()
+_warned_lock = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where a problem is to run.
+
+    Attributes:
+        platform: JAX's name for the lowering platform.
+        barrier: Why no kernel can be called here, if none can.
+    """
+
+    platform: str
+    barrier: str | None = None
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The implementation that runs a problem, and why each one before it does not."""
+
+    implementation: str
+    plan: Plan
+    declined: tuple[tuple[str, str], ...] = ()
+
+
+def implementation(name: str) -> Implementation:
+    return importlib.import_module(f"jdnn.kernels.{_MODULES[name]}")
+
+
+def default_platform() -> str:
+    """The lowering platform of JAX's default back end."""
+    backend = jax.default_backend()
+    return "cuda" if backend == "gpu" and "cuda" in jax.devices()[0].client.platform_version.lower() else backend
+
+
+def weights_layout(platform: str, dtype: DType, k: int, n: int) -> Layout:
+    if platform not in _DEFAULTS or dtype not in KERNEL_TYPES or any(map(jax.export.is_symbolic_dim, (k, n))):
+        return Layout.plain(2)
+    return implementation(_DEFAULTS[platform]).weights_layout(dtype, k, n)
+
+
+def choose(problem: Problem, site: Site, forced: str | None) -> Choice:
+    """Picks the platform's kernel if it takes `problem` and expects to win, else XLA. A `forced` one must take it."""
+    name = forced or _DEFAULTS.get(site.platform, "xla")
+    if name == "xla":
+        return Choice("xla", Plan(problem))
+    if 0 in problem.sizes:
+        return Choice("xla", Plan(problem), ((name, "an axis is empty, which leaves a kernel nothing to do"),))
+    answer = _ask(name, problem, site, warn=forced is None)
+    if isinstance(answer, Declined):
+        if forced:
+            raise NotImplementedError(f"implementation={forced!r} cannot run {problem}: {answer.reason}")
+        return Choice("xla", Plan(problem), ((name, answer.reason),))
+    if answer.slower and not forced:
+        return Choice("xla", Plan(problem), ((name, answer.slower),))
+    return Choice(name, answer)
+
+
+def _ask(name: str, problem: Problem, site: Site, *, warn: bool) -> Plan | Declined:
+    if site.platform != _PLATFORMS[name]:
+        return Declined(f"it needs the platform {_PLATFORMS[name]}, and this is {site.platform}")
+    if site.barrier:
+        return Declined(site.barrier)
+    if reason := _beyond_kernels(problem):
+        return Declined(reason)
+    kernels = implementation(name)
+    if reason := kernels.unavailable():
+        if warn:
+            _warn_once(f"jdnn falls back to XLA: {reason}")
+        return Declined(reason)
+    return kernels.plan(problem)
+
+
+def _beyond_kernels(problem: Problem) -> str | None:
+    if any(jax.export.is_symbolic_dim(extent) for memory in problem.memories for extent in memory.shape):
+        return "kernels need fixed sizes"
+    if isinstance(problem, Copy) and problem.moves_bits and problem.src.data.dtype.itemsize <= 4:
+        return None
+    if foreign := next((m.dtype for m in problem.memories if m.dtype not in KERNEL_TYPES), None):
+        return f"only XLA computes with {foreign}"
+    if isinstance(problem, Product) and problem.precision not in ("default", "high", "highest"):
+        return f"only XLA has the precision {problem.precision}"
+    return None
+
+
+def _warn_once(message: str) -> None:
+    with _warned_lock:
+        if message in _warned:
+            return
+        _warned.add(message)
+    warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+def reorders(problem: Problem, plan: Plan) -> dict[str, Copy]:
+    """The copies that `plan` asks for round its kernel, by the role of what they copy."""
+    planned = plan.problem
+    if not (isinstance(problem, Product) and isinstance(planned, Product)):
+        return {}
+    ends = {
+        "src": (problem.src.data, planned.src.data),
+        "weights": (problem.weights.data, planned.weights.data),
+        "dst": (planned.dst, problem.dst),
+    }
+    return {role: _relayout(old, new.layout) for role, (old, new) in ends.items() if old.layout != new.layout}
+
+
+def _relayout(memory: Memory, layout: Layout) -> Copy:
+    src = replace(memory, slot=0, dims=tuple(range(len(memory.shape))))
+    return Copy(memory.shape, Operand(src), Operand(replace(src, slot=RESULT, layout=layout)))
+
+
+def run(problem: Problem, site: Site, forced: str | None, arrays: Sequence[jax.Array]) -> jax.Array:
+    choice = choose(problem, site, forced)
+    copies, arrays = reorders(problem, choice.plan), list(arrays)
+    copy = functools.partial(run, site=site, forced=None)
+    if isinstance(problem, Product):
+        for role, slot in (("src", problem.src.data.slot), ("weights", problem.weights.data.slot)):
+            if role in copies:
+                arrays[slot] = copy(copies[role], arrays=[arrays[slot]])
+    if choice.implementation == "xla":
+        return xla.run(problem, arrays, site.platform)
+    result = implementation(choice.implementation).run(choice.plan, arrays)
+    return copy(copies["dst"], arrays=[result]) if "dst" in copies else result

@@ -1,0 +1,221 @@
+"""Frozen descriptions of the two things that kernels do: a product and a copy.
+
+A problem numbers its *dims* from 0 and gives their `sizes`. Each array is a `Memory` that says which dim each of
+its logical axes follows. A kernel is called with a flat list of arrays, in which each memory knows its `slot`.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from jdnn import dtypes, storage
+from jdnn.dtypes import DType
+from jdnn.epilogue import Step
+from jdnn.layouts import Layout, Shape
+
+Dims = tuple[int | None, ...]
+"""For each axis its dim, or None for an axis of length 1 that follows none."""
+
+LAYER = -1
+"""The dim of a stack's first axis. It is no loop: its index is the int32 scalar in the slot `Product.layer`."""
+
+RESULT = -1
+"""The slot of a problem's result."""
+
+EXACT_TERMS = 32768
+"""So many products of 8-bit codes, zero points taken off, cannot wrap an int32: 32768 * 255 * 255 < 2**31."""
+
+
+@dataclass(frozen=True)
+class Memory:
+    """One array. At the problem's index ``i``, logical axis ``a`` is read at ``i[dims[a]] // groups[a]``."""
+
+    slot: int
+    dtype: DType
+    shape: Shape
+    layout: Layout
+    dims: Dims
+    groups: tuple[int, ...]
+
+    @property
+    def stored_shape(self) -> Shape:
+        return storage.stored_shape(self.shape, self.layout, self.dtype)
+
+    @property
+    def stored_dtype(self) -> DType:
+        return storage.stored_dtype(self.dtype)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.stored_shape) * self.stored_dtype.itemsize
+
+    @property
+    def is_padded(self) -> bool:
+        return 8 * self.nbytes != math.prod(self.shape) * dtypes.bits(self.dtype)
+
+    def __str__(self) -> str:
+        return f"{self.dtype}{list(self.shape)}" + ("" if self.layout.is_plain else f":{self.layout}")
+
+
+@dataclass(frozen=True)
+class Operand:
+    """Values that stand for ``scale * (data - zero_point)``. Zero points lie in the range of the data's type."""
+
+    data: Memory
+    scale: Memory | None = None
+    zero_point: Memory | None = None
+
+    @property
+    def memories(self) -> tuple[Memory, ...]:
+        return tuple(memory for memory in (self.data, self.scale, self.zero_point) if memory is not None)
+
+    def __str__(self) -> str:
+        return str(self.data) + " scaled" * (self.scale is not None) + " shifted" * (self.zero_point is not None)
+
+
+@dataclass(frozen=True)
+class Product:
+    """``dst = cast(steps(sum of src * weights over the dims that dst lacks))``, with zeros in dst's padding.
+
+    Matmul, inner product and their backward passes are all this. `extras` are the operands of `steps`, in order.
+
+    Integer by integer is summed exactly within each run of the contracted index over which both scales are
+    constant. So that results rounded to integers agree bit for bit, every implementation then goes on in float32
+    in this order, and when dst is an integer type it fuses no multiplication with an addition:
+
+    1. Each run's sum is multiplied by the scales that vary along the contraction, first src's, then the weights'.
+    2. The runs are added in order.
+    3. The total is multiplied by the other scales, first src's, then the weights'.
+
+    Attributes:
+        layer: The slot of the index into stacked weights, if they are; it is within range.
+        precision: "default", "high" or "highest", or else a `jax.lax.dot_general` algorithm that only XLA knows.
+    """
+
+    sizes: Shape
+    src: Operand
+    weights: Operand
+    dst: Memory
+    steps: tuple[Step, ...] = ()
+    extras: tuple[Memory, ...] = ()
+    layer: int | None = None
+    precision: Any = "default"
+
+    @property
+    def inputs(self) -> tuple[Memory, ...]:
+        return (*self.src.memories, *self.weights.memories, *self.extras)
+
+    @property
+    def memories(self) -> tuple[Memory, ...]:
+        return (*self.inputs, self.dst)
+
+    def _dims(self, *, src: bool, weights: bool, dst: bool) -> tuple[int, ...]:
+        pattern = ((self.src.data, src), (self.weights.data, weights), (self.dst, dst))
+        return tuple(d for d in range(len(self.sizes)) if all((d in m.dims) == wanted for m, wanted in pattern))
+
+    @property
+    def batch_dims(self) -> tuple[int, ...]:
+        return self._dims(src=True, weights=True, dst=True)
+
+    @property
+    def m_dims(self) -> tuple[int, ...]:
+        return self._dims(src=True, weights=False, dst=True)
+
+    @property
+    def n_dims(self) -> tuple[int, ...]:
+        return self._dims(src=False, weights=True, dst=True)
+
+    @property
+    def k_dims(self) -> tuple[int, ...]:
+        return self._dims(src=True, weights=True, dst=False)
+
+    def extent(self, dims: tuple[int, ...]) -> int:
+        return math.prod(self.sizes[dim] for dim in dims)
+
+    def varies_along_k(self, memory: Memory | None) -> bool:
+        return memory is not None and any(dim in self.k_dims for dim in memory.dims)
+
+    @property
+    def is_integer(self) -> bool:
+        """Whether both factors are integer codes."""
+        return all(operand.data.dtype in dtypes.INTEGER_CODES for operand in (self.src, self.weights))
+
+    @property
+    def stays_integer(self) -> bool:
+        """Whether the result is the exact sum of the products and of all `extras`, saturated once to int32."""
+        return (
+            self.is_integer
+            and self.dst.dtype == dtypes.S32
+            and self.src.scale is None
+            and self.weights.scale is None
+            and all(step.name in ("bias", "out_zero_point") for step in self.steps)
+            and all(dtypes.is_integer(extra.dtype) for extra in self.extras)
+        )
+
+    def __str__(self) -> str:
+        return f"{self.src} x {self.weights}{''.join(f' | {step}' for step in self.steps)} -> {self.dst}"
+
+
+@dataclass(frozen=True)
+class Copy:
+    """``dst = cast(src_scale * (src - src_zero_point) / dst_scale + dst_zero_point)``, with zeros in dst's padding.
+
+    Dim ``i`` is axis ``i`` of both. The arithmetic is float32, unfused. With no scale or zero point, values of
+    one type keep their bits and integers never pass through a float.
+
+    Attributes:
+        shuffle: ``(dim, group_size)``. Along that dim, of size ``C``, dst's index ``c`` reads src's index
+            ``c % (C / group_size) * group_size + c // (C / group_size)``. A shuffle has no scales.
+    """
+
+    sizes: Shape
+    src: Operand
+    dst: Operand
+    shuffle: tuple[int, int] | None = None
+
+    @property
+    def inputs(self) -> tuple[Memory, ...]:
+        return (*self.src.memories, *self.dst.memories[1:])
+
+    @property
+    def memories(self) -> tuple[Memory, ...]:
+        return (*self.inputs, self.dst.data)
+
+    @property
+    def moves_bits(self) -> bool:
+        """Whether elements are only moved, so that their width is all that matters."""
+        return len(self.inputs) == 1 and self.src.data.dtype == self.dst.data.dtype
+
+    def __str__(self) -> str:
+        shuffle = " | axis {} in groups of {}".format(*self.shuffle) if self.shuffle else ""
+        return f"{self.src}{shuffle} -> {self.dst}"
+
+
+Problem = Product | Copy
+
+
+def result_of(problem: Problem) -> Memory:
+    return problem.memories[-1]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """An implementation's answer to a problem that it takes.
+
+    Attributes:
+        problem: What its kernel will be given. Where the layout of a product's src, weights or dst differs from
+            that of the problem asked about, dispatch inserts the reorder.
+        tiles: The implementation's own frozen choices; `explain` prints them.
+        slower: Why XLA is expected to be faster, if it is. Automatic dispatch then passes this plan over.
+    """
+
+    problem: Problem
+    tiles: Any = None
+    slower: str | None = None
+
+
+@dataclass(frozen=True)
+class Declined:
+    reason: str

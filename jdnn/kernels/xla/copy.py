@@ -1,0 +1,27 @@
+"""The copy in plain JAX."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import jax
+
+from jdnn import dtypes, storage
+from jdnn.kernels.problem import Copy
+from jdnn.kernels.xla.memory import read, read_spread
+
+
+def copy(problem: Copy, arrays: Sequence[jax.Array]) -> jax.Array:
+    src, dst, shape = problem.src, problem.dst, problem.sizes
+    x = read(src.data, arrays)
+    if problem.shuffle is not None:
+        axis, group = problem.shuffle
+        x = x.reshape(*shape[:axis], shape[axis] // group, group, *shape[axis + 1 :])
+        x = x.swapaxes(axis, axis + 1).reshape(shape)
+    if len(src.memories) > 1:
+        wide = dtypes.accumulator(*(memory.dtype for memory in problem.memories))
+        x = storage.decode(x, read_spread(src.scale, arrays, shape), read_spread(src.zero_point, arrays, shape), wide)
+    if not problem.moves_bits:
+        scale, zero_point = read_spread(dst.scale, arrays, shape), read_spread(dst.zero_point, arrays, shape)
+        x = storage.encode(x, scale, zero_point, dst.data.dtype)
+    return storage.store(x, dst.data.layout, dst.data.dtype)

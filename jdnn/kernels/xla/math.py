@@ -1,0 +1,73 @@
+"""The post-ops' `Math` in plain JAX."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jdnn import dtypes, epilogue
+from jdnn.epilogue import Step
+
+
+def apply(steps: Sequence[Step], x: jax.Array, operands: Sequence[jax.Array], *, exact: bool = False) -> jax.Array:
+    """Runs an epilogue in the type of `x`. If `exact`, XLA is kept from changing how any operation rounds."""
+    tiles = [operand.astype(x.dtype) for operand in operands]
+    m: Any = _Math(x.dtype)
+    if not exact:
+        return epilogue.apply(steps, m, x, tiles)
+    return epilogue.apply(steps, _ExactMath(m), _Exact(x), map(_Exact, tiles)).value  # type: ignore[arg-type]
+
+
+class _Math:
+    def __init__(self, dtype: dtypes.DType) -> None:
+        self.dtype = dtype
+
+    def where(self, condition: jax.Array, x: Any, y: Any) -> jax.Array:
+        return jnp.where(condition, jnp.asarray(x, self.dtype), jnp.asarray(y, self.dtype))
+
+    def pow(self, x: jax.Array, exponent: float) -> jax.Array:
+        return x ** (int(exponent) if exponent.is_integer() and abs(exponent) <= 64 else exponent)
+
+    maximum, minimum, abs, round = map(staticmethod, (jnp.maximum, jnp.minimum, jnp.abs, dtypes.round_even))
+    sqrt, exp, expm1, log, log1p = map(staticmethod, (lax.sqrt, lax.exp, lax.expm1, lax.log, lax.log1p))
+    tanh, erf, logistic = map(staticmethod, (lax.tanh, lax.erf, lax.logistic))
+
+
+def _lifted(function: Callable[..., Any]) -> Any:
+    """`function` on `_Exact` values."""
+    return lambda *args: _Exact(function(*(a.value if isinstance(a, _Exact) else a for a in args)))
+
+
+def _swapped(function: Callable[[Any, Any], Any]) -> Any:
+    return _lifted(lambda x, y: function(y, x))
+
+
+def _add(x: Any, y: Any) -> jax.Array:
+    return dtypes.settled(x + y)
+
+
+class _Exact:
+    """An array whose arithmetic XLA can neither fuse nor reassociate."""
+
+    def __init__(self, value: jax.Array) -> None:
+        self.value = value
+
+    __add__ = __radd__ = _lifted(_add)
+    __mul__ = __rmul__ = _lifted(lambda x, y: dtypes.settled(x * y))
+    __sub__, __rsub__ = _lifted(lambda x, y: _add(x, -y)), _lifted(lambda x, y: _add(y, -x))
+    __truediv__, __rtruediv__ = _lifted(dtypes.divide), _swapped(dtypes.divide)
+    __neg__, __lt__, __le__, __gt__ = map(_lifted, (operator.neg, operator.lt, operator.le, operator.gt))
+    __ge__, __eq__, __ne__ = map(_lifted, (operator.ge, operator.eq, operator.ne))
+
+
+class _ExactMath:
+    def __init__(self, m: _Math) -> None:
+        self.m = m
+
+    def __getattr__(self, name: str) -> Any:
+        return _lifted(getattr(self.m, name))

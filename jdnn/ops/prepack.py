@@ -1,0 +1,100 @@
+"""Laying weights out, once, for the kernel that will read them."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from dataclasses import replace
+from typing import Any
+
+import jax
+
+from jdnn import dtypes, layouts
+from jdnn.dtypes import DType
+from jdnn.formats import Format
+from jdnn.kernels import dispatch
+from jdnn.layouts import Layout
+from jdnn.ops.product import FACTOR_TYPES
+from jdnn.quantization import dequantize, quantize
+from jdnn.tensor import Tensor, TensorLike, as_tensor, from_values, pack
+
+_PLATFORMS = ("cpu", "cuda", "gpu", "rocm", "tpu")
+
+
+def prepack(
+    weights: TensorLike,
+    dtype: Any = None,
+    *,
+    op: str = "matmul",
+    group_size: int | None = None,
+    symmetric: bool = True,
+    platform: str | None = None,
+    scale_dtype: Any = None,
+) -> Tensor:
+    """Weights in the layout that this platform's kernel reads fastest: oneDNN's format `any`.
+
+    The layout is no promise, but every implementation on every machine computes rightly from it.
+
+    Args:
+        weights: ``[K, N]`` or a stack ``[L, K, N]`` for "matmul", ``[OC, IC, *spatial]`` for "inner_product".
+            A quantized `Tensor` keeps its codes unless `dtype` or `group_size` asks for others.
+        dtype: The stored type. One of 8 or 4 bits quantizes, with scales for each output channel.
+        op: "matmul" or "inner_product".
+        group_size: The length of a scale group along the contracted axis; the whole axis by default.
+        symmetric: As in `quantize`.
+        platform: "cpu" or "cuda"; JAX's default back end by default. Other platforms get plain layouts.
+        scale_dtype: As in `quantize`.
+    """
+    t = as_tensor(weights, "weights")
+    dtypes.as_dtype(t.dtype, "weights", FACTOR_TYPES)
+    new = t.dtype if dtype is None else dtypes.as_dtype(dtype, "dtype", FACTOR_TYPES)
+    if op not in ("matmul", "inner_product"):
+        raise ValueError(f"op must be 'matmul' or 'inner_product', got {op!r}")
+    if t.ndim < 2 or (op == "inner_product" and t.ndim > 5):
+        raise ValueError(
+            f"weights must have {'2 to 5' if op != 'matmul' else 'at least 2'} axes for {op}, got {t.shape}"
+        )
+    if platform is not None and platform not in _PLATFORMS:
+        raise ValueError(f"platform must be None or one of {_PLATFORMS}, got {platform!r}")
+    k, n = (t.ndim - 2, t.ndim - 1) if op == "matmul" else (1, 0)
+    platform = dispatch.default_platform() if platform is None else platform.replace("gpu", "cuda")
+    layout = _embedded(dispatch.weights_layout(platform, new, t.shape[k], t.shape[n]), k, n, t.ndim)
+
+    asks_groups = group_size is not None or symmetric is not True or scale_dtype is not None
+    if new in dtypes.CODES and (new != t.dtype or asks_groups):
+        size = _group_size(group_size)
+        groups = (size, 1) if op == "matmul" else (1, size, *[-1] * (t.ndim - 2))
+        values = dequantize(t) if t.is_quantized or t.dtype in dtypes.CODES else t
+        t = quantize(values, new, group_shape=groups, symmetric=symmetric, layout=layout, scale_dtype=scale_dtype)
+    elif asks_groups:
+        raise ValueError(
+            f"dtype must be {dtypes.names(dtypes.CODES)} for group_size, symmetric or scale_dtype, got {new}"
+        )
+    return _laid_out(t, new, layout, _embedded(Layout.plain(2), k, n, t.ndim))
+
+
+def _group_size(group_size: Any) -> int:
+    if group_size is None:
+        return -1
+    if isinstance(group_size, bool) or not hasattr(group_size, "__index__"):
+        raise TypeError(f"group_size must be an integer or None, got {group_size!r}")
+    if group_size < 1 and group_size != -1:
+        raise ValueError(f"group_size must be positive, or None for the whole axis, got {group_size}")
+    return operator.index(group_size)
+
+
+def _embedded(matrix: Layout, k: int, n: int, rank: int) -> Layout:
+    """A layout of ``[K, N]`` for weights with more axes: stack axes lie outside it, spatial ones follow K."""
+    axes = {0: (k, *range(max(k, n) + 1, rank)), 1: (n,)}
+    outer = (*range(min(k, n)), *(axis for role in matrix.outer for axis in axes[role]))
+    return Layout(outer, tuple((axes[role][0], size) for role, size in matrix.blocks))
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def _laid_out(t: Tensor, dtype: DType, layout: Layout, scale_order: Layout) -> Tensor:
+    """`t` in `layout`, with its scales and zero points contiguous along the output channels."""
+    if dtype != t.dtype:
+        return from_values(dequantize(t, dtype), layout, dtype)
+    leaves = (leaf if leaf is None else layouts.pack(leaf, scale_order) for leaf in (t.scale, t.zero_point))
+    scale, zero_point = (g and replace(g, order=scale_order.core) for g in (t.format.scale, t.format.zero_point))
+    return Tensor(pack(t, layout).data, *leaves, format=Format.of(t.shape, layout, dtype, scale, zero_point))

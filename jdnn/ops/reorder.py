@@ -1,0 +1,63 @@
+"""Changing layout, type and quantization in one pass."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from jax import lax
+
+from jdnn import dtypes, settings
+from jdnn.groups import PerGroup, as_scale, as_zero_point, check_range
+from jdnn.layouts import Layout, as_layout
+from jdnn.primitives.copy import Source, Transfer, transfer
+from jdnn.quantization import computed_groups
+from jdnn.tensor import Tensor, TensorLike, as_tensor, codes_of, real_values, with_data
+
+_TYPES = (*dtypes.FLOATS, *dtypes.CODES, dtypes.S32, dtypes.WIDE[0])
+
+
+def reorder(
+    x: TensorLike,
+    layout: str | Layout | None = None,
+    *,
+    dtype: Any = None,
+    scale: Any = None,
+    zero_point: Any = None,
+    group_shape: Sequence[int] | None = None,
+    implementation: str | None = None,
+) -> Tensor:
+    """``cast(dequantize(x) / scale + zero_point)`` in a new layout. What is not named is kept.
+
+    Args:
+        x: An array or a `Tensor`.
+        layout: The layout of the result.
+        dtype: The type of the result. float32, bfloat16 and float16 dequantize. With no scale on either side this is
+            a cast that rounds half to even and saturates.
+        scale: The result's scale: a scalar, or one for each group.
+        zero_point: The result's zero point, likewise.
+        group_shape: The groups, as in `quantize`. Named without `scale`, it has symmetric scales computed.
+        implementation: "xla", "llvm", "triton" or "interpret" forces one.
+    """
+    t, implementation = as_tensor(x, "x"), settings.resolve(implementation)
+    target = t.layout if layout is None else as_layout(layout, "layout", t.shape)
+    new = t.dtype if dtype is None else dtypes.as_dtype(dtype, "dtype", _TYPES)
+    dequantizes = dtype is not None and new in (*dtypes.FLOATS, *dtypes.WIDE)
+    if new == t.dtype and not dequantizes and scale is None and zero_point is None and group_shape is None:
+        moved = transfer(Transfer(target.core, new, implementation=implementation), Source(codes_of(t)))
+        return with_data(t, moved.data, target, new)
+
+    dtypes.as_dtype(t.dtype, "x, to be converted,", (*_TYPES, dtypes.E8M0))
+    scales, zero_points = as_scale(scale, t.shape, group_shape), as_zero_point(zero_point, new, t.shape, group_shape)
+    if scale is None and group_shape is not None and zero_point is None:
+        dtypes.as_dtype(new, "dtype, for scales to be computed,", dtypes.CODES)
+        scales, zero_points = computed_groups(lax.stop_gradient(real_values(t, dtypes.F32)), new, group_shape)
+    elif not dequantizes:
+        _, old_scale, old_zero_point = t.leaves
+        if scale is None:
+            scales = PerGroup(old_scale, t.format.scale)
+        if zero_point is None and old_zero_point is not None and dtypes.is_integer(new):
+            check_range(old_zero_point, new, "zero_point, kept from x,")
+            zero_points = PerGroup(dtypes.cast(old_zero_point, new), t.format.zero_point)
+    spec = Transfer(target.core, new, scales.grouping, zero_points.grouping, implementation=implementation)
+    return transfer(spec, Source(t, scales.leaf, zero_points.leaf))

@@ -1,0 +1,1 @@
+"""The JAX primitives: abstract evaluation, batching, differentiation, sharding and lowering."""

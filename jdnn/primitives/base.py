@@ -1,0 +1,225 @@
+"""What jdnn's primitives share. Each has one result, and one parameter: a `Call`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, mlir
+from jax.sharding import PartitionSpec
+
+from jdnn import storage
+from jdnn.dtypes import DType
+from jdnn.formats import Format
+from jdnn.kernels import dispatch
+from jdnn.kernels.problem import RESULT, Dims, Memory, Operand, Problem, result_of
+from jdnn.layouts import Layout, Shape
+from jdnn.tensor import Tensor
+
+
+class Spec(Protocol):
+    """The static description of an operation."""
+
+    @property
+    def implementation(self) -> str | None: ...
+
+    def describe(self, operands: Any) -> Problem:
+        """The problem of these operands, whose leaves are `Leaf`s."""
+
+
+@dataclass(frozen=True)
+class Leaf:
+    """An argument of a primitive, as far as a problem cares."""
+
+    slot: int
+    shape: Shape
+    dtype: DType
+
+
+@dataclass(frozen=True)
+class Call:
+    """An operation, and the pytree that its flat arguments form."""
+
+    spec: Any
+    tree: Any
+
+    def operands(self, args: Sequence[Any]) -> Any:
+        return self.tree.unflatten(args)
+
+    def problem(self, args: Sequence[Any]) -> Problem:
+        return _problem(self, tuple(Leaf(slot, x.shape, x.dtype) for slot, x in enumerate(args)))
+
+    def __repr__(self) -> str:
+        return str(self.spec)
+
+
+@functools.lru_cache(maxsize=4096)
+def _problem(call: Call, leaves: tuple[Leaf, ...]) -> Problem:
+    return call.spec.describe(call.operands(leaves))
+
+
+def operand_of(t: Tensor, dims: Dims) -> Operand:
+    """Describes a tensor of `Leaf`s whose axes follow `dims`."""
+    (data, *leaves), shape = t.leaves, t.shape
+
+    def per_group(leaf: Leaf | None, groups: Any, grouping: Any) -> Memory | None:
+        if leaf is None:
+            return None
+        counts = storage.group_counts(shape, groups)
+        varying = tuple(None if count == 1 else dim for dim, count in zip(dims, counts, strict=True))
+        return Memory(leaf.slot, leaf.dtype, counts, grouping.order.with_rank(t.ndim), varying, tuple(map(abs, groups)))
+
+    scale, zero_point = map(per_group, leaves, t.groups, (t.format.scale, t.format.zero_point))
+    return Operand(Memory(data.slot, t.dtype, shape, t.layout, dims, (1,) * t.ndim), scale, zero_point)
+
+
+def result_memory(shape: Shape, core: Layout, dtype: DType, dims: Dims) -> Memory:
+    return Memory(RESULT, dtype, shape, core.with_rank(len(shape)), dims, (1,) * len(shape))
+
+
+def bind(primitive: Primitive, spec: Spec, operands: Any) -> Tensor:
+    """Applies a primitive. The result is its codes alone: whoever asked for scales attaches them."""
+    leaves, tree = jax.tree.flatten(operands)
+    call = Call(spec, tree)
+    result = result_of(call.problem(leaves))
+    data = primitive.bind(*_varying_alike(leaves), call=call)
+    return Tensor(data, format=Format.of(result.shape, result.layout, result.dtype))
+
+
+def _varying_alike(arrays: Sequence[Any]) -> list[Any]:
+    """Inside `shard_map`, marks each array as varying over every mesh axis that one of them varies over."""
+    varying = [jax.typeof(x).manual_axis_type.varying for x in arrays]
+    union = frozenset().union(*varying)
+    return [
+        x if own == union else lax.pcast(x, tuple(sorted(union - own, key=str)), to="varying")
+        for x, own in zip(arrays, varying, strict=True)
+    ]
+
+
+def new_primitive(name: str) -> Primitive:
+    """A primitive that evaluates and lowers its `Call`; the caller adds the rules of the transformations."""
+    primitive = Primitive(name)
+
+    @functools.lru_cache(maxsize=4096)
+    def compiled(call: Call) -> Callable[..., jax.Array]:
+        return jax.jit(functools.partial(primitive.bind, call=call))
+
+    def evaluate(*args: jax.Array, call: Call) -> jax.Array:
+        with jax.disable_jit(False):
+            return compiled(call)(*args)
+
+    primitive.def_impl(evaluate)
+    primitive.def_abstract_eval(_abstract_eval)
+    mlir.register_lowering(primitive, functools.partial(_lower, platform="other"))
+    for platform in ("cpu", "cuda"):
+        mlir.register_lowering(primitive, functools.partial(_lower, platform=platform), platform=platform)
+    return primitive
+
+
+def _abstract_eval(*avals: Any, call: Call) -> Any:
+    result = result_of(call.problem(avals))
+    meshed = next((aval for aval in avals if not aval.sharding.mesh.empty), avals[0])
+    sharding = meshed.sharding.update(spec=PartitionSpec(*[None] * len(result.stored_shape)))
+    return meshed.update(shape=result.stored_shape, dtype=result.stored_dtype, weak_type=False, sharding=sharding)
+
+
+AUTO_BARRIER = "XLA partitions this computation, and would gather a kernel's operands: use shard_map or Explicit axes"
+
+
+def _barrier(ctx: mlir.LoweringRuleContext) -> str | None:
+    if ctx.module_context.lowering_parameters.for_export:
+        return "an exported function must load without jdnn's kernels"
+    axes = ctx.module_context.axis_context
+    if isinstance(axes, mlir.SPMDAxisContext):
+        partitioned = any(size > 1 and name not in axes.manual_axes for name, size in axes.mesh.shape.items())
+    else:
+        partitioned = getattr(axes, "num_devices", 1) > 1
+    return AUTO_BARRIER if partitioned else None
+
+
+def _lower(ctx: mlir.LoweringRuleContext, *args: Any, call: Call, platform: str) -> Any:
+    problem, site = call.problem(ctx.avals_in), dispatch.Site(platform, _barrier(ctx))
+
+    def run(*arrays: jax.Array) -> jax.Array:
+        # The rules are the problem's, whatever promotion the caller has switched off.
+        with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+            result = dispatch.run(problem, site, call.spec.implementation, arrays)
+        return _varying_alike([result, arrays[0]])[0]
+
+    return mlir.lower_fun(run, multiple_results=False)(ctx, *args)
+
+
+def is_zero(tangent: Any) -> bool:
+    return isinstance(tangent, ad.Zero)
+
+
+def zero_tangent(primal: jax.Array) -> ad.Zero:
+    return ad.Zero(jax.typeof(primal).to_tangent_aval())
+
+
+def partial_jvp(function: Callable[[Any], Any], primals: Any, tangents: Any) -> tuple[Any, Any]:
+    """`jax.jvp` over the leaves whose tangent is not a symbolic zero."""
+    leaves, tree = jax.tree.flatten(primals)
+    moving = {i: t for i, t in enumerate(jax.tree.leaves(tangents, is_leaf=is_zero)) if not is_zero(t)}
+
+    def of_moving(values: dict[int, Any]) -> Any:
+        return function(tree.unflatten([values.get(i, leaf) for i, leaf in enumerate(leaves)]))
+
+    return jax.jvp(of_moving, ({i: leaves[i] for i in moving},), (moving,))
+
+
+def moves(tangents: Any) -> bool:
+    """Whether any leaf of `tangents` is more than a symbolic zero."""
+    return not all(map(is_zero, jax.tree.leaves(tangents, is_leaf=is_zero)))
+
+
+def transpose_by_vjp(function: Callable[..., jax.Array], cotangent: jax.Array, args: Sequence[Any]) -> list[Any]:
+    """Transposes a function that is linear in its undefined arguments, by differentiating it at zero."""
+    zeros = {i: ad.zeros_like_aval(x.aval) for i, x in enumerate(args) if ad.is_undefined_primal(x)}
+    _, pullback = jax.vjp(lambda linear: function(*(linear.get(i, x) for i, x in enumerate(args))), zeros)
+    (cotangents,) = pullback(cotangent)
+    return [cotangents.get(i) for i in range(len(args))]
+
+
+class Batched:
+    """A leaf under `vmap`, with the axis that is mapped or None."""
+
+    def __init__(self, value: jax.Array, axis: int | None) -> None:
+        self.value, self.axis = value, axis
+
+    def in_front(self, size: Any = 1) -> jax.Array:
+        """The leaf with its mapped axis first. An unmapped leaf gets a new one of `size`."""
+        if self.axis is None:
+            return jnp.broadcast_to(self.value, (size, *self.value.shape))
+        return jnp.moveaxis(self.value, self.axis, 0)
+
+
+def batched_operands(call: Call, args: Sequence[jax.Array], axes: Sequence[int | None]) -> tuple[Any, Any]:
+    """The operands with `Batched` leaves, and the size of the mapped axis."""
+    size = next(x.shape[axis] for x, axis in zip(args, axes, strict=True) if axis is not None)
+    return call.operands(list(map(Batched, args, axes))), size
+
+
+def is_mapped(tree: Any) -> bool:
+    return any(leaf.axis is not None for leaf in jax.tree.leaves(tree))
+
+
+def stacked(t: Tensor, size: Any) -> Tensor:
+    """A tensor of `Batched` leaves as one with a new first axis of `size`."""
+    data, scale, zero_point = t.leaves
+    return Tensor(
+        data.in_front(size), scale and scale.in_front(), zero_point and zero_point.in_front(), format=t.format
+    )
+
+
+def rounding_error(what: str) -> TypeError:
+    return TypeError(
+        f"{what} rounds to codes and has no useful derivative: use `jdnn.fake_quantize` for a straight-through "
+        "gradient, or `jax.lax.stop_gradient` on what is quantized"
+    )
