@@ -1,0 +1,131 @@
+"""Finds and loads libdnnl, and reads its constants from the installed headers."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+_LIBRARY = "lib/libdnnl.dylib" if sys.platform == "darwin" else "lib/libdnnl.so"
+_NEW_NAMESPACE = -1
+_UNIMPLEMENTED = 3
+
+
+class OneDNNError(RuntimeError):
+    """A call into the library failed."""
+
+
+class Unimplemented(OneDNNError):
+    """The library has no kernel for this problem on this machine."""
+
+
+def prefix() -> Path:
+    """The conda prefix that holds oneDNN: ``$JDNN_ONEDNN``, else ``.onednn`` in the checkout."""
+    return Path(os.environ.get("JDNN_ONEDNN") or Path(__file__).parents[1] / ".onednn")
+
+
+def unavailable() -> str | None:
+    """Why the library cannot be used, with the cure; None if it can."""
+    try:
+        load()
+    except OSError as error:
+        return (
+            f"oneDNN is not usable in {prefix()} ({error}): run "
+            "`micromamba create -p .onednn -c conda-forge 'onednn=*=omp*'`, or point JDNN_ONEDNN at such a prefix"
+        )
+    return None
+
+
+def available() -> bool:
+    return unavailable() is None
+
+
+@functools.cache
+def load() -> ctypes.CDLL:
+    path = prefix().resolve() / _LIBRARY
+    if not path.exists():
+        raise OSError(f"no {_LIBRARY}")
+    try:
+        library = ctypes.CDLL(str(path))
+    except OSError:
+        # The process already has an older libstdc++. In a namespace of its own, oneDNN gets the one beside it.
+        libc = ctypes.CDLL(None)
+        libc.dlmopen.restype = ctypes.c_void_p
+        if not (handle := libc.dlmopen(ctypes.c_long(_NEW_NAMESPACE), bytes(path), os.RTLD_NOW)):
+            raise
+        library = ctypes.CDLL(str(path), handle=handle)
+    library.dnnl_memory_desc_get_size.restype = ctypes.c_size_t
+    library.dnnl_primitive_desc_query_md.restype = ctypes.c_void_p
+    library.dnnl_version.restype = ctypes.POINTER(ctypes.c_int * 3)
+    library.dnnl_status2str.restype = ctypes.c_char_p
+    return library
+
+
+def version() -> str:
+    return ".".join(map(str, load().dnnl_version().contents))
+
+
+def call(name: str, *args: Any) -> None:
+    if status := getattr(load(), f"dnnl_{name}")(*args):
+        kind = Unimplemented if status == _UNIMPLEMENTED else OneDNNError
+        raise kind(f"dnnl_{name}: {load().dnnl_status2str(status).decode()}")
+
+
+class Handle:
+    """An object of the library, made by the function `create` and destroyed with this one."""
+
+    def __init__(self, kind: str, create: str, *args: Any) -> None:
+        self._as_parameter_ = ctypes.c_void_p()
+        self._destroy = getattr(load(), f"dnnl_{kind}_destroy")
+        call(create, ctypes.byref(self._as_parameter_), *args)
+
+    def __del__(self) -> None:
+        if self._as_parameter_:
+            self._destroy(self._as_parameter_)
+
+
+@functools.cache
+def engine() -> Handle:
+    return Handle("engine", "engine_create", constant("cpu"), ctypes.c_size_t(0))
+
+
+@functools.cache
+def stream() -> Handle:
+    return Handle("stream", "stream_create", engine(), 1)
+
+
+@functools.cache
+def _enums() -> dict[str, dict[str, int]]:
+    """Every enum of the headers, by type name, without the prefix ``dnnl_`` on its members."""
+    folder = prefix() / "include/oneapi/dnnl"
+    text = "".join((folder / name).read_text() for name in ("dnnl_common_types.h", "dnnl_types.h"))
+    text = re.sub(r"//.*|^#.*", "", text, flags=re.MULTILINE)
+    enums: dict[str, dict[str, int]] = {}
+    for body, name in re.findall(r"typedef enum \{(.*?)\} (\w+);", text, re.DOTALL):
+        members, value = enums.setdefault(name, {}), -1
+        for member, given in re.findall(r"dnnl_(\w+)\s*(?:=\s*(?:dnnl_)?(\w+)[^,]*)?(?:,|$)", body):
+            value = (
+                int(given.rstrip("uU"), 0) if given[:1].isdigit() else members.get(given, -1) if given else value + 1
+            )
+            members.setdefault(member, value)
+    return enums
+
+
+@functools.cache
+def constant(name: str) -> int:
+    """The enum member ``dnnl_<name>``."""
+    for members in _enums().values():
+        if name in members:
+            return members[name]
+    raise ValueError(f"oneDNN's headers have no dnnl_{name}")
+
+
+def tags(*, canonical: bool) -> list[str]:
+    """The canonical format tags of the installed header, or else its aliases."""
+    names = list(_enums()["dnnl_format_tag_t"])
+    last = names.index("format_tag_last")
+    return [name for name in (names[:last] if canonical else names[last:]) if not name.startswith("format_tag_")]
