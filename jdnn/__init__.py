@@ -3,6 +3,7 @@
 from jdnn import post
 from jdnn.explanation import explain
 from jdnn.layouts import Layout
+from jdnn.ops.einsum import dot_general, einsum
 from jdnn.ops.inner_product import inner_product, inner_product_backward_data, inner_product_backward_weights
 from jdnn.ops.matmul import matmul
 from jdnn.ops.prepack import prepack
@@ -12,6 +13,7 @@ from jdnn.ops.take import take
 from jdnn.primitives.contraction import checkpoint_policy
 from jdnn.quantization import as_quantized, dequantize, fake_quantize, quantize
 from jdnn.settings import config
+from jdnn.sharding import partition_specs
 from jdnn.tensor import Tensor, pack, unpack
 
 __version__ = "0.1.0"
@@ -23,6 +25,8 @@ __all__ = [
     "checkpoint_policy",
     "config",
     "dequantize",
+    "dot_general",
+    "einsum",
     "explain",
     "fake_quantize",
     "inner_product",
@@ -30,6 +34,7 @@ __all__ = [
     "inner_product_backward_weights",
     "matmul",
     "pack",
+    "partition_specs",
     "post",
     "prepack",
     "quantize",

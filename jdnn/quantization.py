@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jdnn import dtypes, storage
+from jdnn import dtypes, meshes, storage
 from jdnn.calibration import calibrate
 from jdnn.dtypes import DType
 from jdnn.formats import Format
@@ -91,7 +91,7 @@ def computed_groups(
     return PerGroup(scale, grouping), PerGroup() if zero_point is None else PerGroup(zero_point, grouping)
 
 
-_calibrate = jax.jit(calibrate, static_argnums=(1, 2, 3, 4))
+_calibrate = jax.jit(meshes.sharding_rule(meshes.calibrated)(calibrate), static_argnums=(1, 2, 3, 4))
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4))

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jdnn import dtypes, layouts
+from jdnn import dtypes, layouts, meshes
 from jdnn.dtypes import DType
 from jdnn.layouts import Layout, Shape
 
@@ -26,12 +26,14 @@ def stored_dtype(dtype: DType) -> DType:
     return dtypes.U8 if dtype in dtypes.PACKED else dtype
 
 
+@meshes.sharding_rule(meshes.stored)
 def store(values: jax.Array, layout: Layout, dtype: DType) -> jax.Array:
     """Logical values, each exact in `dtype`, as the array that holds them."""
     data = layouts.pack(values.astype(dtypes.carrier(dtype)), layout)
     return dtypes.pack_nibbles(data, dtype) if dtype in dtypes.PACKED else data
 
 
+@meshes.sharding_rule(meshes.loaded)
 def load(data: jax.Array, shape: Shape, layout: Layout, dtype: DType) -> jax.Array:
     """The inverse of `store`; the values come as the carrier of `dtype`."""
     if dtype in dtypes.PACKED:
@@ -46,6 +48,7 @@ def group_counts(shape: Shape, groups: tuple[int, ...]) -> Shape:
     )
 
 
+@meshes.sharding_rule(meshes.spread)
 def spread(per_group: jax.Array, shape: Shape, groups: tuple[int, ...]) -> jax.Array:
     """One value a group as one an element of `shape`. An axis that is one group keeps length 1, to broadcast."""
     for axis, (extent, size) in enumerate(zip(shape, groups, strict=True)):

@@ -12,7 +12,8 @@ from jdnn.epilogue import PostOp
 from jdnn.kernels.problem import Dims
 from jdnn.layouts import Layout, Shape, as_layout
 from jdnn.ops import product
-from jdnn.primitives import gradients
+from jdnn.primitives import gradients, partitioning
+from jdnn.primitives.contraction import Factors
 from jdnn.tensor import Tensor, TensorLike, real_values
 
 
@@ -79,7 +80,7 @@ def inner_product_backward_data(
         raise ValueError(f"diff_dst must have shape (N, {w.shape[0]}) for weights of shape {w.shape}, got {dy.shape}")
     layout = _layout(out_layout, (dy.shape[0], *w.shape[1:]))
     dtype = product.result_dtype(out_dtype, product.default_dtype(dy, w), dy, w)
-    diff_src = gradients.backward_data(spec, dy, w, layout, dtype)
+    diff_src = partitioning.product(gradients.backward_data(spec, layout, dtype), Factors.of(dy, w), out_sharding)
     return diff_src.data if out_layout is None else diff_src
 
 
@@ -106,7 +107,8 @@ def inner_product_backward_weights(
         raise ValueError(f"diff_dst must have shape ({x.shape[0]}, OC) for src of shape {x.shape}, got {dy.shape}")
     layout = _layout(out_layout, (dy.shape[1], *x.shape[1:]))
     dtype = product.result_dtype(out_dtype, product.default_dtype(x, dy), x, dy)
-    diff_weights = gradients.backward_weights(spec, x, dy, layout, dtype)
+    spec = gradients.backward_weights(spec, layout, dtype)
+    diff_weights = partitioning.product(spec, Factors.of(x, dy), out_sharding)
     diff_bias = None
     if with_bias:
         wide = dtypes.S32 if product.default_dtype(dy, dy) == dtypes.S32 else dtypes.accumulator(dy.dtype)

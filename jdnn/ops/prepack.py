@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from jdnn import dtypes, layouts
+from jdnn import dtypes, layouts, meshes, sharding
 from jdnn.dtypes import DType
 from jdnn.formats import Format
 from jdnn.kernels import dispatch
@@ -58,7 +58,7 @@ def prepack(
         raise ValueError(f"platform must be None or one of {_PLATFORMS}, got {platform!r}")
     k, n = (t.ndim - 2, t.ndim - 1) if op == "matmul" else (1, 0)
     platform = dispatch.default_platform() if platform is None else platform.replace("gpu", "cuda")
-    layout = _embedded(dispatch.weights_layout(platform, new, t.shape[k], t.shape[n]), k, n, t.ndim)
+    layout = _embedded(_matrix_layout(t, new, platform, k, n), k, n, t.ndim)
 
     asks_groups = group_size is not None or symmetric is not True or scale_dtype is not None
     if new in dtypes.CODES and (new != t.dtype or asks_groups):
@@ -71,6 +71,16 @@ def prepack(
             f"dtype must be {dtypes.names(dtypes.CODES)} for group_size, symmetric or scale_dtype, got {new}"
         )
     return _laid_out(t, new, layout, _embedded(Layout.plain(2), k, n, t.ndim))
+
+
+def _matrix_layout(t: Tensor, dtype: DType, platform: str, k: int, n: int) -> Layout:
+    """The kernel's layout for one device's ``[K, N]``, or a plain one if a split would go through its blocks."""
+    mesh, split = meshes.mesh_of(jax.tree.leaves(t)), sharding.logical_split(t)
+    shards = [meshes.shards(mesh, split[axis]) for axis in (k, n)]
+    local = [t.shape[axis] // count for axis, count in zip((k, n), shards, strict=True)]
+    layout = dispatch.weights_layout(platform, dtype, *local)
+    fits = all(shards[axis] == 1 or local[axis] % layout.block(axis) == 0 for axis in (0, 1))
+    return layout if fits else Layout.plain(2)
 
 
 def _group_size(group_size: Any) -> int:

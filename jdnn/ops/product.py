@@ -17,8 +17,8 @@ from jdnn.groups import PerGroup, as_scale, as_zero_point
 from jdnn.kernels.dispatch import KERNEL_TYPES
 from jdnn.kernels.problem import Dims
 from jdnn.layouts import Layout, Shape, as_layout
-from jdnn.primitives import gradients  # noqa: F401  (registers the rules)
-from jdnn.primitives.contraction import Contraction, Factors, contract
+from jdnn.primitives import partitioning
+from jdnn.primitives.contraction import Contraction, Factors
 from jdnn.tensor import Tensor, as_array, as_tensor, codes_of, logical_values, real_values
 
 FACTOR_TYPES = (*dtypes.FLOATS, *dtypes.CODES, *dtypes.WIDE)
@@ -110,7 +110,7 @@ def forward(
         raise TypeError(f"post_ops of a complex product must be among {_COMPLEX_STEPS[1:-1]}, got {real.name}")
 
     spec = replace(spec, out_layout=layout.core, out_dtype=dtype, steps=steps)
-    data = contract(spec, Factors.of(src, weights, extras)).data
+    data = partitioning.product(spec, Factors.of(src, weights, extras), out_sharding).data
     if out_layout is None and out_scale is None and out_zero_point is None:
         return data
     format = Format.of(shape, layout, dtype, scale.grouping, zero_point.grouping)

@@ -10,7 +10,8 @@ from jax import lax
 from jdnn import dtypes, settings
 from jdnn.groups import PerGroup, as_scale, as_zero_point, check_range
 from jdnn.layouts import Layout, as_layout
-from jdnn.primitives.copy import Source, Transfer, transfer
+from jdnn.primitives import partitioning
+from jdnn.primitives.copy import Source, Transfer
 from jdnn.quantization import computed_groups
 from jdnn.tensor import Tensor, TensorLike, as_tensor, codes_of, real_values, with_data
 
@@ -44,7 +45,7 @@ def reorder(
     new = t.dtype if dtype is None else dtypes.as_dtype(dtype, "dtype", _TYPES)
     dequantizes = dtype is not None and new in (*dtypes.FLOATS, *dtypes.WIDE)
     if new == t.dtype and not dequantizes and scale is None and zero_point is None and group_shape is None:
-        moved = transfer(Transfer(target.core, new, implementation=implementation), Source(codes_of(t)))
+        moved = partitioning.copy(Transfer(target.core, new, implementation=implementation), Source(codes_of(t)))
         return with_data(t, moved.data, target, new)
 
     dtypes.as_dtype(t.dtype, "x, to be converted,", (*_TYPES, dtypes.E8M0))
@@ -60,4 +61,4 @@ def reorder(
             check_range(old_zero_point, new, "zero_point, kept from x,")
             zero_points = PerGroup(dtypes.cast(old_zero_point, new), t.format.zero_point)
     spec = Transfer(target.core, new, scales.grouping, zero_points.grouping, implementation=implementation)
-    return transfer(spec, Source(t, scales.leaf, zero_points.leaf))
+    return partitioning.copy(spec, Source(t, scales.leaf, zero_points.leaf))

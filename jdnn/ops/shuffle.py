@@ -8,7 +8,8 @@ from typing import Any
 from jdnn import settings, storage
 from jdnn.formats import Format
 from jdnn.groups import PerGroup, grouping_of
-from jdnn.primitives.copy import Source, Transfer, transfer
+from jdnn.primitives import partitioning
+from jdnn.primitives.copy import Source, Transfer
 from jdnn.tensor import Tensor, TensorLike, as_axis, as_tensor, codes_of
 
 
@@ -35,7 +36,7 @@ def shuffle(
 
     def shuffled(t: Tensor) -> Any:
         spec = Transfer(t.layout.core, t.dtype, shuffle=(axis - t.ndim, size), implementation=implementation)
-        return transfer(spec, Source(t)).data
+        return partitioning.copy(spec, Source(t)).data
 
     def follow(leaf: Any, sizes: Any) -> PerGroup:
         if leaf is None:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jdnn import dtypes, storage
+from jdnn import dtypes, meshes, sharding, storage
 from jdnn.dtypes import DType
 from jdnn.layouts import Layout
 from jdnn.tensor import Tensor, TensorLike, as_array, as_axis, as_tensor
@@ -41,6 +41,16 @@ def take(t: TensorLike, indices: Any, axis: int = 0, *, dtype: Any = None) -> ja
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def _take(t: Tensor, indices: jax.Array, axis: int, dtype: DType) -> jax.Array:
+    mesh = meshes.mesh_of(jax.tree.leaves((t, indices)))
+    if not mesh.explicit_axes:
+        return _rows(t, indices, axis, dtype)
+    rows = meshes.split_of(indices)  # where the table is split over the same mesh axes, the indices keep theirs
+    table = [tuple(name for name in names if name not in sum(rows, ())) for names in sharding.logical_split(t)]
+    split = (*table[:axis], *rows, *table[axis + 1 :])
+    return meshes.with_result_split(functools.partial(_rows, axis=axis, dtype=dtype), split, mesh, t, indices)
+
+
+def _rows(t: Tensor, indices: jax.Array, axis: int, dtype: DType) -> jax.Array:
     length, shape = t.shape[axis], (*t.shape[:axis], *indices.shape, *t.shape[axis + 1 :])
     if 0 in (length, *shape):
         return jnp.full(shape, jnp.nan, dtype)

@@ -218,6 +218,17 @@ def stacked(t: Tensor, size: Any) -> Tensor:
     )
 
 
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def refuse_derivative(what: str, values: Any) -> Any:
+    """`values`, which `what` is about to round. Differentiating them raises."""
+    return values
+
+
+@refuse_derivative.defjvp
+def _refuse_jvp(what: str, primals: Any, tangents: Any) -> Any:
+    raise rounding_error(what)
+
+
 def rounding_error(what: str) -> TypeError:
     return TypeError(
         f"{what} rounds to codes and has no useful derivative: use `jdnn.fake_quantize` for a straight-through "

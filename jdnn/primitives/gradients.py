@@ -30,16 +30,16 @@ _ADDITIVE = ("bias", "add", "sub", "sum", "out_zero_point")
 """Steps whose slope in the running value is 1, so that their derivative needs no pre-activation."""
 
 
-def backward_data(forward: Contraction, diff_dst: Tensor, weights: Tensor, layout: Layout, dtype: DType) -> Tensor:
-    """The gradient of the `forward` product's src."""
+def backward_data(forward: Contraction, layout: Layout, dtype: DType) -> Contraction:
+    """The product of diff_dst and the weights that is the gradient of the `forward` product's src."""
     spec = replace(forward, src=forward.dst, dst=forward.src, out_layout=layout.core, out_dtype=dtype)
-    return contract(replace(spec, direction="backward_data"), Factors.of(diff_dst, weights))
+    return replace(spec, direction="backward_data")
 
 
-def backward_weights(forward: Contraction, src: Tensor, diff_dst: Tensor, layout: Layout, dtype: DType) -> Tensor:
-    """The gradient of the `forward` product's weights."""
+def backward_weights(forward: Contraction, layout: Layout, dtype: DType) -> Contraction:
+    """The product of src and diff_dst that is the gradient of the `forward` product's weights."""
     spec = replace(forward, weights=forward.dst, dst=forward.weights, out_layout=layout.core, out_dtype=dtype)
-    return contract(replace(spec, direction="backward_weights"), Factors.of(src, diff_dst))
+    return replace(spec, direction="backward_weights")
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
@@ -56,8 +56,10 @@ def _bare_product_bwd(spec: Contraction, wanted: str, x: Factors, cotangent: jax
     diff_dst = Tensor(cotangent, format=Format.of(spec.out_shape(x), spec.out_layout, spec.out_dtype))
     nothing = jax.tree.map(lambda _: None, x)
     if wanted == "src":
-        return (nothing._replace(src=backward_data(spec, diff_dst, x.matrix, x.src.layout, x.src.dtype)),)
-    return (nothing._replace(weights=backward_weights(spec, x.src, diff_dst, x.weights.layout, x.weights.dtype)),)
+        diff_src = contract(backward_data(spec, x.src.layout, x.src.dtype), Factors.of(diff_dst, x.matrix))
+        return (nothing._replace(src=diff_src),)
+    diff_weights = contract(backward_weights(spec, x.weights.layout, x.weights.dtype), Factors.of(x.src, diff_dst))
+    return (nothing._replace(weights=diff_weights),)
 
 
 bare_product.defvjp(_bare_product_fwd, _bare_product_bwd)
@@ -107,7 +109,7 @@ def _product_tangent(bare: Contraction, x: Factors, dx: Factors, wide: DType) ->
 def _jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], *, call: base.Call) -> tuple[jax.Array, Any]:
     spec: Contraction = call.spec
     x, dx = call.operands(primals), call.operands(tangents)
-    if base.moves(dx) and _quantizes(spec):
+    if base.moves(dx) and quantizes(spec):
         raise base.rounding_error(f"{spec.op} with a result of {spec.out_dtype}")
     if dtypes.is_integer(spec.out_dtype) or not base.moves(dx):
         result = contract(spec, x).data
@@ -138,7 +140,7 @@ def _jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], *, call: base.Ca
     return base.partial_jvp(finish, (total, x.extras), (d_total, dx.extras))
 
 
-def _quantizes(spec: Contraction) -> bool:
+def quantizes(spec: Contraction) -> bool:
     """Whether the result is codes. The gradient of an 8-bit float operand, a bare product, is not."""
     if spec.out_dtype in dtypes.FLOAT_CODES:
         return bool(spec.steps)

@@ -163,6 +163,11 @@ def _wide_sum(terms: Sequence[jax.Array]) -> tuple[jax.Array, jax.Array]:
     return high + (low >> 16), low & 0xFFFF
 
 
+def saturating_sum(terms: Sequence[jax.Array]) -> jax.Array:
+    """The exact sum of integer arrays of one rank, saturated once to int32."""
+    return _saturated(*_wide_sum(terms))
+
+
 def _saturated(high: jax.Array, low: jax.Array) -> jax.Array:
     least, most = dtypes.limits(S32)
     return jnp.where(high > 0x7FFF, most, jnp.where(high < -0x8000, least, high << 16 | low))
