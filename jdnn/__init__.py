@@ -1,5 +1,8 @@
 """oneDNN's primitives as native JAX operations: blocked layouts, quantized products and fused post-ops."""
 
+import importlib
+from types import ModuleType
+
 from jdnn import post
 from jdnn.explanation import explain
 from jdnn.layouts import Layout
@@ -12,6 +15,7 @@ from jdnn.ops.shuffle import shuffle
 from jdnn.ops.take import take
 from jdnn.primitives.contraction import checkpoint_policy
 from jdnn.quantization import as_quantized, dequantize, fake_quantize, quantize
+from jdnn.serialization import load, save
 from jdnn.settings import config
 from jdnn.sharding import partition_specs
 from jdnn.tensor import Tensor, pack, unpack
@@ -32,6 +36,7 @@ __all__ = [
     "inner_product",
     "inner_product_backward_data",
     "inner_product_backward_weights",
+    "load",
     "matmul",
     "pack",
     "partition_specs",
@@ -39,7 +44,15 @@ __all__ = [
     "prepack",
     "quantize",
     "reorder",
+    "save",
     "shuffle",
     "take",
     "unpack",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """Imports a submodule on first use, so that Flax and Equinox stay optional."""
+    if name in ("nnx", "equinox", "display"):
+        return importlib.import_module(f"jdnn.{name}")
+    raise AttributeError(f"module 'jdnn' has no attribute {name!r}")

@@ -50,6 +50,11 @@ class Explanation(tuple[Decision, ...]):
     def __repr__(self) -> str:
         return "\n".join(map(str, self)) or "no jdnn calls"
 
+    def _repr_html_(self) -> str | None:
+        from jdnn.display import decisions_html
+
+        return decisions_html(self)
+
 
 def explain(fn: Callable[..., Any], *args: Any, platform: str | None = None, **kwargs: Any) -> Explanation:
     """Traces ``fn(*args, **kwargs)`` and says how each of its jdnn calls would run. Nothing is compiled or run.

@@ -160,6 +160,11 @@ class Layout:
     def __repr__(self) -> str:
         return f"Layout({self.tag!r})"
 
+    def _repr_svg_(self) -> str:
+        from jdnn.display import diagram
+
+        return diagram(self)._repr_svg_()
+
 
 def round_up(extent: Any, multiple: int) -> Any:
     return (extent + multiple - 1) // multiple * multiple

@@ -222,6 +222,11 @@ class Tensor:
             parts = [f"{name}={leaf!r}" for name, leaf in zip(_LEAVES, self._leaves, strict=True) if leaf is not None]
         return f"Tensor({', '.join(parts)})"
 
+    def _repr_svg_(self) -> str | None:
+        from jdnn.display import tensor_svg
+
+        return tensor_svg(self)
+
 
 class Layer(NamedTuple):
     """What ``stack[index]`` is a view of. A product reads it in place; all else, flattening too, sees the slice."""
