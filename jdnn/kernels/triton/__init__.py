@@ -1,0 +1,42 @@
+"""GPU kernels, written as Triton source for each problem and launched through jax-triton.
+
+`arithmetic` decides how a sum is formed and `tiles` how it is cut up. `product` and `copy` write the kernels, from
+the loads and stores of `access` and the conversions of `elements`. Only `launch` and `evaluator` import Triton.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from collections.abc import Sequence
+
+import jax
+
+from jdnn.kernels.problem import Declined, Plan, Problem
+from jdnn.kernels.triton import hardware, program, tuning
+from jdnn.kernels.triton.tiles import weights_layout
+
+__all__ = ["plan", "run", "unavailable", "weights_layout"]
+
+
+@functools.cache
+def unavailable() -> str | None:
+    try:
+        importlib.import_module("jdnn.kernels.triton.launch")
+    except Exception as error:  # mismatched versions fail in many ways
+        return (
+            f"Triton's GPU kernels cannot be loaded ({type(error).__name__}: {error}). "
+            "Install them with: pip install 'jdnn[cuda]' 'jax[cuda13]'"
+        )
+    return None
+
+
+def plan(problem: Problem) -> Plan | Declined:
+    answer = program.plan(problem, hardware.current())
+    return answer if isinstance(answer, Declined) else tuning.tuned(answer)
+
+
+def run(plan: Plan, arrays: Sequence[jax.Array]) -> jax.Array:
+    from jdnn.kernels.triton.launch import launch
+
+    return program.run(plan, arrays, launch)

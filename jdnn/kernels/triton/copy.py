@@ -1,0 +1,101 @@
+"""The copy kernel: a tile that is long where src is contiguous and long where dst is, so both ends coalesce."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+from jdnn import dtypes
+from jdnn.dtypes import F32, S32
+from jdnn.kernels.addressing import IndexMap, copy_axes
+from jdnn.kernels.problem import Copy, Memory
+from jdnn.kernels.triton import access, elements
+from jdnn.kernels.triton.access import INT32_LIMIT, Span, Walk
+from jdnn.kernels.triton.hardware import Target
+from jdnn.kernels.triton.source import PREVIOUS, Kernel, Source, Value
+
+_TILE_BYTES = 8192
+"""Four 16-byte loads in flight for each thread of four warps."""
+
+
+@dataclass(frozen=True)
+class CopyTiles:
+    """The tile's length along each of `copy_axes`."""
+
+    target: Target
+    lengths: tuple[int, ...]
+
+    def __str__(self) -> str:
+        return f"tiles of {'x'.join(str(n) for n in self.lengths if n > 1)}, sm_{self.target.capability}"
+
+
+def choose(problem: Copy, target: Target) -> CopyTiles:
+    """Doubles the tile along whichever of src and dst it covers the shorter contiguous run of."""
+    axes = copy_axes(problem)
+    widest = max(problem.src.data.dtype.itemsize, problem.dst.data.dtype.itemsize) if problem.moves_bits else 4
+    lengths = [1] * (len(axes) - 1) + [2]
+
+    def gap(side: int, i: int) -> int:
+        """How far away in memory lies what doubling axis `i` would add."""
+        return axes[i].maps[side](lengths[i]) or INT32_LIMIT
+
+    while math.prod(lengths) * widest < _TILE_BYTES:
+        if not (growing := [i for i, axis in enumerate(axes) if lengths[i] < axis.padded]):
+            break
+        lengths[min((gap(side, i), -i, i) for side in (0, -1) for i in growing)[-1]] *= 2
+    for i, axis in enumerate(axes):  # a tile that mostly overhangs idles its threads
+        while lengths[i] > 32 and -axis.padded % lengths[i] > axis.padded // 3:
+            lengths[i] //= 2
+    return CopyTiles(target, tuple(lengths))
+
+
+def kernels(problem: Copy, tiles: CopyTiles) -> tuple[Kernel, ...]:
+    code, axes, dst = Source(), copy_axes(problem), problem.dst.data
+    counts = [-(-axis.padded // length) for axis, length in zip(axes, tiles.lengths, strict=True)]
+    blocks = access.digits(code.call("tl.program_id", 0), counts)
+    tiled = [i for i, length in enumerate(tiles.lengths) if length > 1]
+
+    def span(i: int, end: int) -> Span:
+        length, axis = tiles.lengths[i], tiled.index(i) if i in tiled else None
+        size = end if counts[i] * length > end or end >= INT32_LIMIT else None
+        return Span(code, blocks[i], length, length, axis, len(tiled), size)
+
+    real = [span(i, axis.size) for i, axis in enumerate(axes)]
+    stored = [span(i, axis.padded) for i, axis in enumerate(axes)]
+
+    def walks(spans: list[Span], memory: Memory) -> list[Walk]:
+        maps: list[IndexMap] = [axis.maps[problem.memories.index(memory)] for axis in axes]
+        return list(map(Walk, spans, maps))
+
+    def read(memory: Memory) -> Value:
+        return elements.to_float(access.load(code, memory, walks(real, memory)), memory.dtype, F32, tiles.target)
+
+    src = problem.src
+    element = elements.bits_type(dst.dtype) if problem.moves_bits else ""
+    x = access.load(code, src.data, walks(real, src.data), whole=True, element=element)
+    integers = all(memory.dtype in (*dtypes.INTEGER_CODES, S32) for memory in problem.memories)
+    if len(problem.inputs) == 1 and integers and not problem.moves_bits:
+        x = elements.from_integer(elements.to_integer(x, src.data.dtype), dst.dtype)
+    elif not problem.moves_bits:
+        x = elements.to_float(x, src.data.dtype, F32, tiles.target)
+        x = x if src.zero_point is None else x - read(src.zero_point)
+        x = x if src.scale is None else x * read(src.scale)
+        x = x if problem.dst.scale is None else x / read(problem.dst.scale)
+        x = x if problem.dst.zero_point is None else x + read(problem.dst.zero_point)
+        x = elements.from_float(x, dst.dtype)
+    padding = (replace(s, size=axis.size).mask() for s, axis in zip(real, axes, strict=True) if axis.size < axis.padded)
+    loose = access.store(code, dst, walks(stored, dst), code.where(access.every(padding), x, 0), element=element)
+    gaps = math.prod(axis.padded for axis in axes) * dtypes.bits(dst.dtype) < 8 * dst.nbytes
+    if loose:
+        return code.kernel("jdnn_copy", (2 * dst.nbytes,), dtypes.S8, math.prod(counts), zeroed=True), _packing(dst)
+    return (code.kernel("jdnn_copy", dst.stored_shape, dst.stored_dtype, math.prod(counts), zeroed=gaps),)
+
+
+def _packing(dst: Memory, length: int = 1024) -> Kernel:
+    """From one 4-bit code a byte to two."""
+    code = Source()
+    span = Span(code, code.call("tl.program_id", 0), length, length, axis=0, rank=1, size=dst.nbytes)
+    index, mask = span.start() + span.lanes(), span.mask()
+    pair = code.call("tl.load", code.pointer(PREVIOUS, elements.INT16) + index, mask=mask)
+    code.do("tl.store", code.pointer(None, elements.INT8) + index, (pair | pair >> 4).to(elements.INT8), mask=mask)
+    return code.kernel("jdnn_pack_nibbles", dst.stored_shape, dst.stored_dtype, -(-dst.nbytes // length))

@@ -1,0 +1,165 @@
+"""Conversions between stored elements and numbers, and the post-ops' `Math`.
+
+Kernels hold 4- and 8-bit types as *raw* int8, a 4-bit code in the low nibble, and use no unsigned type.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jdnn import dtypes
+from jdnn.dtypes import BF16, BOOL, E2M1, E4M3, E5M2, E8M0, F16, F32, S4, S8, S32, U4, U8, DType
+from jdnn.kernels.triton.hardware import Target
+from jdnn.kernels.triton.source import Source, Value
+
+INT8, INT16, INT32, INT64, FLOAT32 = "tl.int8", "tl.int16", "tl.int32", "tl.int64", "tl.float32"
+FLOAT_TYPES = {F32: FLOAT32, BF16: "tl.bfloat16", F16: "tl.float16", E4M3: "tl.float8e4nv", E5M2: "tl.float8e5"}
+
+
+def bits_type(dtype: DType) -> str:
+    return f"tl.int{8 * dtype.itemsize}"
+
+
+def raw_type(dtype: DType) -> str:
+    return FLOAT_TYPES[dtype] if dtype in dtypes.FLOATS else bits_type(dtype)
+
+
+def _bits(value: float, dtype: DType) -> int:
+    return int(np.array(value, dtype).view(f"int{8 * dtype.itemsize}"))
+
+
+def to_integer(raw: Value, dtype: DType) -> Value:
+    """Integer codes as int32."""
+    x = raw.to(INT32)
+    return (x ^ 8) - 8 if dtype == S4 else x & 255 if dtype == U8 else x
+
+
+def to_float(raw: Value, dtype: DType, wanted: DType, target: Target, zero_point: Value | None = None) -> Value:
+    """``raw - zero_point`` in the float type `wanted`, which holds any code less its int32 zero point exactly."""
+    element = FLOAT_TYPES[wanted]
+    if dtype in dtypes.INTEGER_CODES:
+        x, excess = _with_excess(raw, dtype, wanted)
+        if zero_point is not None:
+            return x - (zero_point + excess).to(FLOAT32).to(element)
+        return x - raw.code.full((), float(excess), FLOAT32).to(element) if excess else x
+    if dtype == E2M1:
+        x = _from_e2m1(raw, wanted)
+    elif dtype == E8M0:
+        exponent = raw.to(INT32) & 255  # the least is a subnormal and the greatest is NaN: both set one more bit
+        x = (exponent << 23 | raw.code.where((exponent == 0) | (exponent == 255), 1 << 22, 0)).viewed(FLOAT32)
+    elif dtype == E5M2:
+        x = (raw.to(INT16) << 8).viewed(FLOAT_TYPES[F16])
+    elif dtype == E4M3:
+        x = raw.viewed(FLOAT_TYPES[E4M3]).to(FLOAT_TYPES[F16]) if target.has_fp8 else _from_e4m3(raw)
+    else:
+        x = raw != 0 if dtype == BOOL else raw
+    if dtype not in (wanted, E2M1):
+        x = x.to(element) if wanted != BF16 else x.to(FLOAT32).to(element)
+    return x if zero_point is None else x - zero_point.to(element)
+
+
+def _with_excess(raw: Value, dtype: DType, wanted: DType) -> tuple[Value, int]:
+    """Floats that exceed the codes by a constant, made without the slow integer conversion where the codes fit.
+
+    A float of ``2 ** mantissa bits`` counts in ones, so an unsigned code ORed into its mantissa is added to it.
+    """
+    width, mantissa = dtypes.bits(dtype), int(jnp.finfo(wanted).nmant)
+    if width > mantissa:
+        return (raw ^ -128 if dtype == U8 else raw).to(FLOAT_TYPES[wanted]), -128 if dtype == U8 else 0
+    sign = 1 << width - 1 if dtype in (S4, S8) else 0
+    unsigned = raw.to(bits_type(wanted)) & (1 << width) - 1
+    return (unsigned ^ (_bits(2.0**mantissa, wanted) | sign)).viewed(FLOAT_TYPES[wanted]), (1 << mantissa) + sign
+
+
+def _from_e2m1(raw: Value, wanted: DType) -> Value:
+    nibble, half = raw.to(bits_type(wanted)), _bits(0.5, wanted)
+    size = nibble & 7
+    bits = raw.code.where(size < 2, size * half, (size << int(jnp.finfo(wanted).nmant) - 1) + half)
+    return (bits | (nibble & 8) << dtypes.bits(wanted) - 4).viewed(FLOAT_TYPES[wanted])
+
+
+def _from_e4m3(raw: Value) -> Value:
+    """As float16, whose exponent's bias is greater by 8."""
+    bits = raw.to(INT16)
+    size = bits & 0x7F
+    return (raw.code.where(size == 0x7F, size << 8, size << 7) | bits & -0x8000).viewed(FLOAT_TYPES[F16]) * 256.0
+
+
+def from_integer(x: Value, dtype: DType) -> Value:
+    """Integers saturated to `dtype`, raw."""
+    low, high = dtypes.limits(dtype)
+    x = x.code.call("tl.minimum", x.code.call("tl.maximum", x, low), high)
+    return (x & 15 if dtype in (S4, U4) else x).to(raw_type(dtype))
+
+
+def from_float(x: Value, dtype: DType) -> Value:
+    """`dtypes.cast` of float32, raw."""
+    code = x.code
+    if dtype in dtypes.FLOATS:
+        return x.to(FLOAT_TYPES[dtype])
+    if dtype == BOOL:
+        return (x != 0.0).to(INT8)
+    if dtype == E8M0:
+        exponent = (x.viewed(INT32) + (1 << 22)) >> 23
+        return code.where(x > 0.0, exponent, 255).to(INT8)
+    if dtype in dtypes.FLOAT_CODES:
+        return _to_small_float(x, dtype)
+    low, high = dtypes.limits(dtype)
+    top = float(np.nextafter(np.float32(high), np.float32(0))) if dtype == S32 else float(high)
+    clamped = code.call("tl.minimum", code.call("tl.maximum", code.where(x == x, x, 0.0), float(low)), top)
+    whole = code.call("libdevice.float2int_rn", clamped)
+    if dtype == S32:
+        return code.where(x > top, high, whole)
+    return (whole & 15 if dtype in (S4, U4) else whole).to(INT8)
+
+
+def _to_small_float(x: Value, dtype: DType) -> Value:
+    """Rounds once and saturates, with integer operations that every GPU has."""
+    code, info, width = x.code, jnp.finfo(dtype), dtypes.bits(dtype)
+    mantissa, least_exponent = int(info.nmant), int(info.minexp)
+    size = code.call("tl.minimum", code.call("tl.abs", x), float(info.max))
+    bits, dropped = size.viewed(INT32), 23 - mantissa
+    normal = ((bits + (bits >> dropped & 1) + ((1 << dropped - 1) - 1)) >> dropped) - (126 + least_exponent << mantissa)
+    carrier = 2.0 ** (least_exponent + dropped)  # its last place is the subnormals' spacing
+    subnormal = (size + carrier).viewed(INT32) - _bits(carrier, F32)
+    sign = (x.viewed(INT32) >> 32 - width) & 1 << width - 1
+    rounded = code.where(size < 2.0**least_exponent, subnormal, normal) | sign
+    return code.where(x == x, rounded, 0 if dtype == E2M1 else 0x7F).to(INT8)
+
+
+def _unary(function: str) -> Any:
+    return lambda self, x: self.code.call(function, x)
+
+
+class Math:
+    """`jdnn.epilogue.Math` on float32 tiles, by CUDA's own math library."""
+
+    def __init__(self, code: Source) -> None:
+        self.code = code
+
+    def where(self, condition: Value, x: Any, y: Any) -> Value:
+        return self.code.where(condition, self.code.as_float(x), self.code.as_float(y))
+
+    def maximum(self, x: Value, y: Any) -> Value:
+        return self.code.call("tl.maximum", x, self.code.as_float(y), propagate_nan="tl.PropagateNan.ALL")
+
+    def minimum(self, x: Value, y: Any) -> Value:
+        return self.code.call("tl.minimum", x, self.code.as_float(y), propagate_nan="tl.PropagateNan.ALL")
+
+    def logistic(self, x: Value) -> Value:
+        return self.code.call("tl.fdiv", self.code.as_float(1.0), 1.0 + self.exp(-x))
+
+    def pow(self, x: Value, exponent: float) -> Value:
+        if not (exponent.is_integer() and 1 <= exponent <= 64):
+            return self.code.call("libdevice.pow", x, self.code.as_float(exponent))
+        if exponent == 1:
+            return x
+        root = self.pow(x, exponent // 2)
+        return root * root * x if exponent % 2 else root * root
+
+    abs, sqrt, round = _unary("tl.abs"), _unary("tl.sqrt_rn"), _unary("libdevice.rint")
+    exp, expm1, tanh = _unary("libdevice.exp"), _unary("libdevice.expm1"), _unary("libdevice.tanh")
+    log, log1p, erf = _unary("libdevice.log"), _unary("libdevice.log1p"), _unary("libdevice.erf")

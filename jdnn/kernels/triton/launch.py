@@ -1,0 +1,62 @@
+"""Launches a kernel through jax-triton. All that differs between its versions is here."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import linecache
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax_triton
+import numpy as np
+import triton
+import triton.language as tl
+from jax import lax
+from triton.language.extra import libdevice
+
+from jdnn import dtypes
+from jdnn.dtypes import DType
+from jdnn.kernels.triton import hardware
+from jdnn.kernels.triton.hardware import Target
+from jdnn.kernels.triton.source import Kernel
+
+
+@functools.lru_cache(maxsize=1024)
+def jitted(name: str, source: str) -> Any:
+    """Triton reads a kernel's text through `inspect`, which finds it in `linecache`."""
+    filename = f"jdnn-{hashlib.sha256(source.encode()).hexdigest()[:16]}.py"
+    linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
+    scope: dict[str, Any] = {"tl": tl, "libdevice": libdevice, "__name__": __name__}
+    exec(compile(source, filename, "exec"), scope)
+    return triton.JITFunction(scope[name])
+
+
+def _passed_as(dtype: DType, target: Target) -> DType:
+    """Kernels cast their pointers, so a type that Triton cannot name on this GPU goes as integers of its width."""
+    named = dtype in (*dtypes.FLOATS, dtypes.BOOL, dtypes.E5M2) or dtype.kind in "iu"
+    return dtype if named or (dtype == dtypes.E4M3 and target.has_fp8) else np.dtype(f"int{8 * dtype.itemsize}")
+
+
+def _viewed(x: jax.Array, dtype: DType) -> jax.Array:
+    return x if x.dtype == dtype else lax.bitcast_convert_type(x, dtype)
+
+
+def launch(kernel: Kernel, target: Target, arrays: Sequence[jax.Array]) -> jax.Array:
+    result = jax.ShapeDtypeStruct(kernel.shape, _passed_as(kernel.dtype, target))
+    options: dict[str, Any] = {"out_shape": result, "enable_fp_fusion": kernel.fused}
+    if hardware.version("jax-triton") >= (0, 4):
+        options = {"out_type": result, "backend_options": {"enable_fp_fusion": kernel.fused}}
+    written = jax_triton.triton_call(
+        *(_viewed(x, _passed_as(x.dtype, target)) for x in arrays),
+        kernel=jitted(kernel.name, kernel.source),
+        name=kernel.name,
+        grid=(kernel.programs,),
+        num_warps=kernel.warps,
+        num_stages=kernel.stages,
+        compute_capability=target.capability,
+        zeroed_outputs=(0,) if kernel.zeroed else (),
+        **options,
+    )
+    return _viewed(written, kernel.dtype)

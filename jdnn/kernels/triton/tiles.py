@@ -1,0 +1,223 @@
+"""The tile heuristic for products: a pure function of shape, types, layouts and `Target`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from jdnn import dtypes
+from jdnn.dtypes import F32, DType
+from jdnn.kernels.addressing import Axis, ProductAxes, following, product_axes
+from jdnn.kernels.problem import EXACT_TERMS, Memory, Operand, Product
+from jdnn.kernels.triton.access import is_wide
+from jdnn.kernels.triton.arithmetic import EXACT_HALF_TERMS, Arithmetic, arithmetic
+from jdnn.kernels.triton.hardware import Target
+from jdnn.layouts import Layout
+
+VECTOR_BYTES = 16
+_ROW_BYTES = 128
+"""One step along K reads a cache line of each row, which is also the widest swizzle of shared memory."""
+_FEW_ROWS = 64
+_SPLIT_TERMS = 256
+"""The least that is worth a program of its own."""
+_SPARE_SHARED = 16 * 1024
+"""For barriers, scales and changes of layout."""
+
+
+@dataclass(frozen=True)
+class Tiles:
+    """How a product is cut up.
+
+    Attributes:
+        m, n, k: The tile of the result that a program sums, and the terms in one dot.
+        swapped: Whether the transpose is computed. Tensor cores take only their left operand from registers, and want
+            it tall: decoded weights, and the weights of a product with few rows, belong there.
+        splits: The number of programs that share one tile's sum. A second kernel adds their parts in order.
+        unroll: The number of scale groups in one trip of the main loop.
+        band: Tiles are visited in bands of so many rows, so that programs running together share operands in L2.
+        persistent: Whether each processor keeps one program, which loads through TMA and walks many tiles.
+    """
+
+    target: Target
+    m: int
+    n: int
+    k: int
+    warps: int = 4
+    stages: int = 3
+    swapped: bool = False
+    splits: int = 1
+    unroll: int = 1
+    band: int = 8
+    persistent: bool = False
+
+    def __str__(self) -> str:
+        notes = {
+            "weights on the left": self.swapped,
+            f"K split {self.splits} ways": self.splits > 1,
+            "persistent with TMA": self.persistent,
+        }
+        shape = f"tiles of {self.m}x{self.n}x{self.k * self.unroll}, {self.warps} warps, {self.stages} stages"
+        return ", ".join([shape, *(note for note, holds in notes.items() if holds), f"sm_{self.target.capability}"])
+
+
+def cdiv(x: int, y: int) -> int:
+    return -(-x // y)
+
+
+def _power_of_two(x: int) -> int:
+    return 1 << (x - 1).bit_length()
+
+
+def weights_layout(dtype: DType, k: int, n: int) -> Layout:
+    """K-major, which is all that 8-bit and TF32 tensor cores read, with rows that start on 16-byte boundaries.
+
+    4-bit codes lie in blocks of 16 channels by 16 bytes: one load a thread, and whole cache lines for any group size.
+    """
+    if dtype in dtypes.PACKED:
+        return Layout.parse("BA16b32a")
+    vector = VECTOR_BYTES // dtype.itemsize
+    return Layout.parse("ba" if k % vector == 0 else f"bA{vector}a")
+
+
+def _vector_bits(memory: Memory, axis: Axis, axes: ProductAxes) -> int:
+    """The width of the aligned loads that can be made along `axis`."""
+    strides = [term.stride for other in axes if other is not axis for term in other.map(memory).terms]
+    limits = [limit for _, limit in axis.limits]
+    run = math.gcd(axis.map(memory).run(), axis.size, *strides, *limits, 8 * VECTOR_BYTES)
+    return min(run * dtypes.bits(memory.dtype), 8 * VECTOR_BYTES)
+
+
+def with_fast_layouts(problem: Product, target: Target) -> Product:
+    """`problem`, with a factor made K-major where it is reused often enough to pay for the copy."""
+    axes = product_axes(problem)
+    needs_k_major = arithmetic(problem, axes.k, target).dtype.itemsize == 1
+
+    def laid_out(operand: Operand, own: Axis, other: Axis) -> Operand:
+        data = operand.data
+        along_k, across = axes.k.map(data).run(), own.map(data).run()
+        if (
+            along_k >= 8
+            or min(axes.k.size, own.size) < 16
+            or (operand is problem.weights and problem.layer is not None)
+        ):
+            return operand
+        if other.size >= 512 and (needs_k_major or across < 8):
+            return replace(operand, data=following(data, axes.batch, own, axes.k))
+        return operand
+
+    src, weights = laid_out(problem.src, axes.m, axes.n), laid_out(problem.weights, axes.n, axes.m)
+    return replace(problem, src=src, weights=weights)
+
+
+def descriptor_strides(memory: Memory, own: Axis, axes: ProductAxes) -> tuple[int, int] | None:
+    """The strides along `own` and along K, if TMA can read the factor: a plain matrix with aligned rows."""
+    across, along = own.map(memory).stride, axes.k.map(memory).stride
+    if not across or not along or own.limits or axes.k.limits or axes.batch.map(memory) or is_wide(memory):
+        return None
+    aligned = min(across, along) == 1 and max(across, along) * memory.dtype.itemsize % VECTOR_BYTES == 0
+    return (across, along) if aligned else None
+
+
+def shared_bytes(problem: Product, sums: Arithmetic, tiles: Tiles) -> int:
+    """An upper estimate: the stages of both factors, a decoded copy of each that needs one, and the result's way out."""
+    total = _SPARE_SHARED
+    for operand, length in ((problem.src, tiles.m), (problem.weights, tiles.n)):
+        count = length * tiles.k * tiles.unroll
+        total += tiles.stages * count * dtypes.bits(operand.data.dtype) // 8
+        if not sums.takes_as_stored(operand) or sums.dtype == F32:
+            total += count * sums.dtype.itemsize * (2 if sums.precision == "tf32x3" else 1)
+    return total + tiles.persistent * tiles.m * tiles.n * min(problem.dst.dtype.itemsize, 2)
+
+
+def _can_split(problem: Product, sums: Arithmetic, k: int) -> bool:
+    """Not if scaled runs must be added in order, nor if the parts need 64 bits."""
+    return not sums.exact or (k <= EXACT_TERMS if sums.run is None else not dtypes.is_integer(problem.dst.dtype))
+
+
+def _accumulators(problem: Product, sums: Arithmetic, k: int) -> int:
+    """How many 32-bit tiles of the result's shape the main loop keeps."""
+    long = sums.exact and sums.run is None and k > EXACT_TERMS
+    return 1 + (sums.run is not None or sums.is_fp8) + (sums.exact and sums.dtype != dtypes.S8) + 2 * long
+
+
+def choose(problem: Product, target: Target) -> Tiles:
+    axes = product_axes(problem)
+    sums = arithmetic(problem, axes.k, target)
+    batch, m, n, k = (axis.size for axis in axes)
+    factors = ((problem.src, axes.m), (problem.weights, axes.n))
+    direct = [sums.takes_as_stored(operand) for operand, _ in factors]
+    scattered = any(
+        own.size > 16 and max(_vector_bits(x.data, axis, axes) for axis in (own, axes.k)) < 64 for x, own in factors
+    )
+    few_rows = min(m, n) <= _FEW_ROWS
+    swapped = m < n if few_rows else direct[0] and not direct[1]
+
+    # The largest tile whose accumulators, and what the epilogue loads beside them, stay in registers.
+    area = 128 * 256 // _power_of_two(_accumulators(problem, sums, k))
+    whole_extras = any(axes.m.map(extra) and axes.n.map(extra) for extra in problem.extras)
+    plain_store = problem.dst.dtype in dtypes.FLOATS and _vector_bits(problem.dst, axes.n, axes) == 8 * VECTOR_BYTES
+    if not all(direct) or whole_extras or not plain_store or sums.dtype == F32 or target.capability not in (90, 100):
+        area = min(area, 128 * 128)
+    if scattered or sums.scales_factors or sums.precision in ("ieee", "tf32x3"):
+        area = 64 * 64
+    tall, wide = (n, m) if swapped else (m, n)
+    rows = min(max(_power_of_two(tall), 16), 64 if few_rows or area < 128 * 128 else 128)
+    columns = min(max(_power_of_two(wide), 16), area // max(rows, 64), 256)
+
+    def programs() -> int:
+        return batch * cdiv(tall, rows) * cdiv(wide, columns)
+
+    while max(rows, columns) > 64 and programs() < target.processors * 3 // 4:
+        rows, columns = (rows, columns // 2) if columns >= rows else (rows // 2, columns)
+
+    # Few rows are bound by memory, so a step takes a whole line of the stored weights, however narrow their type.
+    least = max(16, 32 // sums.dtype.itemsize)
+    stored_bits = dtypes.bits(factors[swapped][0].data.dtype)
+    depth = _ROW_BYTES // sums.dtype.itemsize
+    if few_rows and not scattered and sums.dtype != F32:
+        depth = max(depth, min(8 * _ROW_BYTES // stored_bits, 128 if sums.dtype.itemsize > 1 else 256))
+    if scattered or sums.precision == "ieee":
+        depth = min(depth, 16 if sums.dtype == F32 else 32)
+    step = max(least, min(depth, _power_of_two(sums.run or k), EXACT_HALF_TERMS))
+    while sums.run and sums.run % step and step > least:
+        step //= 2
+    unroll = math.gcd(max(depth // step, 1), cdiv(k, step), 4) if few_rows and sums.run == step else 1
+
+    splits = 1
+    if _can_split(problem, sums, k) and programs() <= target.processors * (2 if few_rows else 1) // 2:
+        wanted = min(
+            (4 if few_rows else 1) * target.processors // programs(), k // max(_SPLIT_TERMS, sums.run or 1), 32
+        )
+        splits = 1 << max(wanted, 1).bit_length() - 1
+
+    tile_m, tile_n = (columns, rows) if swapped else (rows, columns)
+    warps = 8 if rows * columns >= 128 * 128 else 4
+    tiles = Tiles(target, tile_m, tile_n, step, warps, 4, swapped, splits, unroll)
+    if target.descriptors and not few_rows and splits == 1 and programs() >= target.processors:
+        whole = all(direct) and sums.run is None and problem.layer is None and k <= EXACT_TERMS and sums.dtype != F32
+        if whole and k > step and all(descriptor_strides(x.data, own, axes) for x, own in factors):
+            tiles = replace(tiles, persistent=True)
+    while tiles.stages > 1 and shared_bytes(problem, sums, tiles) > target.shared_bytes:
+        tiles = replace(tiles, stages=tiles.stages - 1)
+    return tiles
+
+
+def candidates(problem: Product, target: Target) -> Iterator[Tiles]:
+    """The heuristic's choice, and then its neighbours that fit in shared memory."""
+    axes, first = product_axes(problem), choose(problem, target)
+    sums = arithmetic(problem, axes.k, target)
+    changes: list[dict[str, int]] = [{"stages": first.stages + 1}, {"stages": max(first.stages - 1, 1)}]
+    changes += [{"warps": 12 - first.warps}, {"band": 2 * first.band}, {"persistent": False}]
+    for name in ("m", "n"):
+        length = getattr(first, name)
+        changes += [{name: new} for new in (length // 2, 2 * length) if 16 <= new <= 256]
+    if sums.run is None and 2 * first.k <= EXACT_HALF_TERMS:
+        changes.append({"k": 2 * first.k})
+    if _can_split(problem, sums, axes.k.size) and not first.persistent:
+        changes += [{"splits": max(first.splits // 2, 1)}, {"splits": 2 * first.splits}]
+    yield first
+    for tiles in dict.fromkeys(replace(first, **change) for change in changes):  # type: ignore[arg-type]
+        fits = tiles.m * tiles.n <= 128 * 32 * tiles.warps and shared_bytes(problem, sums, tiles) <= target.shared_bytes
+        if fits and tiles != first:
+            yield tiles
