@@ -17,7 +17,8 @@ CONSTANTS = {
     "relu": [(), (0.1,)], "elu": [(), (0.5,)], "swish": [(), (1.7,)], "soft_relu": [(), (-2.0,)],
     "hardsigmoid": [(), (0.25, 0.25)], "hardswish": [(), (0.25, 0.25)], "clip": [(-0.5, 1.0)], "clip_v2": [(0.0, 6.0)],
     "linear": [(2.0, 0.0), (-0.3, 0.7)], "pow": [(1.0, 2.0), (0.5, 3.0), (2.0, 0.5), (1.0, -1.0), (1.5, 1.3)],
-    **{name: [()] for name in ["logistic", "tanh", "exp", "log", "sqrt", "square", "abs", "round", "mish", "gelu_erf", "gelu_tanh"]},
+    "logistic": [()], "tanh": [()], "exp": [()], "log": [()], "sqrt": [()], "square": [()], "abs": [()], "round": [()],
+    "mish": [()], "gelu_erf": [()], "gelu_tanh": [()],
 }  # fmt: skip
 """The eltwise post-ops, each with constants to try."""
 

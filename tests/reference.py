@@ -170,6 +170,8 @@ class Interval(NamedTuple):
     @np.errstate(all="ignore")
     def after(self, name, *operands):
         """The interval after a post-op run in float32."""
+        if name == "pow" and operands[0] != 1:  # the power may overflow before it is scaled
+            return self.after("pow", 1, operands[1]).after("mul", operands[0])
         operands = [np.asarray(y).astype(np.float32).astype(np.float64) for y in operands]
         operands = [y if y.ndim else float(y) for y in operands]
         x = self.widened(relative=6 * EPS) if name in _ROUND_FIRST else self

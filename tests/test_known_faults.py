@@ -1,0 +1,199 @@
+"""Inputs on which other libraries went wrong. Each stands for a kind of fault, on every implementation."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import jdnn
+from jdnn import post
+from tests import cases, reference
+
+f32 = np.float32
+
+
+def run(fn, *args, **options):
+    return jax.jit(lambda *args: fn(*args, **options))(*args)
+
+
+def packed_matmul(src, weights, **options):
+    """The product with the weights as they come, and prepacked."""
+    return [jdnn.matmul(src, w, **options) for w in (weights, jdnn.prepack(weights))]
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("a, b", [(np.uint8(200), np.int8(100)), (np.uint8(255), np.int8(-128)), (np.int8(-128),) * 2])
+def test_pairs_of_products_do_not_saturate_at_16_bits(a, b, implementation):
+    for y in run(packed_matmul, np.full((1, 4), a), np.full((4, 1), b)):
+        assert y.dtype == np.int32
+        assert_array_equal(y, [[4 * int(a) * int(b)]])
+
+
+def test_an_integer_sum_never_passes_through_a_float(implementation):
+    x = np.full((1, 2049), 127, np.int8)
+    assert_array_equal(run(jdnn.matmul, x, x.T), [[33048321]])
+
+
+@pytest.mark.rotating
+def test_an_integer_bias_is_added_exactly_and_saturates(implementation):
+    x, bias = np.full((1, 3), 127, np.int8), np.array([2**30 + 1, 2**31 - 2, -(2**31)], np.int32)
+    y = run(jdnn.matmul, x, x.T * np.array([1, 1, -1], np.int8), bias)
+    assert_array_equal(y, [[2**30 + 1 + 48387, 2**31 - 1, -(2**31)]])
+
+
+@pytest.mark.parametrize("dtype, right", [(f32, f32(-2284800000)), (np.int32, -(2**31))])
+@pytest.mark.rotating(2)
+def test_a_long_sum_does_not_wrap(dtype, right, implementation):
+    x, w = np.full((1, 70000), 255, np.uint8), np.full((70000, 1), -128, np.int8)
+    np.testing.assert_allclose(run(jdnn.matmul, x, w, out_dtype=dtype), [[right]], rtol=2.0**-23 * (dtype is f32))
+
+
+def test_highest_precision_is_not_tf32(implementation):
+    y = run(jdnn.matmul, np.eye(16, dtype=f32), np.full((16, 16), 4097, f32), precision="highest")
+    assert_array_equal(y, np.full((16, 16), 4097))
+
+
+def test_activations_are_not_narrowed_for_quantized_weights(implementation):
+    w = cases.tensor(np.eye(16).astype(jnp.int4), None, np.ones((1, 1), f32), None, (-1, -1))
+    assert_array_equal(run(jdnn.matmul, np.full((2, 16), 2**23 + 1, f32), w, precision="highest"), 2**23 + 1)
+
+
+def test_a_tail_of_columns_keeps_its_grouped_zero_points(implementation):
+    def fn(x, w, zero_points):
+        return packed_matmul(jdnn.as_quantized(x, 1.0, 1), jdnn.as_quantized(w, np.ones((2, 3), f32), zero_points))
+
+    zero_points = np.array([[1] * 3, [3] * 3], np.int8)
+    for y in run(fn, np.full((32, 64), 3, np.uint8), np.full((64, 3), 5, np.int8), zero_points):
+        assert_array_equal(y, np.full((32, 3), 384))
+
+
+@pytest.mark.rotating
+def test_a_linear_post_op_comes_after_the_bias(implementation):
+    y = run(jdnn.matmul, f32([[1, 2]]), f32([[3], [4]]), f32([10]), post_ops=[post.linear(2, 0)])
+    assert_array_equal(y, [[42]])
+
+
+def test_relu_keeps_nan(implementation):
+    y = run(jdnn.matmul, f32([[np.nan], [-2], [3]]), f32([[1]]), post_ops=[post.relu()])
+    assert_array_equal(y, [[np.nan], [0], [3]])
+
+
+@pytest.mark.parametrize("dtype", [f32, jnp.bfloat16])
+@pytest.mark.rotating(2)
+def test_nan_and_infinity_stay_in_their_rows_and_columns(dtype, implementation):
+    x, w = np.ones((7, 19)), np.ones((19, 21))
+    x[1, 18], x[6, 0], w[18, 20], w[0, 3] = np.nan, np.inf, -np.inf, np.nan
+    with np.errstate(invalid="ignore"):
+        right = (x[:, :, None] * w).sum(1)
+    for y in run(packed_matmul, x.astype(dtype), w.astype(dtype)):
+        assert_array_equal(np.asarray(y, f32), right)
+
+
+@pytest.mark.rotating
+def test_a_post_op_leaves_padding_zero(implementation):
+    zeros = np.zeros((3, 3), f32)
+    y = run(jdnn.matmul, zeros, zeros, post_ops=[post.exp()], out_layout="AB16b16a")
+    assert_array_equal(np.unique(np.asarray(y.data), return_counts=True), [[0, 1], [247, 9]])
+    assert_array_equal(reference.load(y), np.ones((3, 3)))
+
+
+@pytest.mark.rotating
+def test_a_reorder_leaves_padding_zero(implementation):
+    y = run(jdnn.reorder, cases.tensor(np.ones((1, 17, 9, 5), f32), "nChw16c"), layout="nChw4c")
+    assert_array_equal(np.unique(np.asarray(y.data), return_counts=True), [[0, 1], [135, 765]])
+
+
+CONVERSIONS = {
+    "overflow to int32": ([3e9, -3e9, np.inf, np.nan], np.int32, None, None, [2**31 - 1, -(2**31), 2**31 - 1, 0]),
+    "no truncation": ([2.7, -2.7, 0.5, 1.5, 2.5, 300, np.nan], np.int8, 1.0, None, [3, -3, 0, 2, 2, 127, 0]),
+    "tie with an odd zero point": ([0.5, 1.5, 2.5], np.uint8, 1.0, 1, [2, 2, 4]),
+    "e4m3 saturates": ([500, -np.inf, 17, 19, np.nan], jnp.float8_e4m3fn, None, None, [448, -448, 16, 20, np.nan]),
+}
+
+
+@pytest.mark.parametrize("name", CONVERSIONS)
+@pytest.mark.rotating(2)
+def test_results_round_half_to_even_and_saturate(name, implementation):
+    values, dtype, scale, zero_point, right = CONVERSIONS[name]
+
+    def fn(x):
+        product = jdnn.matmul(x[:, None], f32([1]), out_dtype=dtype, out_scale=scale, out_zero_point=zero_point)
+        return product, jdnn.reorder(x, dtype=dtype, scale=scale, zero_point=zero_point)
+
+    for y in run(fn, f32(values)):
+        assert_array_equal(reference.load(y).astype(np.float64), right)
+
+
+@pytest.mark.parametrize("name", list(CONVERSIONS)[1:])
+def test_quantize_rounds_half_to_even_and_saturates(name):
+    values, dtype, scale, zero_point, right = CONVERSIONS[name]
+    t = jdnn.quantize(f32(values), dtype, scale=scale or 1.0, zero_point=zero_point)
+    assert_array_equal(reference.load(t).astype(np.float64), right)
+
+
+@pytest.mark.rotating
+def test_an_empty_axis_gives_the_bias_and_zero_gradients(implementation):
+    bias = f32([5, -1])
+    assert_array_equal(run(jdnn.matmul, np.ones((4, 0), f32), np.ones((0, 2), f32), bias), [[5, -1]] * 4)
+    gradients = run(
+        jax.grad(lambda *args: jdnn.matmul(*args).sum(), (1, 2)), f32(np.ones((0, 3))), f32([[1, 2]] * 3), bias
+    )
+    assert_array_equal(np.vstack(gradients), np.zeros((4, 2)))
+
+
+@pytest.mark.slow
+def test_offsets_pass_32_bits(implementation):
+    if implementation == "interpret":
+        pytest.skip("the interpreter would take hours over 2**31 elements")
+    y = np.asarray(run(jdnn.matmul, np.ones((65537, 1), np.int8), np.ones((1, 32768), np.int8), out_dtype=np.int8))
+    assert y.size > 2**31 and y[-1].min() == y.min() == y.max() == 1
+
+
+@pytest.mark.slow
+def test_a_copy_passes_32_bits(implementation):
+    if implementation == "interpret":
+        pytest.skip("the interpreter would take hours over 2**31 elements")
+    x = np.zeros((4, 2**14 + 1, 2**15), np.int8)
+    x[:, -1, -1] = 1, 2, 3, 4
+    y = np.asarray(run(jdnn.shuffle, x, group_size=2, axis=0))
+    assert y[:, -1, -1].tolist() == [1, 3, 2, 4] and np.count_nonzero(y) == 4
+
+
+@pytest.mark.parametrize("size", [0, 4, 7, -2])
+@pytest.mark.parametrize("argument", ["group_size", "groups"])
+def test_a_shuffle_group_must_divide_the_channels(argument, size):
+    with pytest.raises(ValueError, match=rf"{argument} must be a positive divisor of .* 6 channels, got {size}"):
+        jdnn.shuffle(np.ones((1, 6), f32), **{argument: size})
+
+
+@pytest.mark.rotating(2)
+def test_a_short_last_group_counts(implementation):
+    def fn(x, codes, scale):
+        return packed_matmul(x, jdnn.as_quantized(codes, scale, dtype="int4", group_shape=(256, 1)))
+
+    for y in run(fn, np.ones((1, 288), f32), np.ones((288, 1), np.int8), f32([[1], [2]])):
+        assert_array_equal(y, [[320]])
+
+
+@pytest.mark.parametrize("rows", [2, 0])
+def test_too_few_scales_are_refused(rows):
+    with pytest.raises(ValueError, match=r"scale must .* \[4, 8\]"):
+        jdnn.as_quantized(np.ones((128, 8), np.int8), np.ones((rows, 8), f32), dtype="int4", group_shape=(32, 1))
+
+
+@pytest.mark.rotating
+def test_sum_leaves_its_operand_alone(implementation):
+    fn = jax.jit(lambda x, c: (jdnn.matmul(x, x, post_ops=[post.sum(c)]), c))
+    x, c = jnp.ones((16, 16)), jnp.ones((16, 16))
+    for _ in range(2):
+        y, same = fn(x, c)
+        assert_array_equal(y, 17)
+        assert_array_equal([same, c], 1)
+
+
+def test_tiny_products_call_no_kernel():
+    """What keeps ``vmap(grad)`` of a tiny layer as fast as plain JAX is that it compiles to plain JAX."""
+    fn = jax.vmap(jax.grad(lambda w, x: jnp.tanh(jdnn.matmul(x, w)).sum()), (None, 0))
+    decisions = jdnn.explain(fn, np.ones((4, 4), f32), np.ones((8, 4, 4), f32))
+    assert [decision.implementation for decision in decisions] == ["xla", "xla"]
