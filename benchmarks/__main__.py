@@ -1,0 +1,65 @@
+"""jdnn beside plain JAX, oneDNN, PyTorch, ONNX Runtime and the roofline, on JAX's default device."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import shlex
+import sys
+import time
+from pathlib import Path
+
+from benchmarks import parts
+
+ONEDNN_ISAS = {
+    "avx2": "AVX2",
+    "avx2_vnni": "AVX2_VNNI",
+    "avx512": "AVX512_CORE",
+    "avx512_vnni": "AVX512_CORE_VNNI",
+    "avx512_bf16": "AVX512_CORE_BF16",
+}
+
+
+def _parser():
+    names = f"CPU: {', '.join(parts.cpu_parts())}; GPU: {', '.join(parts.gpu_parts())}"
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    many = {"nargs": "+", "action": "extend"}
+    parser.add_argument("--part", **many, metavar="NAME", help=f"all by default ({names})")
+    parser.add_argument("--only", **many, metavar="TEXT", help="workloads whose name has every word of one TEXT")
+    parser.add_argument("--peers", nargs="*", choices=parts.PEERS, default=parts.PEERS, help="all by default")
+    parser.add_argument("--quick", action="store_true", help="only the smaller workloads")
+    parser.add_argument("--rounds", type=int, default=3, help="turns for each contender (default 3)")
+    parser.add_argument("--isa", choices=ONEDNN_ISAS, help="cap jdnn and oneDNN to this instruction set")
+    parser.add_argument("--seconds", type=float, default=float("inf"), help="start no workload after this long")
+    parser.add_argument("--explain", action="store_true", help="print jdnn's tiles for each workload")
+    parser.add_argument("--list", action="store_true", help="name the chosen workloads and stop")
+    parser.add_argument("--out", type=Path, default=Path("results"), metavar="DIR", help="default: results")
+    return parser
+
+
+def main(argv):
+    """Returns 1 if jdnn failed on a workload; a missed target or a peer's failure is only reported."""
+    start, parser = time.monotonic(), _parser()
+    args = parser.parse_args(argv)
+    if args.rounds < 1:
+        parser.error(f"--rounds must be positive, got {args.rounds}")
+    if (isa := args.isa or os.environ.get("JDNN_MAX_ISA")) in ONEDNN_ISAS:
+        os.environ.update(JDNN_MAX_ISA=isa, ONEDNN_MAX_CPU_ISA=ONEDNN_ISAS[isa])
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # leaves GPU memory to PyTorch
+
+    from benchmarks import suite  # the libraries read the environment as they load
+
+    try:
+        chosen = suite.select(args.part, args.only, args.quick)
+    except ValueError as error:
+        parser.error(str(error))
+    if args.list:
+        print("\n".join(f"{name}: {w.name}" for name, part in chosen.items() for w in part.workloads))
+        return 0
+    options = {"rounds": args.rounds, "deadline": start + args.seconds, "explain": args.explain}
+    results = suite.run(chosen, args.peers, args.out, command=f"{parser.prog} {shlex.join(argv)}".strip(), **options)
+    return int(any("jdnn" in row["absent"] for row in results["rows"]))
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,31 @@
+"""The contenders. Each module has a function for each `op` that it can compute, giving ``{form: build}``.
+
+`build()` prepares all that a user would prepare once, and returns a `Runner`.
+"""
+
+from __future__ import annotations
+
+import importlib
+import itertools
+import math
+
+from benchmarks import machine
+
+_MODULES = {
+    "jdnn": "ours",
+    "jax": "plain_jax",
+    "onednn": "onednn",
+    "torch": "pytorch",
+    "onnxruntime": "onnx_runtime",
+    "copy": "plain_copy",
+}
+
+
+def load(name):
+    return importlib.import_module(f"{__name__}.{_MODULES[name]}")
+
+
+def rotation(workload, weights, duplicate):
+    """An endless supply of `weights`: for a streaming workload, of more duplicates than the cache holds."""
+    count = math.ceil(machine.rotation_bytes() / workload.weights_nbytes) if workload.streaming else 1
+    return itertools.cycle([weights, *(duplicate(weights) for _ in range(count - 1))])

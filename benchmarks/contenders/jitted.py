@@ -1,0 +1,83 @@
+"""Runners of JAX functions."""
+
+from __future__ import annotations
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from benchmarks.contenders import rotation
+from benchmarks.timing import Runner
+
+_CHAIN = 8
+
+
+def _first_leaf(result):
+    return np.asarray(jax.tree.leaves(result)[0])
+
+
+def runner(fn, *args, supply=None):
+    """Runs ``fn(*args)``, or ``fn(*args, next(supply))``.
+
+    A large result goes into the donated buffer of the one before, as the other libraries write into memory that they
+    were given. Otherwise the time of a large copy would be that of the operating system's page faults.
+    """
+    args = jax.device_put(args)
+    arguments = (lambda: args) if supply is None else (lambda: (*args, next(supply)))
+    traced = jax.jit(fn).trace(*arguments())
+    if sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(traced.out_info)) < 2**20:
+        compiled = traced.lower().compile()
+
+        def call():
+            return compiled(*arguments())
+    else:
+        last = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), traced.out_info)
+        reusing = jax.jit(lambda _, *args: fn(*args), donate_argnums=0, keep_unused=True)
+        compiled = reusing.lower(last, *arguments()).compile()
+
+        def call():
+            nonlocal last
+            last = compiled(last, *arguments())
+            return last
+
+    memory = compiled.memory_analysis()
+    details = {"temporary_bytes": memory.temp_size_in_bytes} if memory else {}
+    plain = isinstance(traced.out_info, jax.ShapeDtypeStruct)
+    wait = (lambda result: result.block_until_ready()) if plain else jax.block_until_ready
+    return Runner(call, lambda result: _first_leaf(result).copy(), wait, details=details)
+
+
+def product_runner(workload, fn, weights):
+    """Runs ``fn(src, extras, weights)`` for a `Matmul`."""
+    supply = rotation(workload, jax.device_put(weights), functools.partial(jax.tree.map, jnp.copy))
+
+    def chain(x, extras, all_weights):
+        results, corner = [], (0,) * x.ndim
+        for weights in all_weights:
+            results.append(fn(x, extras, weights))
+            # Never true, but makes each product wait for the one before, as the layers of a model do.
+            x = x.at[corner].set(jnp.where(jax.tree.leaves(results[-1])[0][corner] > 2.0**31, 0, x[corner]))
+        return results
+
+    def chained():
+        groups = iter(lambda: [next(supply) for _ in range(_CHAIN)], None)
+        result = runner(chain, workload.src, workload.extras, supply=groups)
+        result.repeats, result.wait = _CHAIN, lambda results: jax.block_until_ready(results[-1])
+        return result
+
+    result = runner(fn, workload.src, workload.extras, supply=supply)
+    result.chained = chained if workload.prepacked and not workload.epilogue else None
+    return result
+
+
+def squared_mlp_gradient(layer):
+    """The function that an `Mlp` describes, from ``layer(x, weights, bias)``."""
+
+    def loss(params, x):
+        for weights, bias in params:
+            x = layer(x, weights, bias)
+        return jnp.square(x.astype(jnp.float32)).sum() / 2
+
+    return jax.grad(loss)

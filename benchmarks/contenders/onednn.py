@@ -1,0 +1,82 @@
+"""The real oneDNN, with the weights in the layout of its choice."""
+
+from __future__ import annotations
+
+import onednn_ref
+from benchmarks.contenders import rotation
+from benchmarks.timing import Runner, Unsupported
+from benchmarks.workloads import S4
+from onednn_ref import Attributes, Desc, Memory
+
+if reason := onednn_ref.unavailable():
+    raise ImportError(reason)
+
+
+def _create(make, *args, **kwargs):
+    try:
+        return make(*args, **kwargs)
+    except onednn_ref.Unimplemented:
+        raise Unsupported("no kernel on this processor") from None
+
+
+def _details(primitive):
+    return {"implementation": primitive.implementation}
+
+
+def _matmul(w, weights):
+    attributes = Attributes(scales={"weights": w.scale_t.T}, fpmath="strict") if w.scaled else None
+    dst = Desc((*w.src.shape[:-1], w.n), w.types[2])
+    primitive = _create(onednn_ref.matmul, w.src, weights, dst=dst, attributes=attributes, weights_tag="any")
+    if primitive.implementation.startswith("ref"):
+        raise Unsupported("only its reference loop, which is not meant to be timed")
+    return primitive
+
+
+def matmul(w):
+    def build():
+        # Holds the weights as last packed: for the next M, oneDNN mostly wants the same layout again.
+        kept = w.shared("onednn", lambda: [Memory.of(w.weights.astype(S4) if w.types[1] == S4 else w.weights)])
+        first = _matmul(w, kept[0])
+        kept[0] = first["weights"]
+        supply = rotation(w, first, lambda _: _matmul(w, Memory(kept[0].desc, kept[0].buffer)))
+        return Runner(lambda: next(supply)(), lambda primitive: primitive["dst"].numpy(), details=_details(first))
+
+    return {} if w.kind == "a8w4" or w.epilogue else {"": build}
+
+
+def inner_product(w):
+    """With the weights in the layout of src, and in any."""
+    src, weights = (Desc((rows, *w.features), w.dtype, w.layout) for rows in (w.batch, w.oc))
+
+    def build(tag):
+        def given():
+            return w.shared(("onednn", w.layout), lambda: Memory(weights, w.weights))
+
+        if w.direction == "forward":
+            dst, result = Desc((w.batch, w.oc), w.dtype), "dst"
+            primitive = _create(onednn_ref.inner_product, Memory(src, w.src), given(), w.bias, dst=dst, weights_tag=tag)
+        elif w.direction == "backward_data":
+            dst, result = src, "diff_src"
+            make = onednn_ref.inner_product_backward_data
+            primitive = _create(make, w.diff_dst, given(), diff_src=dst, weights_tag=tag)
+        else:
+            dst, result = weights, "diff_weights"
+            make = onednn_ref.inner_product_backward_weights
+            primitive = _create(make, Memory(src, w.src), w.diff_dst, diff_weights=Desc(dst.shape, w.dtype, tag))
+        if primitive.implementation.startswith("ref"):
+            raise Unsupported("only its reference loop, which is not meant to be timed")
+        return Runner(primitive, lambda _: primitive[result].to(dst).buffer.view(w.dtype), details=_details(primitive))
+
+    return {"": lambda: build(w.layout), "any": lambda: build("any")}
+
+
+def copy(w):
+    def build():
+        src = Memory(Desc(w.shape, "f32", w.source), w.src)
+        if w.group_size:
+            primitive = _create(onednn_ref.shuffle, src, group_size=w.group_size)
+        else:
+            primitive = _create(onednn_ref.reorder, src, Desc(w.shape, "f32", w.target))
+        return Runner(primitive, lambda _: primitive["dst"].buffer.view("float32"), details=_details(primitive))
+
+    return {"": build}

@@ -1,0 +1,90 @@
+"""PyTorch, with its own int8 and int4 kernels."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+
+from benchmarks import machine
+from benchmarks.contenders import rotation
+from benchmarks.timing import Runner
+from benchmarks.workloads import BF16, FP8, S4, S8, U8
+
+DEVICE = "cuda" if machine.on_gpu() else "cpu"
+if DEVICE == "cuda" and not torch.cuda.is_available():
+    raise ImportError("this build of PyTorch has no CUDA")
+torch.set_num_threads(machine.THREADS)
+
+
+def _tensor(array):
+    bits, dtype = {BF16: (np.int16, torch.bfloat16), FP8: (S8, torch.float8_e4m3fn)}.get(array.dtype, (None, None))
+    tensor = torch.from_numpy(array) if bits is None else torch.from_numpy(array.view(bits)).view(dtype)
+    return tensor.to(DEVICE)
+
+
+def _read(result):
+    return (result.float() if result.dtype == torch.bfloat16 else result).cpu().numpy()
+
+
+def _runner(call):
+    return Runner(call, _read, (lambda _: torch.cuda.synchronize()) if DEVICE == "cuda" else (lambda _: None))
+
+
+def _int4(w, dtype):
+    def pack():
+        codes = _tensor(w.weights_t) + 8
+        if DEVICE == "cpu":
+            return torch._convert_weight_to_int4pack_for_cpu(codes.int(), 1)
+        codes = codes.to(torch.uint8)
+        return torch._convert_weight_to_int4pack(codes[:, ::2] << 4 | codes[:, 1::2], 8 if w.k % 128 == 0 else 4)
+
+    scale = _tensor(w.scale_t).T.to(dtype)
+    return w.shared("torch", pack), torch.stack([scale, torch.zeros_like(scale)], -1).contiguous()
+
+
+def matmul(w):
+    src_type, weights_type, dst_type = w.types
+
+    def build(fn, weights):
+        x = _tensor(w.src.view(S8) if src_type == U8 else w.src)  # the values are under 128
+        supply = rotation(w, weights(x.dtype), lambda tensors: [tensor.clone() for tensor in tensors])
+        return _runner(lambda: fn(x, *next(supply)))
+
+    def dense(weights):
+        out = _tensor(np.empty((*w.src.shape[:-1], w.n), dst_type))
+        return build(lambda x, weights: torch.matmul(x, weights, out=out), lambda _: [weights])
+
+    def int4(x, codes, scale):
+        kernel = torch._weight_int4pack_mm if DEVICE == "cuda" else torch._weight_int4pack_mm_for_cpu
+        return kernel(x, codes, w.group, scale)
+
+    def int8(dtype):
+        return _tensor(w.weights_t), _tensor(w.scale_t)[:, 0].to(dtype)
+
+    def fp8(x, weights, one):
+        return torch._scaled_mm(x, weights, one, one, out_dtype=torch.bfloat16)
+
+    if weights_type == S4:
+        return {"": lambda: build(int4, lambda dtype: _int4(w, dtype))}
+    if w.scaled:
+        return {"": lambda: build(torch._weight_int8pack_mm, int8)}
+    if weights_type == FP8:
+        return {"": lambda: build(fp8, lambda _: (_tensor(w.weights_t).T, torch.ones((), device=DEVICE)))}
+    if w.epilogue or (weights_type == S8 and w.batch):
+        return {}
+    if weights_type == S8:
+        return {"": lambda: build(torch._int_mm, lambda _: [_tensor(w.weights_t).T])}
+    return {"mm": lambda: dense(_tensor(w.weights)), "mm-t": lambda: dense(_tensor(w.weights_t).mT)}
+
+
+def inner_product(w):
+    def build():
+        x, weights, bias, dy = map(_tensor, (w.src, w.weights, w.bias, w.diff_dst))
+        if w.direction == "forward":
+            return _runner(lambda: torch.nn.functional.linear(x, weights, bias))
+        if w.direction == "backward_data":
+            return _runner(lambda: dy @ weights)
+        out = torch.empty_like(weights)
+        return _runner(lambda: (torch.mm(dy.T, x, out=out), dy.sum(0))[0])
+
+    return {"": build} if w.layout in ("nc", "nchw") else {}

@@ -1,0 +1,149 @@
+"""A run's results as lines, JSON, Markdown and a plot. Ratios are a peer's time over jdnn's: above 1, jdnn wins."""
+
+from __future__ import annotations
+
+import itertools
+import json
+
+from benchmarks import targets
+from benchmarks.targets import best
+from benchmarks.timing import peer_of
+
+
+def _ms(seconds):
+    return f"{seconds * 1e3:.{3 if seconds < 0.01 else 1}f}"
+
+
+def _peers(rows):
+    labels = (peer_of(label) for row in rows for label in row["seconds"])
+    return [peer for peer in dict.fromkeys(labels) if peer != "jdnn"]
+
+
+def _cell(row, peer):
+    ours, theirs = best(row, "jdnn"), best(row, peer)
+    if theirs is None:
+        return ""
+    return _ms(theirs) + (f" ({theirs / ours:.2f}x)" if ours and peer != "chained" else "")
+
+
+def _rates(row, roofline):
+    """jdnn's operations and bytes a second, and its share of the roofline; cache and narrow types can exceed it."""
+    if not (ours := best(row, "jdnn")):
+        return "", "", ""
+    floor = max(row["flops"] / roofline["flops"], row["nbytes"] / roofline["read" if row["flops"] else "copy"])
+    return f"{row['flops'] / ours / 1e9:.0f}", f"{row['nbytes'] / ours / 1e9:.1f}", f"{floor / ours:.0%}"
+
+
+def _implementation(row):
+    forms = [label for label in row["seconds"] if peer_of(label) == "jdnn"]
+    return row["details"].get(min(forms, key=row["seconds"].get, default="jdnn"), {}).get("implementation", "")
+
+
+def failures(row):
+    return [f"{row['name']}: {label} {why}" for label, why in row["absent"].items() if why.startswith("FAILED")]
+
+
+def line(row, roofline):
+    ours = best(row, "jdnn")
+    rates = "{:>4} GF/s {:>5} GB/s {:>4}".format(*_rates(row, roofline)) if ours else ""
+    cells = "  ".join(f"{peer} {_cell(row, peer)}" for peer in _peers([row]))
+    text = f"{row['name']:<46} {_ms(ours) if ours else '-':>8} ms {_implementation(row):<5}{rates} | {cells}"
+    return "\n    ".join([text, *failures(row)])
+
+
+def heading(results):
+    machine, roofline = results["machine"], results["roofline"]
+    versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
+    return (
+        f"{machine['device']}{', capped to ' + machine['isa'] if machine['isa'] else ''}; {versions}.\n"
+        f"Roofline: {roofline['flops'] / 1e9:.0f} GFLOP/s in {'bf16' if machine['gpu'] else 'f32'}, "
+        f"{roofline['read'] / 1e9:.1f} GB/s read, {roofline['copy'] / 1e9:.1f} GB/s copied (read and written)."
+        + "".join(f"\nWithout {peer}: {why}" for peer, why in results["missing"].items())
+    )
+
+
+def _table(header, rows):
+    return "\n".join("| " + " | ".join(cells) + " |" for cells in [header, ["---"] * len(header), *rows])
+
+
+def summary(results, measured_only=False):
+    rows = [
+        [
+            verdict["target"],
+            f"{'≤' if verdict['at_most'] else '≥'} {verdict['goal']:g}",
+            f"{verdict['measured']:.2f}" if "measured" in verdict else "",
+            verdict["status"],
+            f"{verdict['chained']:.2f}" if "chained" in verdict else "",
+            str(verdict["rows"]),
+            "{} ({:.2f})".format(*verdict["worst"]) if "worst" in verdict else "",
+        ]
+        for verdict in targets.judge(results)
+        if verdict["rows"] or not measured_only
+    ]
+    return _table(["Target", "Goal", "Measured", "Verdict", "Chained", "Rows", "Worst row"], rows)
+
+
+def markdown(results):
+    sections = [
+        f"# Benchmarks\n\n`{results['command']}`\n\n{heading(results)}",
+        "Times are medians in milliseconds, of each contender's best form. In brackets is a peer's time over jdnn's. "
+        '"chained" is jdnn\'s time for one of eight calls in one program, which share the cost of dispatch. '
+        "A target over several rows is their geometric mean, unless it names the worst.",
+        f"## Targets\n\n{summary(results)}",
+    ]
+    for part, group in itertools.groupby(results["rows"], lambda row: row["part"]):
+        rows = list(group)
+        peers = _peers(rows)
+        cells = [
+            [
+                row["name"],
+                _ms(best(row, "jdnn")) if best(row, "jdnn") else "",
+                _implementation(row),
+                *_rates(row, results["roofline"]),
+                *(_cell(row, peer) for peer in peers),
+            ]
+            for row in rows
+        ]
+        header = ["Workload", "jdnn", "Runs on", "GFLOP/s", "GB/s", "Roofline", *peers]
+        sections.append(f"## {part}\n\n{_table(header, cells)}")
+    if failed := [failure.replace("\n", " ") for row in results["rows"] for failure in failures(row)]:
+        sections.append("## Failures\n\n" + "\n".join(f"- {failure}" for failure in failed))
+    return "\n\n".join(sections) + "\n"
+
+
+def write(results, folder):
+    """Replaces each file whole, so that a run that is cut short leaves readable ones."""
+    folder.mkdir(parents=True, exist_ok=True)
+    texts = {"json": json.dumps(results | {"targets": targets.judge(results)}, indent=1), "md": markdown(results)}
+    for suffix, text in texts.items():
+        partial = folder / "results.partial"
+        partial.write_text(text, encoding="utf-8")
+        partial.replace(folder / f"results.{suffix}")
+
+
+def plot(results, path):
+    """One dot for each workload and peer, by part."""
+    from matplotlib.figure import Figure
+
+    rows = [row for row in results["rows"] if best(row, "jdnn")]
+    peers = [peer for peer in _peers(rows) if peer != "chained"]
+    parts = list(dict.fromkeys(row["part"] for row in rows if any(best(row, peer) for peer in peers)))
+    if not parts:
+        return
+    figure = Figure(figsize=(9, 1.8 + 0.55 * len(parts)), layout="constrained")
+    axes = figure.subplots()
+    for i, peer in enumerate(peers):
+        shift = 0.7 * ((i + 0.5) / len(peers) - 0.5)
+        dots = [(best(r, peer) / best(r, "jdnn"), parts.index(r["part"]) + shift) for r in rows if best(r, peer)]
+        axes.scatter(*zip(*dots, strict=True), s=16, alpha=0.7, label=peer)
+    for i in range(0, len(parts), 2):
+        axes.axhspan(i - 0.5, i + 0.5, color="0.95", zorder=0)
+    axes.axvline(1, color="black", linewidth=1)
+    axes.set_xscale("log", base=2)
+    axes.xaxis.set_major_formatter("{x:g}x")
+    axes.set(yticks=range(len(parts)), yticklabels=parts, ylim=(len(parts) - 0.5, -0.5))
+    axes.set(
+        xlabel="The peer's time over jdnn's: right of the line, jdnn is faster", title=results["machine"]["device"]
+    )
+    figure.legend(loc="outside lower center", ncols=len(peers), frameon=False)
+    figure.savefig(path, dpi=130)

@@ -1,0 +1,121 @@
+"""Reads a Hugging Face Llama checkpoint, and converts its weights for `llama.Packed` or `llama.Plain`."""
+
+from __future__ import annotations
+
+import functools
+import json
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from huggingface_hub import snapshot_download
+from safetensors.numpy import load_file
+from tokenizers import Tokenizer
+from tqdm import tqdm
+
+import jdnn
+from examples.llama import Config
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TEXT = Path(__file__).parent / "data" / "gpl-3.0.txt"
+
+FORMATS = {
+    "f32": {"dtype": jnp.float32},
+    "bf16": {"dtype": jnp.bfloat16},
+    "int8": {"dtype": jnp.int8},
+    "int4": {"dtype": jnp.uint4, "group_size": 32, "symmetric": False, "scale_dtype": jnp.bfloat16},
+}
+
+_FILES = ("config.json", "model.safetensors", "tokenizer.json")
+_LAYER = {  # matrices that read the same input become one
+    "attention_norm": ["input_layernorm"],
+    "qkv": ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
+    "out": ["self_attn.o_proj"],
+    "mlp_norm": ["post_attention_layernorm"],
+    "gate_up": ["mlp.gate_proj", "mlp.up_proj"],
+    "down": ["mlp.down_proj"],
+}
+_REQUIRED = {
+    "model_type": "llama",
+    "hidden_act": "silu",
+    "tie_word_embeddings": True,
+    "attention_bias": False,
+    "mlp_bias": False,
+}
+
+
+def locate(model):
+    """The folder of a model, given as that folder or as a name on the Hugging Face hub."""
+    folder = Path(model if Path(model).is_dir() else snapshot_download(model, allow_patterns=list(_FILES)))
+    if missing := [name for name in _FILES if not (folder / name).exists()]:
+        raise ValueError(f"model must have the files {', '.join(_FILES)}, and {model} lacks {', '.join(missing)}")
+    return folder
+
+
+def load(model):
+    """The configuration, the float32 weights with each matrix as (out, in), and the tokenizer."""
+    folder = locate(model)
+    given = json.loads((folder / "config.json").read_text())
+    for name, needed in _REQUIRED.items():
+        if given.get(name, False) != needed:
+            raise ValueError(f"model must have {name} = {needed!r}, got {given.get(name)!r}")
+    rope = given.get("rope_parameters") or given.get("rope_scaling") or {"rope_type": "default"}
+    if rope.get("rope_type") != "default":
+        raise ValueError(f"model must have unscaled rotary positions, got {rope}")
+    heads = given["num_attention_heads"]
+    config = Config(
+        layers=given["num_hidden_layers"],
+        heads=heads,
+        kv_heads=given.get("num_key_value_heads", heads),
+        head_size=given.get("head_dim") or given["hidden_size"] // heads,
+        rope_theta=float(rope.get("rope_theta") or given.get("rope_theta", 1e4)),
+        epsilon=given["rms_norm_eps"],
+    )
+    arrays = load_file(folder / "model.safetensors")
+
+    def read(*names):
+        return np.concatenate([arrays[f"model.{name}.weight"].astype(np.float32) for name in names])
+
+    layers = [
+        {name: read(*(f"layers.{i}.{source}" for source in sources)) for name, sources in _LAYER.items()}
+        for i in range(config.layers)
+    ]
+    weights = {"table": read("embed_tokens"), "norm": read("norm"), "layers": layers}
+    return config, weights, Tokenizer.from_file(str(folder / "tokenizer.json"))
+
+
+def text_tokens(tokenizer, count, path=TEXT):
+    """The first `count` tokens of a text file."""
+    tokens = tokenizer.encode(Path(path).read_text(encoding="utf-8")).ids
+    if len(tokens) < count:
+        raise ValueError(f"text must have at least {count} tokens, and {path} has {len(tokens)}")
+    return np.array(tokens[:count], np.int32)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _prepack(weights, name):
+    return jax.tree.map(lambda w: jdnn.prepack(w.T, **FORMATS[name]) if w.ndim == 2 else w, weights)
+
+
+@jax.jit
+def _stack(layers):
+    return jax.tree.map(lambda *leaves: jnp.stack(leaves), *layers)
+
+
+def packed(weights, name):
+    """The weights in one of `FORMATS`. Beside int4 layers the table is int8, as it also scores every token."""
+    progress = tqdm(weights["layers"], f"converting to {name}", unit="layer", leave=False, disable=None)
+    return {
+        "layers": _stack([jax.block_until_ready(_prepack(layer, name)) for layer in progress]),
+        "table": _prepack(weights["table"], "int8" if name == "int4" else name),
+        "norm": jnp.asarray(weights["norm"]),
+    }
+
+
+def plain(weights, form):
+    return jax.tree.map(lambda w: jnp.asarray(w).T if form == "dot" else jnp.asarray(w), weights)
+
+
+def megabytes(params):
+    return sum(leaf.nbytes for leaf in jax.tree.leaves(params)) / 1e6
