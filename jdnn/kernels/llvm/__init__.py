@@ -1,0 +1,56 @@
+"""Vector kernels for the CPU, generated with llvmlite and run on XLA's thread pool."""
+
+from __future__ import annotations
+
+import functools
+import platform
+from collections.abc import Sequence
+
+import jax
+
+from jdnn import dtypes
+from jdnn.dtypes import DType
+from jdnn.kernels.llvm import copy, isa, tiling
+from jdnn.kernels.problem import Declined, Plan, Problem, Product
+from jdnn.layouts import Layout
+
+
+@functools.cache
+def unavailable() -> str | None:
+    try:
+        from jdnn.kernels.llvm import jit
+    except (ImportError, OSError) as error:
+        return f"llvmlite does not load ({error}). Run `pip install --upgrade --force-reinstall llvmlite`"
+    try:
+        if isa.native():
+            jax.devices("cpu")  # with the back end up, a refusal comes here and not in the caller's next JAX call
+            jit.register()
+    except (RuntimeError, AttributeError) as error:
+        return f"the CPU kernels' handler could not be registered ({error}). Upgrade jdnn and llvmlite"
+    return None
+
+
+def plan(problem: Problem) -> Plan | Declined:
+    if (target := isa.current()) is None:
+        return Declined(
+            f"kernels need Linux, and AVX2 with FMA or NEON with dot products within {isa.CAP_VARIABLE}; "
+            f"this is {platform.system()} on {platform.machine()}"
+        )
+    return (tiling.plan if isinstance(problem, Product) else copy.plan)(problem, target, isa.machine())  # type: ignore[arg-type]
+
+
+def run(plan: Plan, arrays: Sequence[jax.Array]) -> jax.Array:
+    from jdnn.kernels.llvm import jit
+
+    return jit.call(plan, arrays)
+
+
+def weights_layout(dtype: DType, k: int, n: int) -> Layout:
+    """Panels of a few vectors of columns. Each 32-bit lane holds successive values along K, where that decodes best."""
+    if (target := isa.current()) is None:
+        return Layout.plain(2)
+    vectors = target.tile[1] if dtype == dtypes.F32 else 4
+    while vectors > 1 and n <= vectors // 2 * target.lanes:
+        vectors //= 2
+    depth = 1 if dtype in (dtypes.F16, dtypes.E4M3, dtypes.E5M2) else 32 // dtypes.bits(dtype)
+    return Layout((1, 0), ((1, vectors * target.lanes), *[(0, depth)] * (depth > 1)))

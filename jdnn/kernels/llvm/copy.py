@@ -1,0 +1,169 @@
+"""The CPU kernel of reorder and shuffle.
+
+Vectors run along dst's fastest axis. A tile spans that axis and a second one: src's fastest if that is another,
+and the tile is then transposed in registers; else dst's next.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from jdnn import dtypes
+from jdnn.kernels.addressing import CopyAxis, IndexMap, copy_axes
+from jdnn.kernels.llvm import elements
+from jdnn.kernels.llvm.arrays import Array, Extent, Point, moved
+from jdnn.kernels.llvm.index import Index, ceil_div, minimum
+from jdnn.kernels.llvm.ir import Value
+from jdnn.kernels.llvm.isa import Isa, Machine
+from jdnn.kernels.llvm.program import Program, Task
+from jdnn.kernels.problem import Copy, Declined, Memory, Plan
+from jdnn.layouts import round_up
+
+_TILE_ELEMENTS = 4096
+_TASK_BYTES = 128 << 10
+_LINE = 16
+"""Elements of 32 bits in a cache line."""
+_SMALL = 2048
+"""Below so many elements XLA's loop, fused with its neighbours, beats a call."""
+
+
+@dataclass(frozen=True)
+class CopyTiles:
+    """Tiles of `height` along the loop `across`, by `width` along the last loop."""
+
+    isa: Isa
+    lanes: int
+    across: int
+    height: int
+    width: int
+    transposes: bool
+    tasks: int
+    workers: int
+
+    def __str__(self) -> str:
+        how = "transposed" if self.transposes else "copied"
+        return f"{self.isa.name}, tiles of {self.height}x{self.width} {how}, {self.tasks} tasks"
+
+
+def _loops(problem: Copy) -> tuple[CopyAxis, ...]:
+    loops = copy_axes(problem)
+    return loops if len(loops) > 1 else (CopyAxis(1, 1, (IndexMap(),) * len(problem.memories)), *loops)
+
+
+def plan(problem: Copy, isa: Isa, machine: Machine) -> Plan | Declined:
+    *others, last = loops = _loops(problem)
+    src, dst = problem.src.data, problem.dst.data
+    if dst.dtype in dtypes.PACKED and last.maps[-1].run() % 2:
+        return Declined(f"a 4-bit result needs an even last block, and {dst.layout} has none")
+    src_run, dst_run = last.maps[0].run(), last.maps[-1].run()
+    fastest = next((i for i, loop in enumerate(others) if loop.maps[0].run() % 4 == 0 and loop.size >= 4), None)
+    transposes = src_run == 1 and fastest is not None
+    across = fastest if transposes and fastest is not None else len(others) - 1
+    lanes = isa.lanes if src_run < 4 or dtypes.bits(dst.dtype) == 32 else max(isa.lanes, _LINE)
+    lanes = min(lanes, max(4, 1 << (last.padded - 1).bit_length()))
+    if transposes:
+        width = min(max(dst_run, _LINE), 4 * _LINE)
+    else:
+        width = _TILE_ELEMENTS if min(src_run, dst_run) >= 4 * _LINE else 16 * _LINE
+    width = min(round_up(width, lanes), round_up(last.padded, lanes))
+    height = min(round_up(_TILE_ELEMENTS // width, 4), round_up(loops[across].padded, 4 if transposes else 1))
+    tasks = min(ceil_div(src.nbytes + dst.nbytes, 2 * _TASK_BYTES), 16 * machine.threads)
+    tiles = CopyTiles(isa, lanes, across, height, width, transposes, tasks, min(tasks, machine.threads))
+    small = math.prod(problem.sizes) < _SMALL
+    return Plan(problem, tiles, "the copy is too small to be worth a call" if small else None)
+
+
+class _Generator:
+    def __init__(self, problem: Copy, tiles: CopyTiles) -> None:
+        self.problem, self.tiles, self.task = problem, tiles, Task(len(problem.inputs))
+        self.f, self.loops = self.task.f, _loops(problem)
+        self.last = len(self.loops) - 1
+        self.steps = {self.last: tiles.lanes, tiles.across: 4 if tiles.transposes else 1}
+        reaches = [self._reach(axis) for axis in range(len(self.loops))]
+        self.values = {i: Extent(loop.size, reaches[i]) for i, loop in enumerate(self.loops)}
+        self.stored = {i: Extent(loop.padded, reaches[i]) for i, loop in enumerate(self.loops)}
+        self.arrays = {
+            memory: Array(
+                self.task.buffer(memory.slot), memory, {a: x.maps[i] for a, x in enumerate(self.loops)}, self.values
+            )
+            for i, memory in enumerate(problem.memories)
+        }
+
+    def _overlaps(self, axis: int) -> bool:
+        """Whether a short last step can instead start early, and write some elements twice."""
+        loop = self.loops[axis]
+        whole_bytes = not any(memory.dtype in dtypes.PACKED for memory in self.problem.memories)
+        return whole_bytes and loop.padded >= self.steps.get(axis, 1) and all(m.stride is not None for m in loop.maps)
+
+    def _reach(self, axis: int) -> int:
+        padded = self.loops[axis].padded
+        return padded if self._overlaps(axis) else round_up(padded, self.steps.get(axis, 1))
+
+    def _start(self, axis: int, index: Index) -> Index:
+        padded, step = self.loops[axis].padded, self.steps[axis]
+        return minimum(index, padded - step) if padded % step and self._overlaps(axis) else index
+
+    def emit(self) -> Program:
+        tiles, f = self.tiles, self.f
+        spans = {self.last: tiles.width, tiles.across: tiles.height}
+        counts = {axis: ceil_div(loop.padded, spans.get(axis, 1)) for axis, loop in enumerate(self.loops)}
+        total = math.prod(counts.values())
+        first, end = ((self.task.index + i) * total // tiles.tasks for i in (0, 1))
+        with f.loop(first, end) as tile:
+            corner = {}
+            for axis in sorted(counts, key=lambda axis: self.loops[axis].maps[-1](spans.get(axis, 1))):
+                corner[axis], tile = tile % counts[axis] * spans.get(axis, 1), tile // counts[axis]
+            self._tile(corner, {axis: minimum(corner[axis] + n, self.loops[axis].padded) for axis, n in spans.items()})
+        return Program(self.task.module, (0, tiles.tasks, 0), tiles.workers)
+
+    def _tile(self, corner: dict[int, Index], ends: dict[int, Index]) -> None:
+        """Rows are the outer loop, unless the vectors are gathered: then their offsets serve a whole column."""
+        f, last, across, lanes = self.f, self.last, self.tiles.across, self.tiles.lanes
+        src_run, dst_run = (self.loops[last].maps[i].run() for i in (0, -1))
+        if self.tiles.transposes or min(src_run, dst_run) >= 4 * _LINE:
+            with f.loop(corner[across], ends[across], self.steps[across]) as row:
+                with f.loop(corner[last], ends[last], lanes) as column:
+                    self._step({**corner, across: self._start(across, row), last: self._start(last, column)})
+            return
+        line = _LINE if src_run >= lanes and self.loops[last].padded % _LINE == 0 and lanes < _LINE else lanes
+        with f.loop(corner[last], ends[last], line) as column, f.loop(corner[across], ends[across]) as row:
+            for i in range(0, line, lanes):
+                self._step({**corner, across: row, last: self._start(last, column + i)})
+
+    def _step(self, point: Point) -> None:
+        src, dst = self.arrays[self.problem.src.data], self.arrays[self.problem.dst.data]
+        last, across, lanes = self.last, self.tiles.across, self.tiles.lanes
+        rows = (
+            src.read_transposed(point, last, lanes, across) if self.tiles.transposes else [src.read(point, last, lanes)]
+        )
+        for i, bits in enumerate(rows):
+            at = moved(point, across, i)
+            bits = self._convert(bits, at)
+            for axis, extent in self.values.items():
+                if extent.size < self.loops[axis].padded:
+                    real = extent.real(self.f, at[axis], lanes if axis == last else 0)
+                    bits = bits if real is None else real.select(bits, 0)
+            with self.f.when(self.stored[across].real(self.f, at[across]) if i else None):
+                dst.write(at, last, bits, self.stored[last])
+
+    def _convert(self, bits: Value, point: Point) -> Value:
+        src, dst = self.problem.src, self.problem.dst
+        if self.problem.moves_bits:
+            return bits
+        if len(self.problem.inputs) == 1 and dtypes.is_integer(src.data.dtype) and dtypes.is_integer(dst.data.dtype):
+            return elements.saturate(elements.to_integers(bits, src.data.dtype), dst.data.dtype)
+
+        def read(memory: Memory) -> Value:
+            return self.arrays[memory].floats(point, self.last, self.tiles.lanes)
+
+        x = elements.to_floats(bits, src.data.dtype)
+        x = x if src.zero_point is None else x - read(src.zero_point)
+        x = x if src.scale is None else x * read(src.scale)
+        x = x if dst.scale is None else x / read(dst.scale)
+        x = x if dst.zero_point is None else x + read(dst.zero_point)
+        return elements.from_floats(x, dst.data.dtype)
+
+
+def generate(problem: Copy, tiles: CopyTiles) -> Program:
+    return _Generator(problem, tiles).emit()
