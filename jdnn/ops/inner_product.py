@@ -101,6 +101,8 @@ def inner_product_backward_weights(
         `diff_weights`, a `Tensor` if `out_layout` is given, and `diff_bias`, the sum of `diff_dst` over its batch, or
         None without `with_bias`.
     """
+    if not isinstance(with_bias, bool):
+        raise TypeError(f"with_bias must be True or False, got {with_bias!r}")
     x, dy = product.as_factors(src=src, diff_dst=diff_dst)
     spec = product.bare_spec("inner_product", _dims("src", x), precision, implementation)
     if dy.ndim != 2 or dy.shape[0] != x.shape[0]:

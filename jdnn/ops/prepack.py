@@ -48,13 +48,13 @@ def prepack(
     t = as_tensor(weights, "weights")
     dtypes.as_dtype(t.dtype, "weights", FACTOR_TYPES)
     new = t.dtype if dtype is None else dtypes.as_dtype(dtype, "dtype", FACTOR_TYPES)
-    if op not in ("matmul", "inner_product"):
+    if not isinstance(op, str) or op not in ("matmul", "inner_product"):
         raise ValueError(f"op must be 'matmul' or 'inner_product', got {op!r}")
     if t.ndim < 2 or (op == "inner_product" and t.ndim > 5):
         raise ValueError(
             f"weights must have {'2 to 5' if op != 'matmul' else 'at least 2'} axes for {op}, got {t.shape}"
         )
-    if platform is not None and platform not in _PLATFORMS:
+    if platform is not None and not (isinstance(platform, str) and platform in _PLATFORMS):
         raise ValueError(f"platform must be None or one of {_PLATFORMS}, got {platform!r}")
     k, n = (t.ndim - 2, t.ndim - 1) if op == "matmul" else (1, 0)
     platform = dispatch.default_platform() if platform is None else platform.replace("gpu", "cuda")
@@ -86,7 +86,7 @@ def _matrix_layout(t: Tensor, dtype: DType, platform: str, k: int, n: int) -> La
 def _group_size(group_size: Any) -> int:
     if group_size is None:
         return -1
-    if isinstance(group_size, bool) or not hasattr(group_size, "__index__"):
+    if isinstance(group_size, bool) or not hasattr(group_size, "__index__") or getattr(group_size, "ndim", 0):
         raise TypeError(f"group_size must be an integer or None, got {group_size!r}")
     if group_size < 1 and group_size != -1:
         raise ValueError(f"group_size must be positive, or None for the whole axis, got {group_size}")

@@ -27,7 +27,10 @@ def take(t: TensorLike, indices: Any, axis: int = 0, *, dtype: Any = None) -> ja
     t = as_tensor(t, "t")
     axis = as_axis(axis, t.shape)
     if isinstance(indices, list | tuple):
-        indices = np.asarray(indices, None if len(indices) else np.int32)
+        try:
+            indices = np.asarray(indices, None if len(indices) else np.int32)
+        except ValueError:
+            raise ValueError(f"indices must be lists of one length, got {indices!r}") from None
     rows, length = as_array(indices, "indices"), t.shape[axis]
     if not dtypes.is_integer(rows.dtype):
         raise TypeError(f"indices must be integers, got {rows.dtype}")
