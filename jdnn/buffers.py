@@ -46,6 +46,8 @@ def _elements(flat: Any, dtype: Any) -> tuple[jax.Array, DType]:
         flat = np.frombuffer(bytes(flat), np.uint8)
     if not isinstance(flat, jax.Array | np.ndarray):
         raise TypeError(f"flat must be an array or a bytes-like object, got {type(flat).__name__}")
+    if not (jnp.issubdtype(flat.dtype, jnp.number) or flat.dtype == dtypes.BOOL):
+        raise TypeError(f"flat must hold numbers, got {flat.dtype}")
     if flat.ndim != 1:
         raise ValueError(f"flat must have one axis, got shape {flat.shape}")
     element = dtypes.as_dtype(flat.dtype if dtype is None else dtype, "dtype")
@@ -64,10 +66,9 @@ def _elements(flat: Any, dtype: Any) -> tuple[jax.Array, DType]:
 
 
 def _strided(elements: jax.Array, shape: Shape, strides: Sequence[int]) -> tuple[jax.Array, Layout]:
-    steps = np.asarray(strides)
-    if steps.shape != (len(shape),) or (shape and (steps.dtype.kind not in "iu" or steps.min() < 0)):
+    strides = layouts.as_integers(strides, "strides")
+    if len(strides) != len(shape) or any(stride < 0 for stride in strides):
         raise ValueError(f"strides must be {len(shape)} integers, none negative, for shape {shape}, got {strides!r}")
-    strides = steps.tolist()
     order = Layout(tuple(sorted(range(len(shape)), key=lambda axis: -strides[axis])))
     if 0 in shape:
         return jnp.zeros(shape, elements.dtype), order

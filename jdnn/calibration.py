@@ -62,6 +62,8 @@ def calibrate(
         best = jnp.argmin(jnp.where(errors == errors, errors, jnp.inf), axis=0)
         knob = sum(jnp.where(best == i, tried[i], 0.0) for i in range(len(knobs)))
     scale, zero_point = candidate(knob)
+    offset = 0.0 if zero_point is None else zero_point
+    scale = _without_overflow(scale, jnp.maximum(most - offset, offset - least), scale_dtype)
     finite = jnp.isfinite(x).all(within, keepdims=True)
     scale = jnp.where(finite, scale, jnp.nan).astype(scale_dtype).reshape(counts)
     return scale, None if zero_point is None else dtypes.cast(jnp.where(finite, zero_point, 0.0), dtype).reshape(counts)
@@ -81,6 +83,13 @@ def _grouped(x: jax.Array, groups: tuple[int, ...]) -> tuple[jax.Array, tuple[in
             within.append(axis)
         axis += 1
     return x, tuple(within)
+
+
+def _without_overflow(scale: jax.Array, reach: jax.Array, dtype: DType) -> jax.Array:
+    """`scale`, lowered where a code at `reach` from the zero point would dequantize to infinity."""
+    limit = dtypes.limits(dtypes.F32)[1] / (1 + 2.0**-21) / reach
+    lowered = _representable(jnp.sign(scale) * limit / (1 + float(jnp.finfo(dtype).eps)), dtype)
+    return jnp.where(jnp.abs(scale) > limit, lowered, scale)
 
 
 def _representable(scale: jax.Array, dtype: DType) -> jax.Array:

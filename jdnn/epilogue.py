@@ -6,6 +6,7 @@ import functools
 import inspect
 import math
 import numbers
+import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, ParamSpec, Protocol
@@ -106,8 +107,10 @@ def _constructor(define: Callable[P, Formula], make: Callable[[dict[str, Any]], 
 
 def _constant(value: Any, name: str) -> float:
     concrete_scalar = isinstance(value, np.ndarray | np.generic | jax.Array) and not isinstance(value, jax.core.Tracer)
-    if not (isinstance(value, numbers.Real) or (concrete_scalar and value.ndim == 0)):
+    if not (isinstance(value, numbers.Real) or (concrete_scalar and value.ndim == 0 and value.dtype.kind in "biufV")):
         raise TypeError(f"{name} must be a number known at trace time, got {value!r}")
+    if isinstance(value, int) and abs(value) > sys.float_info.max:
+        raise ValueError(f"{name} must fit a float, got an integer of {value.bit_length()} bits")
     if math.isnan(value):
         raise ValueError(f"{name} must be a number, got NaN")
     return float(value)

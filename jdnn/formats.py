@@ -16,6 +16,7 @@ from jdnn.storage import WHOLE
 
 T = TypeVar("T")
 
+_PLAIN = Layout(())
 _SPLIT_ADVICE = "A Tensor cannot be split or sliced through a padded axis, a block or a scale group"
 
 
@@ -38,7 +39,7 @@ class Grouping:
     """
 
     sizes: tuple[int, ...]
-    order: Layout = Layout(())
+    order: Layout = _PLAIN
 
     def resolve(self, shape: Shape, leaf: Any, name: str) -> tuple[int, ...]:
         """The group size along every axis of a tensor of `shape`, checked against the leaf."""
@@ -69,7 +70,7 @@ class Format:
         zero_point: The same for the zero point.
     """
 
-    layout: Layout = Layout(())
+    layout: Layout = _PLAIN
     extents: tuple[Any, ...] = ()
     packed: str | None = None
     scale: Grouping | None = None
@@ -95,6 +96,8 @@ class Format:
 
     def full_layout(self, data: Any) -> Layout:
         """The layout of the tensor that `data` holds."""
+        if not hasattr(data, "shape"):
+            raise TypeError(f"the data of a Tensor must be an array, got {type(data).__name__}")
         rank = len(data.shape) - len(self.layout.blocks)
         if rank < max(self.layout.rank, len(self.extents), self.packed is not None):
             raise ValueError(

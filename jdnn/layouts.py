@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 MAX_RANK = 12
@@ -65,8 +66,15 @@ class Layout:
             raise ValueError(
                 f"outer must be a tuple that permutes the axes (Layout.parse reads tags), got {self.outer!r}"
             )
-        if any(axis not in self.outer or size < 1 for axis, size in self.blocks):
+        if not isinstance(self.blocks, tuple) or not all(map(self._is_block, self.blocks)):
             raise ValueError(f"blocks must pair an axis below {self.rank} with a positive size, got {self.blocks!r}")
+        if math.prod(size for _, size in self.blocks) > MAX_BLOCK:
+            raise ValueError(f"blocks must have sizes whose product is at most {MAX_BLOCK}, got {self.blocks!r}")
+
+    def _is_block(self, block: Any) -> bool:
+        if not isinstance(block, tuple) or len(block) != 2:
+            return False
+        return block[0] in self.outer and isinstance(block[1], int | np.integer) and bool(block[1] > 0)
 
     @staticmethod
     def parse(tag: str | Layout) -> Layout:
@@ -125,7 +133,7 @@ class Layout:
 
     def offset(self, shape: Sequence[int], index: Sequence[int]) -> int:
         """Where the element at a logical `index` lies, in elements."""
-        digits, index = self.digits(shape), _integers(index, "index")
+        digits, index = self.digits(shape), as_integers(index, "index")
         if len(index) != self.rank or not all(0 <= i < extent for i, extent in zip(index, shape, strict=True)):
             raise IndexError(f"index must lie inside shape {tuple(shape)}, got {index}")
         offset = 0
@@ -155,10 +163,10 @@ class Layout:
         return Layout(outer, tuple((names[axis], size) for axis, size in self.blocks))
 
     def __str__(self) -> str:
-        return self.tag
+        return self.tag if self.rank <= len(string.ascii_lowercase) else f"{self.outer}{self.blocks}"
 
     def __repr__(self) -> str:
-        return f"Layout({self.tag!r})"
+        return f"Layout({str(self)!r})"
 
     def _repr_svg_(self) -> str:
         from jdnn.display import diagram
@@ -170,7 +178,7 @@ def round_up(extent: Any, multiple: int) -> Any:
     return (extent + multiple - 1) // multiple * multiple
 
 
-def _integers(values: Sequence[int], name: str) -> Shape:
+def as_integers(values: Sequence[int], name: str) -> Shape:
     try:
         return tuple(v if jax.export.is_symbolic_dim(v) else operator.index(v) for v in values)
     except TypeError:
@@ -178,19 +186,21 @@ def _integers(values: Sequence[int], name: str) -> Shape:
 
 
 def as_shape(shape: Sequence[int]) -> Shape:
-    extents = _integers(shape, "shape")
+    extents = as_integers(shape, "shape")
     if any(isinstance(extent, int) and extent < 0 for extent in extents):
         raise ValueError(f"shape must have no negative extent, got {extents}")
+    if math.prod(extent or 1 for extent in extents if isinstance(extent, int)) >= 2**60:  # XLA would abort
+        raise ValueError(f"shape must have fewer than 2**60 elements, empty axes left out, got {extents}")
     return extents
 
 
 def as_layout(layout: str | Layout, name: str, shape: Shape | None = None) -> Layout:
     """The argument called `name` as a `Layout`, checked against the `shape` that it is to hold."""
     if isinstance(layout, str):
+        shown = layout if len(layout) <= MAX_TAG_LENGTH else layout[:32] + "..."
         try:
             layout = _parse(layout)
         except ValueError as error:
-            shown = layout if len(layout) <= MAX_TAG_LENGTH else layout[:32] + "..."
             raise ValueError(f"{name} must {error}, got {shown!r}") from None
     if not isinstance(layout, Layout):
         raise TypeError(f"{name} must be a format tag or a Layout, got {layout!r}")

@@ -17,7 +17,7 @@ from jdnn.formats import Format
 from jdnn.groups import PerGroup, as_groups, as_scale, as_zero_point, check_range, grouping_of
 from jdnn.layouts import Layout, as_layout
 from jdnn.primitives.base import rounding_error
-from jdnn.tensor import Tensor, TensorLike, as_tensor, logical_values, real_values
+from jdnn.tensor import Tensor, TensorLike, as_tensor, cleanly_padded, logical_values, real_values
 
 _REALS = (*dtypes.FLOATS, dtypes.WIDE[0])
 
@@ -53,9 +53,10 @@ def quantize(
     """
     t, dtype = as_tensor(x, "x"), dtypes.as_dtype(dtype, "dtype", dtypes.CODES)
     if t.is_quantized or t.dtype not in _REALS:
-        raise TypeError(
-            f"x must be unquantized {dtypes.names(_REALS)}, got {t!r}: `as_quantized` wraps codes, `reorder` requantizes"
-        )
+        advice = "`as_quantized` wraps codes, `reorder` requantizes"
+        raise TypeError(f"x must be unquantized {dtypes.names(_REALS)}, got {t!r}: {advice}")
+    if not isinstance(symmetric, bool):
+        raise TypeError(f"symmetric must be True or False, got {symmetric!r}")
     target = t.layout if layout is None else as_layout(layout, "layout", t.shape)
     values = _not_differentiable(logical_values(t))
     if scale is None:
@@ -80,8 +81,6 @@ def computed_groups(
     values: jax.Array, dtype: DType, group_shape: Sequence[int] | None, symmetric: bool = True, scale_dtype: Any = None
 ) -> tuple[PerGroup, PerGroup]:
     """The scales and zero points that suit `values`."""
-    if not isinstance(symmetric, bool):
-        raise TypeError(f"symmetric must be True or False, got {symmetric!r}")
     if not symmetric and dtype in dtypes.FLOAT_CODES:
         raise ValueError(f"symmetric must be True for {dtype}, which has no zero point, got False")
     groups = as_groups(group_shape, values.shape)
@@ -95,7 +94,7 @@ _calibrate = jax.jit(meshes.sharding_rule(meshes.calibrated)(calibrate), static_
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4))
-def _encode(values: jax.Array, scale: jax.Array, zero_point: Any, format: Format, dtype: DType) -> jax.Array:
+def _encode(values: jax.Array, scale: Any, zero_point: Any, format: Format, dtype: DType) -> jax.Array:
     shape = values.shape
     scale, zero_point = (
         grouping and storage.spread(leaf, shape, grouping.resolve(shape, leaf, "scale"))
@@ -187,8 +186,9 @@ def as_quantized(
     dtype = dtypes.as_dtype(t.dtype if dtype is None else dtype, "codes" if dtype is None else "dtype", allowed)
     target = t.layout if layout is None else as_layout(layout, "layout", t.shape)
     scales, zero_points = as_scale(scale, t.shape, group_shape), as_zero_point(zero_point, dtype, t.shape, group_shape)
-    data = t.data
-    if (dtype, target) != (t.dtype, t.layout):
+    if (dtype, target) == (t.dtype, t.layout):
+        data = cleanly_padded(t)
+    else:
         values = logical_values(t)
         if dtypes.is_integer(dtype) != dtypes.is_integer(t.dtype):
             kind = "integers" if dtypes.is_integer(dtype) else "floating values, not their bits,"

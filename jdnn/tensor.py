@@ -16,7 +16,7 @@ from jax import lax
 from jdnn import buffers, codec, dtypes, storage
 from jdnn.dtypes import DType
 from jdnn.formats import Format, Grouping
-from jdnn.layouts import Layout, Shape, as_layout, as_shape
+from jdnn.layouts import Layout, Shape, as_integers, as_layout, as_shape
 
 _LEAVES = ("data", "scale", "zero_point")
 
@@ -125,14 +125,14 @@ class Tensor:
         """The same layout with values of another floating type."""
         if self.is_quantized or self.format.packed:
             raise TypeError(f"astype needs an unquantized Tensor, got {self!r}: use `reorder` or `dequantize`")
-        return Tensor(
-            self.data.astype(dtypes.as_dtype(dtype, "dtype", dtypes.FLOATS + dtypes.WIDE)), format=self.format
-        )
+        dtype = dtypes.as_dtype(dtype, "dtype", dtypes.FLOATS + dtypes.WIDE)
+        return Tensor(cleanly_padded(self).astype(dtype), format=self.format)
 
     def transpose(self, axes: Sequence[int] | None = None) -> Tensor:
         """A view with the axes permuted, by default reversed. Nothing is copied."""
         shape, rank = self.shape, self.ndim
-        order = tuple(reversed(range(rank))) if axes is None else tuple(a + rank if a < 0 else a for a in axes)
+        given = reversed(range(rank)) if axes is None else as_integers(axes, "axes")
+        order = tuple(a + rank if a < 0 else a for a in given)
         if sorted(order) != list(range(rank)):
             raise ValueError(f"axes must permute the {rank} axes of the Tensor, got {axes}")
         if self.layer is not None:
@@ -253,11 +253,8 @@ TensorLike: TypeAlias = "Tensor | jax.Array | np.ndarray"
 
 
 def _layer_index(index: Any, length: int) -> Any:
-    if (
-        isinstance(index, bool)
-        or np.ndim(index)
-        or not dtypes.is_integer(np.dtype(getattr(index, "dtype", type(index))))
-    ):
+    scalar = isinstance(index, int | np.generic | np.ndarray | jax.Array) and not getattr(index, "ndim", 0)
+    if not scalar or not dtypes.is_integer(np.dtype(getattr(index, "dtype", type(index)))):
         raise TypeError(f"index must be one integer, got {index!r}: `jdnn.take` reads several rows")
     if isinstance(index, jax.core.Tracer) and length != 0:
         index = dtypes.cast(index, dtypes.S32)  # type: ignore[arg-type]
@@ -332,6 +329,13 @@ def from_values(values: jax.Array, layout: Layout, dtype: DType) -> Tensor:
 def logical_values(t: Tensor) -> jax.Array:
     """The stored values in logical order, as the carrier of their type."""
     return storage.load(t.data, t.shape, t.layout, t.dtype)
+
+
+def cleanly_padded(t: Tensor) -> jax.Array:
+    """The data of `t` with zeros in its padding."""
+    if 8 * math.prod(t.data.shape) * t.data.dtype.itemsize == t.size * dtypes.bits(t.dtype):
+        return t.data
+    return storage.store(logical_values(t), t.layout, t.dtype)
 
 
 def real_values(t: Tensor, dtype: DType) -> jax.Array:

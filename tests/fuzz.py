@@ -17,7 +17,7 @@ import jax
 import numpy as np
 
 import jdnn
-from tests import problems, reference
+from tests import llvm_hosts, problems, reference
 
 _QUICK_BUILD = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
 
@@ -63,6 +63,7 @@ def _parse(argv):
     parser.add_argument("--isa", help="an instruction set of llvm, or 'all' to take the runnable ones in turn")
     parser.add_argument("--kind", choices=problems.KINDS, help="only this operation")
     parser.add_argument("--fast", action="store_true", help="run XLA only where the bits must agree; NumPy always runs")
+    parser.add_argument("--guard", action="store_true", help="run llvm with each buffer against a guard page")
     parser.add_argument("--seconds", type=float, default=float("inf"), help="stop after this long")
     parser.add_argument("--verbose", action="store_true", help="print each problem before it runs")
     return parser.parse_args(argv)
@@ -80,7 +81,7 @@ def main(argv=None):
         options = f"--implementation {args.implementation}" + f" --isa {name}" * bool(name)
         command = f"python -m tests.fuzz --count 1 --seed {seed} {options}" + f" --kind {args.kind}" * bool(args.kind)
         try:
-            with _using(name):
+            with _using(name), llvm_hosts.guard_pages() if args.guard else contextlib.nullcontext():
                 case = problem(seed, args.implementation, (args.kind,) if args.kind else problems.KINDS)
                 if args.verbose:
                     print(seed, case.description, flush=True)

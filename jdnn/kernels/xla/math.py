@@ -13,6 +13,9 @@ from jax import lax
 from jdnn import dtypes, epilogue
 from jdnn.epilogue import Step
 
+# The rest of `Math` has its names in `lax`.
+_RENAMED = {"maximum": jnp.maximum, "minimum": jnp.minimum, "round": dtypes.round_even}
+
 
 def apply(steps: Sequence[Step], x: jax.Array, operands: Sequence[jax.Array], *, exact: bool = False) -> jax.Array:
     """Runs an epilogue in the type of `x`. If `exact`, XLA is kept from changing how any operation rounds."""
@@ -33,12 +36,11 @@ class _Math:
     def pow(self, x: jax.Array, exponent: float) -> jax.Array:
         return x ** (int(exponent) if exponent.is_integer() and abs(exponent) <= 64 else exponent)
 
-    maximum, minimum, abs, round = map(staticmethod, (jnp.maximum, jnp.minimum, jnp.abs, dtypes.round_even))
-    sqrt, exp, expm1, log, log1p = map(staticmethod, (lax.sqrt, lax.exp, lax.expm1, lax.log, lax.log1p))
-    tanh, erf, logistic = map(staticmethod, (lax.tanh, lax.erf, lax.logistic))
+    def __getattr__(self, name: str) -> Any:
+        return _RENAMED.get(name) or getattr(lax, name)
 
 
-def _lifted(function: Callable[..., Any]) -> Any:
+def _lifted(function: Any) -> Any:
     """`function` on `_Exact` values."""
     return lambda *args: _Exact(function(*(a.value if isinstance(a, _Exact) else a for a in args)))
 

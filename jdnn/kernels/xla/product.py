@@ -153,7 +153,7 @@ def _integer_sums(problem: Product, arrays: Sequence[jax.Array]) -> list[jax.Arr
 
 
 def _wide_sum(terms: Sequence[jax.Array]) -> tuple[jax.Array, jax.Array]:
-    """An exact sum as ``high * 65536 + low``, without int64. A term with one axis more than the last is summed along it."""
+    """An exact sum as ``high * 65536 + low``, without int64. Leading axes that the last term lacks are summed."""
     high: Any = 0
     low: Any = 0
     for term in terms:
