@@ -41,6 +41,25 @@ def pytest_collection_modifyitems(config, items):
     items[:] = filter(has_turn, items)
 
 
+@pytest.fixture
+def strict():
+    """No implicit promotion, and float32 products in float32 on every platform."""
+    with (
+        jax.numpy_dtype_promotion("strict"),
+        jax.numpy_rank_promotion("raise"),
+        jax.default_matmul_precision("highest"),
+    ):
+        yield
+
+
+@pytest.fixture(params=["xla", "kernel"])
+def forced(request, strict):
+    """Forces XLA, then the default device's kernels: enough for a test of what lies above the implementations."""
+    kernel = "triton" if jax.default_backend() == "gpu" else "llvm"
+    with jdnn.config(implementation=kernel if request.param == "kernel" else "xla"):
+        yield
+
+
 @pytest.fixture(params=["xla", "interpret", "triton", *(f"llvm-{name}" for name in _instruction_sets())])
 def implementation(request):
     """Forces an implementation on every jdnn call of the test, and gives its name. Those of the CPU run on it."""
