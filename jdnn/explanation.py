@@ -11,8 +11,9 @@ import numpy as np
 from jax.extend.core import jaxprs_in_params
 from jax.interpreters import partial_eval
 
+from jdnn import meshes
 from jdnn.kernels import dispatch
-from jdnn.primitives import base
+from jdnn.primitives import base, lowering, partitioning
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class Decision:
 
     Attributes:
         operation: Such as "matmul", "inner_product_backward_data" or "reorder".
-        problem: Its types, shapes, layouts and epilogue.
+        problem: Its types, shapes, layouts and epilogue; under Explicit or Manual mesh axes, those on one device.
         implementation: "xla", "llvm", "triton" or "interpret".
         tiles: The kernel's own choices; empty for XLA.
         reorders: The copies inserted before or after the kernel.
@@ -70,7 +71,7 @@ def explain(fn: Callable[..., Any], *args: Any, platform: str | None = None, **k
     arrays = {i: x for i, x in enumerate(leaves) if isinstance(x, jax.Array | np.ndarray | jax.ShapeDtypeStruct)}
 
     def traced(arrays: dict[int, Any]) -> Any:
-        args, kwargs = tree.unflatten([arrays.get(i, leaf) for i, leaf in enumerate(leaves)])
+        args, kwargs = jax.tree.unflatten(tree, [arrays.get(i, leaf) for i, leaf in enumerate(leaves)])
         return fn(*args, **kwargs)
 
     jaxpr = jax.make_jaxpr(traced)(arrays).jaxpr
@@ -95,15 +96,27 @@ def _mesh(aval: Any) -> Any:
 def _automatic(aval: Any) -> bool:
     """Whether a value lies on a mesh with an axis that XLA partitions over."""
     mesh = _mesh(aval)
-    return mesh is not None and any(size > 1 and name not in mesh.manual_axes for name, size in mesh.shape.items())
+    return mesh is not None and any(mesh.shape[name] > 1 for name in mesh.auto_axes)
+
+
+def _shard(spec: Any, operands: Any, mesh: Any) -> Any:
+    """The problem that one device has under Explicit axes."""
+
+    def local(aval: Any, in_spec: Any) -> jax.ShapeDtypeStruct:
+        counts = (meshes.shards(mesh, names) for names in meshes.as_split(in_spec, aval.ndim))
+        return jax.ShapeDtypeStruct([n // count for n, count in zip(aval.shape, counts, strict=True)], aval.dtype)
+
+    parts = partitioning.division(spec, operands, mesh)
+    return base.problem_of(parts.spec, parts.inputs(jax.tree.map(local, operands, parts.in_specs)))
 
 
 def _decide(equation: Any, platform: str, partitioned: bool) -> Decision:
     call, result = equation.params["call"], equation.outvars[0].aval
-    problem = call.problem([var.aval for var in equation.invars])
-    partitioned = _automatic(result) if _mesh(result).manual_axes else partitioned
+    operands, mesh = call.operands([var.aval for var in equation.invars]), _mesh(result)
+    problem = _shard(call.spec, operands, mesh) if mesh.explicit_axes else base.problem_of(call.spec, operands)
+    partitioned = partitioned if mesh.empty else _automatic(result)
     choice = dispatch.choose(
-        problem, dispatch.Site(platform, base.AUTO_BARRIER if partitioned else None), call.spec.implementation
+        problem, dispatch.Site(platform, lowering.AUTO_BARRIER if partitioned else None), call.spec.implementation
     )
     reorders = tuple(f"{role}: {copy}" for role, copy in dispatch.reorders(problem, choice.plan).items())
     tiles = "" if choice.plan.tiles is None else str(choice.plan.tiles)

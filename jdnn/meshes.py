@@ -27,12 +27,16 @@ Split = tuple[Names, ...]
 F = TypeVar("F", bound=Callable[..., Any])
 
 
+def _sharding(x: Any) -> Any:
+    return (x if isinstance(x, jax.core.ShapedArray) else jax.typeof(x)).sharding
+
+
 def mesh_of(arrays: Iterable[Any]) -> AbstractMesh:
     """The ambient mesh, else the one that these arrays lie on. It is empty if there is neither."""
     ambient = jax.sharding.get_abstract_mesh()
     if not ambient.empty:
         return ambient
-    return next((mesh for x in arrays if not (mesh := jax.typeof(x).sharding.mesh).empty), ambient)
+    return next((mesh for x in arrays if not (mesh := _sharding(x).mesh).empty), ambient)
 
 
 def using(mesh: AbstractMesh) -> AbstractContextManager[Any]:
@@ -50,7 +54,18 @@ def as_spec(split: Iterable[Names]) -> PartitionSpec:
 
 def split_of(x: Any) -> Split:
     """How Explicit axes split an array."""
-    return as_split(jax.typeof(x).sharding.spec, x.ndim)
+    return as_split(_sharding(x).spec, x.ndim)
+
+
+def resharded(x: jax.Array, split: Split, mesh: AbstractMesh) -> jax.Array:
+    return x if split_of(x) == split else _resharded(x, NamedSharding(mesh, as_spec(split)))
+
+
+_resharded = jax.jit(jax.reshard, static_argnums=1)
+
+
+def split_like(x: jax.Array, model: jax.Array) -> jax.Array:
+    return resharded(x, split_of(model), mesh_of([model]))
 
 
 def shards(mesh: Any, names: Names) -> int:

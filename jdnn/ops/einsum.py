@@ -48,7 +48,8 @@ def dot_general(
         if result is not None:
             return result
     _check_unforced(implementation, f"dot_general with {dimension_numbers}", (lhs, rhs))
-    return lax.dot_general(*_dense((lhs, rhs)), dimension_numbers, **options)
+    x, y = _dense((lhs, rhs))
+    return lax.dot_general(x, y, dimension_numbers, **options)
 
 
 def einsum(

@@ -74,8 +74,8 @@ def _dims(src: Shape, weights: Shape) -> tuple[Dims, Dims, Dims]:
             f"weights must have K = {src[-1]} rows to match src of shape {src}, got {k} in shape {weights}"
         )
     rank = max(len(src), len(weights), 2) - 2
-    src_batch: list[int | None] = list(range(rank))[rank - len(src[:-2]) :]
-    weights_batch: list[int | None] = list(range(rank))[rank - len(weights[:-2]) :]
+    src_batch: list[int | None] = [*range(rank - len(src[:-2]), rank)]
+    weights_batch: list[int | None] = [*range(rank - len(weights[:-2]), rank)]
     for i, (a, b) in enumerate(zip(src[:-2][::-1], weights[:-2][::-1], strict=False), start=1):
         if a != b and 1 not in (a, b):
             raise ValueError(f"the batch axes of src and weights must broadcast, got shapes {src} and {weights}")

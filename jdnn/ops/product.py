@@ -41,7 +41,7 @@ def as_factors(**named: Any) -> tuple[Tensor, Tensor]:
 
 def as_precision(precision: Any) -> Any:
     """`jnp.matmul`'s argument as "default", "high", "highest" or a dot algorithm."""
-    precision = jax.config.jax_default_matmul_precision if precision is None else precision
+    precision = jax.default_matmul_precision.value if precision is None else precision
     if isinstance(precision, str) and precision in lax.DotAlgorithmPreset.__members__:
         precision = lax.DotAlgorithmPreset[precision]
     if isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset):

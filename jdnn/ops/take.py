@@ -22,7 +22,8 @@ def take(t: TensorLike, indices: Any, axis: int = 0, *, dtype: Any = None) -> ja
     """``jnp.take(dequantize(t), indices, axis)``, decoding only the rows asked for.
 
     Negative indices count from the end. An index out of range raises if it is known at trace time, and else gives
-    a row of NaN. The result is of `dtype`: by default float32, or the stored type if that is a float of 16 bits or more.
+    a row of NaN. The result is of `dtype`: by default the stored type if that is a float of 16 bits or more, and
+    else float32.
     """
     t = as_tensor(t, "t")
     axis = as_axis(axis, t.shape)
@@ -80,7 +81,9 @@ def _row(t: Tensor, index: jax.Array, axis: int, wide: DType) -> jax.Array:
     else:
         data = lax.dynamic_slice(data, starts, sizes)
     scale, zero_point = (
-        groups and storage.spread(lax.dynamic_slice_in_dim(leaf, index // abs(groups[axis]), 1, axis), shape, groups)
+        None
+        if leaf is None
+        else storage.spread(lax.dynamic_slice_in_dim(leaf, index // abs(groups[axis]), 1, axis), shape, groups)
         for leaf, groups in zip((t.scale, t.zero_point), t.groups, strict=True)
     )
     return storage.decode(storage.load(data, shape, layout, t.dtype), scale, zero_point, wide)

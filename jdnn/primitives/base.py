@@ -8,16 +8,14 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Primitive
-from jax.interpreters import ad, mlir
-from jax.sharding import PartitionSpec
+from jax.interpreters import ad
+from jax.sharding import NamedSharding
 
-from jdnn import storage
+from jdnn import meshes, storage
 from jdnn.dtypes import DType
 from jdnn.formats import Format
-from jdnn.kernels import dispatch
 from jdnn.kernels.problem import RESULT, Dims, Memory, Operand, Problem, result_of
 from jdnn.layouts import Layout, Shape
 from jdnn.tensor import Tensor
@@ -28,6 +26,10 @@ class Spec(Protocol):
 
     @property
     def implementation(self) -> str | None: ...
+
+    @property
+    def out_split(self) -> meshes.Split:
+        """The Explicit mesh axes that split each logical axis of the result; empty where there are none."""
 
     def describe(self, operands: Any) -> Problem:
         """The problem of these operands, whose leaves are `Leaf`s."""
@@ -64,6 +66,11 @@ def _problem(call: Call, leaves: tuple[Leaf, ...]) -> Problem:
     return call.spec.describe(call.operands(leaves))
 
 
+def problem_of(spec: Spec, operands: Any) -> Any:
+    leaves, tree = jax.tree.flatten(operands)
+    return Call(spec, tree).problem(leaves)
+
+
 def operand_of(t: Tensor, dims: Dims) -> Operand:
     """Describes a tensor of `Leaf`s whose axes follow `dims`."""
     (data, *leaves), shape = t.leaves, t.shape
@@ -88,11 +95,11 @@ def bind(primitive: Primitive, spec: Spec, operands: Any) -> Tensor:
     leaves, tree = jax.tree.flatten(operands)
     call = Call(spec, tree)
     result = result_of(call.problem(leaves))
-    data = primitive.bind(*_varying_alike(leaves), call=call)
+    data = primitive.bind(*varying_alike(leaves), call=call)
     return Tensor(data, format=Format.of(result.shape, result.layout, result.dtype))
 
 
-def _varying_alike(arrays: Sequence[Any]) -> list[Any]:
+def varying_alike(arrays: Sequence[Any]) -> list[Any]:
     """Inside `shard_map`, marks each array as varying over every mesh axis that one of them varies over."""
     varying = [jax.typeof(x).manual_axis_type.varying for x in arrays]
     union = frozenset().union(*varying)
@@ -103,7 +110,7 @@ def _varying_alike(arrays: Sequence[Any]) -> list[Any]:
 
 
 def new_primitive(name: str) -> Primitive:
-    """A primitive that evaluates and lowers its `Call`; the caller adds the rules of the transformations."""
+    """A primitive that evaluates its `Call`; other modules add its lowering and the rules of the transformations."""
     primitive = Primitive(name)
 
     @functools.lru_cache(maxsize=4096)
@@ -116,43 +123,15 @@ def new_primitive(name: str) -> Primitive:
 
     primitive.def_impl(evaluate)
     primitive.def_abstract_eval(_abstract_eval)
-    mlir.register_lowering(primitive, functools.partial(_lower, platform="other"))
-    for platform in ("cpu", "cuda"):
-        mlir.register_lowering(primitive, functools.partial(_lower, platform=platform), platform=platform)
     return primitive
 
 
 def _abstract_eval(*avals: Any, call: Call) -> Any:
     result = result_of(call.problem(avals))
-    meshed = next((aval for aval in avals if not aval.sharding.mesh.empty), avals[0])
-    sharding = meshed.sharding.update(spec=PartitionSpec(*[None] * len(result.stored_shape)))
-    return meshed.update(shape=result.stored_shape, dtype=result.stored_dtype, weak_type=False, sharding=sharding)
-
-
-AUTO_BARRIER = "XLA partitions this computation, and would gather a kernel's operands: use shard_map or Explicit axes"
-
-
-def _barrier(ctx: mlir.LoweringRuleContext) -> str | None:
-    if ctx.module_context.lowering_parameters.for_export:
-        return "an exported function must load without jdnn's kernels"
-    axes = ctx.module_context.axis_context
-    if isinstance(axes, mlir.SPMDAxisContext):
-        partitioned = any(size > 1 and name not in axes.manual_axes for name, size in axes.mesh.shape.items())
-    else:
-        partitioned = getattr(axes, "num_devices", 1) > 1
-    return AUTO_BARRIER if partitioned else None
-
-
-def _lower(ctx: mlir.LoweringRuleContext, *args: Any, call: Call, platform: str) -> Any:
-    problem, site = call.problem(ctx.avals_in), dispatch.Site(platform, _barrier(ctx))
-
-    def run(*arrays: jax.Array) -> jax.Array:
-        # The rules are the problem's, whatever promotion the caller has switched off.
-        with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-            result = dispatch.run(problem, site, call.spec.implementation, arrays)
-        return _varying_alike([result, arrays[0]])[0]
-
-    return mlir.lower_fun(run, multiple_results=False)(ctx, *args)
+    split = call.spec.out_split
+    physical = meshes.to_physical(split, result.layout) if split else [()] * len(result.stored_shape)
+    sharding = NamedSharding(meshes.mesh_of(avals), meshes.as_spec(physical))
+    return avals[0].update(shape=result.stored_shape, dtype=result.stored_dtype, weak_type=False, sharding=sharding)
 
 
 def is_zero(tangent: Any) -> bool:
@@ -169,7 +148,7 @@ def partial_jvp(function: Callable[[Any], Any], primals: Any, tangents: Any) -> 
     moving = {i: t for i, t in enumerate(jax.tree.leaves(tangents, is_leaf=is_zero)) if not is_zero(t)}
 
     def of_moving(values: dict[int, Any]) -> Any:
-        return function(tree.unflatten([values.get(i, leaf) for i, leaf in enumerate(leaves)]))
+        return function(jax.tree.unflatten(tree, [values.get(i, leaf) for i, leaf in enumerate(leaves)]))
 
     return jax.jvp(of_moving, ({i: leaves[i] for i in moving},), (moving,))
 
@@ -185,48 +164,6 @@ def transpose_by_vjp(function: Callable[..., jax.Array], cotangent: jax.Array, a
     _, pullback = jax.vjp(lambda linear: function(*(linear.get(i, x) for i, x in enumerate(args))), zeros)
     (cotangents,) = pullback(cotangent)
     return [cotangents.get(i) for i in range(len(args))]
-
-
-class Batched:
-    """A leaf under `vmap`, with the axis that is mapped or None."""
-
-    def __init__(self, value: jax.Array, axis: int | None) -> None:
-        self.value, self.axis = value, axis
-
-    def in_front(self, size: Any = 1) -> jax.Array:
-        """The leaf with its mapped axis first. An unmapped leaf gets a new one of `size`."""
-        if self.axis is None:
-            return jnp.broadcast_to(self.value, (size, *self.value.shape))
-        return jnp.moveaxis(self.value, self.axis, 0)
-
-
-def batched_operands(call: Call, args: Sequence[jax.Array], axes: Sequence[int | None]) -> tuple[Any, Any]:
-    """The operands with `Batched` leaves, and the size of the mapped axis."""
-    size = next(x.shape[axis] for x, axis in zip(args, axes, strict=True) if axis is not None)
-    return call.operands(list(map(Batched, args, axes))), size
-
-
-def is_mapped(tree: Any) -> bool:
-    return any(leaf.axis is not None for leaf in jax.tree.leaves(tree))
-
-
-def stacked(t: Tensor, size: Any) -> Tensor:
-    """A tensor of `Batched` leaves as one with a new first axis of `size`."""
-    data, scale, zero_point = t.leaves
-    return Tensor(
-        data.in_front(size), scale and scale.in_front(), zero_point and zero_point.in_front(), format=t.format
-    )
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def refuse_derivative(what: str, values: Any) -> Any:
-    """`values`, which `what` is about to round. Differentiating them raises."""
-    return values
-
-
-@refuse_derivative.defjvp
-def _refuse_jvp(what: str, primals: Any, tangents: Any) -> Any:
-    raise rounding_error(what)
 
 
 def rounding_error(what: str) -> TypeError:

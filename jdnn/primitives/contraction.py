@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
-from jax.interpreters import batching
 
 from jdnn.dtypes import DType
 from jdnn.epilogue import Step
 from jdnn.kernels.problem import LAYER, Dims, Product
 from jdnn.layouts import Layout, Shape
+from jdnn.meshes import Split
 from jdnn.primitives import base
 from jdnn.tensor import Layer, Tensor
 
@@ -60,6 +60,7 @@ class Contraction:
     steps: tuple[Step, ...] = ()
     precision: Any = "default"
     implementation: str | None = None
+    out_split: Split = ()
 
     @property
     def name(self) -> str:
@@ -102,41 +103,6 @@ PRIMITIVES = {op: base.new_primitive(f"jdnn_{op}") for op in ("matmul", "inner_p
 
 def contract(spec: Contraction, x: Factors) -> Tensor:
     return base.bind(PRIMITIVES[spec.op], spec, x)
-
-
-def _batch(args: Sequence[jax.Array], axes: Sequence[int | None], *, call: base.Call) -> tuple[jax.Array, int]:
-    """The mapped axis is one more dim: of M if only src has it, of N if only the weights do, else of the batch."""
-    spec: Contraction = call.spec
-    x, size = base.batched_operands(call, args, axes)
-    dim = len({*spec.src, *spec.weights} - {None})
-
-    def unmapped(tree: Any) -> Any:
-        return jax.tree.map(lambda leaf: leaf.value, tree)
-
-    maps_weights = base.is_mapped((x.weights, x.layer))
-    maps_src = base.is_mapped(x.src) or not maps_weights
-    if not maps_weights:
-        weights = unmapped(x).matrix
-    elif x.layer is None:
-        weights = base.stacked(x.weights, size)
-    else:
-        parts = (x.weights, x.layer)
-        in_axes = [leaf.axis for leaf in jax.tree.leaves(parts)]
-        weights = jax.vmap(lambda *leaves: Layer(*jax.tree.structure(parts).unflatten(leaves)).view(), in_axes)(
-            *jax.tree.leaves(unmapped(parts))
-        )
-    src = base.stacked(x.src, size) if maps_src else unmapped(x.src)
-    spec = replace(
-        spec,
-        src=(dim, *spec.src) if maps_src else spec.src,
-        weights=(dim, *spec.weights) if maps_weights else spec.weights,
-        dst=(dim, *spec.dst),
-    )
-    return contract(spec, Factors.of(src, weights, [base.stacked(extra, 1) for extra in x.extras])).data, 0
-
-
-for _primitive in PRIMITIVES.values():
-    batching.primitive_batchers[_primitive] = _batch
 
 
 def checkpoint_policy(primitive: Any, *args: Any, **params: Any) -> bool:

@@ -8,13 +8,14 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
-from jax.interpreters import ad, batching
+from jax.interpreters import ad
 
-from jdnn import dtypes, storage
+from jdnn import dtypes, meshes, sharding, storage
 from jdnn.dtypes import DType
 from jdnn.formats import Format, Grouping
 from jdnn.kernels.problem import Copy
 from jdnn.layouts import Layout
+from jdnn.meshes import Split
 from jdnn.primitives import base
 from jdnn.tensor import Tensor, real_values
 
@@ -44,6 +45,7 @@ class Transfer:
     zero_point: Grouping | None = None
     shuffle: tuple[int, int] | None = None
     implementation: str | None = None
+    out_split: Split = ()
 
     @property
     def name(self) -> str:
@@ -73,12 +75,6 @@ def transfer(spec: Transfer, x: Source) -> Tensor:
     return Tensor(data, x.scale, x.zero_point, format=spec.out_format(x.src))
 
 
-def _batch(args: Sequence[jax.Array], axes: Sequence[int | None], *, call: base.Call) -> tuple[jax.Array, int]:
-    (src, scale, zero_point), size = base.batched_operands(call, args, axes)
-    x = Source(base.stacked(src, size), scale and scale.in_front(), zero_point and zero_point.in_front())
-    return transfer(call.spec, x).data, 0
-
-
 def _jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], *, call: base.Call) -> tuple[jax.Array, Any]:
     spec: Transfer = call.spec
     x, dx = call.operands(primals), call.operands(tangents)
@@ -97,7 +93,7 @@ def _jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], *, call: base.Ca
             values /= storage.spread(dst.scale, dst.shape, dst.groups[0]).astype(values.dtype)  # type: ignore[arg-type]
         return storage.store(values, spec.layout.with_rank(values.ndim), spec.dtype)
 
-    return result, base.partial_jvp(scaled, x, dx)[1]
+    return result, meshes.split_like(base.partial_jvp(scaled, x, dx)[1], result)
 
 
 def _transpose(cotangent: Any, *args: Any, call: base.Call) -> list[Any]:
@@ -109,11 +105,12 @@ def _transpose(cotangent: Any, *args: Any, call: base.Call) -> list[Any]:
         return base.transpose_by_vjp(functools.partial(PRIMITIVES[spec.name].bind, call=call), cotangent, args)
     src = call.operands([args[0].aval]).src
     shuffle = spec.shuffle and (spec.shuffle[0], src.shape[spec.shuffle[0]] // spec.shuffle[1] or 1)
-    back = replace(spec, layout=src.layout.core, dtype=src.dtype, shuffle=shuffle)
+    back = replace(
+        spec, layout=src.layout.core, dtype=src.dtype, shuffle=shuffle, out_split=sharding.logical_split(src)
+    )
     return [transfer(back, Source(Tensor(cotangent, format=spec.out_format(src)))).data]
 
 
 for _primitive in PRIMITIVES.values():
-    batching.primitive_batchers[_primitive] = _batch
     ad.primitive_jvps[_primitive] = _jvp
     ad.primitive_transposes[_primitive] = _transpose

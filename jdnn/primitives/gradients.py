@@ -17,7 +17,7 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import ad
 
-from jdnn import dtypes, storage
+from jdnn import dtypes, meshes, sharding, storage
 from jdnn.dtypes import DType
 from jdnn.formats import Format
 from jdnn.kernels.xla import math as post_math
@@ -54,21 +54,23 @@ def _bare_product_fwd(spec: Contraction, wanted: str, x: Factors) -> tuple[jax.A
 
 def _bare_product_bwd(spec: Contraction, wanted: str, x: Factors, cotangent: jax.Array) -> tuple[Any]:
     diff_dst = Tensor(cotangent, format=Format.of(spec.out_shape(x), spec.out_layout, spec.out_dtype))
-    nothing = jax.tree.map(lambda _: None, x)
+    nothing, primal = jax.tree.map(lambda _: None, x), getattr(x, wanted)
     if wanted == "src":
-        diff_src = contract(backward_data(spec, x.src.layout, x.src.dtype), Factors.of(diff_dst, x.matrix))
-        return (nothing._replace(src=diff_src),)
-    diff_weights = contract(backward_weights(spec, x.weights.layout, x.weights.dtype), Factors.of(x.src, diff_dst))
-    return (nothing._replace(weights=diff_weights),)
+        backward, factors = backward_data(spec, primal.layout, primal.dtype), Factors.of(diff_dst, x.matrix)
+    else:
+        backward, factors = backward_weights(spec, primal.layout, primal.dtype), Factors.of(x.src, diff_dst)
+    gradient = contract(replace(backward, out_split=sharding.logical_split(primal)), factors)
+    return (nothing._replace(**{wanted: gradient}),)
 
 
 bare_product.defvjp(_bare_product_fwd, _bare_product_bwd)
 
 
-@functools.partial(jax.jit, static_argnames=("spec", "wanted"))
-def _pull_back(cotangent: jax.Array, x: Factors, *, spec: Contraction, wanted: str) -> jax.Array:
+@functools.partial(jax.jit, static_argnames=("spec", "wanted", "aval"))
+def _pull_back(cotangent: jax.Array, x: Factors, *, spec: Contraction, wanted: str, aval: Any) -> jax.Array:
     """Jitted, so that the forward product, whose result nothing reads, is dropped also when run eagerly."""
-    _, pullback = jax.vjp(lambda t: bare_product(spec, wanted, x._replace(**{wanted: t})), getattr(x, wanted))
+    zeros = Tensor(ad.zeros_like_aval(aval), format=getattr(x, wanted).format)
+    _, pullback = jax.vjp(lambda t: bare_product(spec, wanted, x._replace(**{wanted: t})), zeros)
     return pullback(cotangent)[0].data
 
 
@@ -82,8 +84,8 @@ def _transpose(cotangent: Any, *args: Any, call: base.Call) -> list[Any]:
     if spec.steps or linear.is_quantized or (wanted == "weights" and x.layer is not None):
         # Only `jax.linear_transpose` gets here; the JVP rule reduces these to the bare case.
         return base.transpose_by_vjp(functools.partial(PRIMITIVES[spec.op].bind, call=call), cotangent, args)
-    x = x._replace(**{wanted: Tensor(ad.zeros_like_aval(linear.data.aval), format=linear.format)})
-    gradient = _pull_back(cotangent, x, spec=spec, wanted=wanted)
+    x = x._replace(**{wanted: Tensor(None, format=linear.format)})
+    gradient = _pull_back(cotangent, x, spec=spec, wanted=wanted, aval=linear.data.aval)
     return [gradient if ad.is_undefined_primal(arg) else None for arg in args]
 
 
@@ -109,7 +111,7 @@ def _product_tangent(bare: Contraction, x: Factors, dx: Factors, wide: DType) ->
 def _jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], *, call: base.Call) -> tuple[jax.Array, Any]:
     spec: Contraction = call.spec
     x, dx = call.operands(primals), call.operands(tangents)
-    if base.moves(dx) and quantizes(spec):
+    if base.moves(dx) and _quantizes(spec):
         raise base.rounding_error(f"{spec.op} with a result of {spec.out_dtype}")
     if dtypes.is_integer(spec.out_dtype) or not base.moves(dx):
         result = contract(spec, x).data
@@ -121,7 +123,10 @@ def _jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], *, call: base.Ca
     def finish(operands: tuple[jax.Array, tuple[Tensor, ...]]) -> jax.Array:
         total, extras = operands
         values = post_math.apply(spec.steps, total, [logical_values(extra) for extra in extras])
-        return storage.store(jnp.broadcast_to(values, shape).astype(spec.out_dtype), layout, spec.out_dtype)
+        values = jnp.broadcast_to(values, shape).astype(spec.out_dtype)
+        if spec.out_split:
+            values = meshes.resharded(values, spec.out_split, meshes.mesh_of(primals))
+        return storage.store(values, layout, spec.out_dtype)
 
     if all(step.name in _ADDITIVE for step in spec.steps):
         parts = [_product_tangent(bare, x, dx, wide)]
@@ -140,7 +145,7 @@ def _jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], *, call: base.Ca
     return base.partial_jvp(finish, (total, x.extras), (d_total, dx.extras))
 
 
-def quantizes(spec: Contraction) -> bool:
+def _quantizes(spec: Contraction) -> bool:
     """Whether the result is codes. The gradient of an 8-bit float operand, a bare product, is not."""
     if spec.out_dtype in dtypes.FLOAT_CODES:
         return bool(spec.steps)

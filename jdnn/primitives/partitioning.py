@@ -1,14 +1,15 @@
 """Products and copies under Explicit mesh axes.
 
-The primitives know nothing of sharding. Here each is bound inside a `jax.shard_map` over the Explicit axes, so a
-kernel sees one device's shards, and JAX derives the collectives of every transformation from the forward ones.
+A primitive's `out_split` types its result. When it is lowered, after all transformations, `division` says how to
+divide the work, and the same primitive is bound again inside a `jax.shard_map`, where a kernel sees one device's
+shards. Each backward pass is divided afresh: weights gathered for the forward pass are not kept, and the gradient
+of sharded weights is a reduce-scatter.
 """
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -17,167 +18,192 @@ from jax import lax
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from jdnn import dtypes, meshes, sharding, storage
-from jdnn.formats import Format
-from jdnn.kernels.problem import EXACT_TERMS, Dims, Product
+from jdnn.kernels.problem import EXACT_TERMS, Dims, Memory, Product, result_of
 from jdnn.kernels.xla import math as post_math
 from jdnn.kernels.xla.product import saturating_sum
 from jdnn.layouts import Layout
 from jdnn.meshes import Names, Split
-from jdnn.primitives import base, gradients
+from jdnn.primitives import base
 from jdnn.primitives.contraction import Contraction, Factors, contract
 from jdnn.primitives.copy import Source, Transfer, transfer
 from jdnn.tensor import Tensor, logical_values
 
 
 def product(spec: Contraction, x: Factors, out_sharding: Any = None) -> Tensor:
-    """`contract`, wherever the operands lie."""
-    mesh, wanted = meshes.mesh_of(jax.tree.leaves(x)), None
+    """`contract`, with the split of the result settled and checked."""
+    mesh, split = meshes.mesh_of(jax.tree.leaves(x)), None
     if out_sharding is not None:
-        wanted = sharding.as_logical_split(out_sharding, len(spec.dst), "out_sharding")
+        split = sharding.as_logical_split(out_sharding, len(spec.dst), "out_sharding")
         if mesh.empty and isinstance(out_sharding, NamedSharding):
             mesh = out_sharding.mesh.abstract_mesh
             x = jax.device_put(x, out_sharding.update(spec=PartitionSpec()))
-        if foreign := [name for names in wanted for name in names if name not in mesh.explicit_axes]:
+        if foreign := [name for names in split for name in names if name not in mesh.explicit_axes]:
             raise ValueError(
                 f"out_sharding must name Explicit mesh axes, of which there are {mesh.explicit_axes or 'none'} here, "
                 f"got {foreign[0]!r}. Under Auto axes use `jax.lax.with_sharding_constraint`"
             )
-    return _product(x, spec, mesh, wanted) if mesh.explicit_axes else contract(spec, x)
+    if not mesh.explicit_axes:
+        return contract(spec, x)
+    problem = base.problem_of(spec, x)
+    for name, t in (("src", x.src), ("weights", x.weights)):
+        _check(name, t, sharding.logical_split(t), mesh)
+    if split is None:
+        split = _along(problem.dst.dims, _choose(problem, spec, x, mesh))
+    meshes.check_split("the result", problem.dst.shape, _units(problem.dst), split, mesh)
+    extras = []
+    for t in x.extras:  # split as the result is, so that the epilogue can be differentiated in plain JAX
+        own = _check("an operand of the epilogue", t, _broadcast(split, t), mesh)
+        extras.append(Tensor(meshes.resharded(t.data, meshes.to_physical(own, t.layout), mesh), format=t.format))
+    return contract(replace(spec, out_split=split), x._replace(extras=tuple(extras)))
 
 
 def copy(spec: Transfer, x: Source) -> Tensor:
-    """`transfer`, wherever the operands lie. The result is split as the source is."""
+    """`transfer`, with the result split as the source is."""
     mesh = meshes.mesh_of(jax.tree.leaves(x))
-    return _copy(x, spec, mesh) if mesh.explicit_axes else transfer(spec, x)
+    if not mesh.explicit_axes:
+        return transfer(spec, x)
+    split = _check("x", x.src, sharding.logical_split(x.src), mesh)
+    return transfer(replace(spec, out_split=_check("the result", _outline(spec, x), split, mesh)), x)
 
 
-def _on_shards(
-    function: Callable[[Any], jax.Array], mesh: AbstractMesh, operands: Any, specs: Any, out: Split, wanted: Split
-) -> jax.Array:
-    """Runs `function` on operands resharded to `specs`. Its result, split as `out`, is resharded to `wanted`."""
-    with meshes.using(mesh):
-        mapped = jax.shard_map(
-            function, mesh=mesh, in_specs=(specs,), out_specs=meshes.as_spec(out), axis_names=set(mesh.explicit_axes)
-        )
-        result = mapped(jax.tree.map(jax.reshard, operands, specs))
-        return result if out == wanted else jax.reshard(result, meshes.as_spec(wanted))
-
-
-def _checked_specs(name: str, t: Tensor, split: Split, mesh: AbstractMesh) -> Tensor:
+def _check(name: str, t: Tensor, split: Split, mesh: AbstractMesh) -> Split:
     meshes.check_split(name, t.shape, sharding.units(t), split, mesh)
-    return sharding.leaf_specs(t, split)
+    return split
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
-def _copy(x: Source, spec: Transfer, mesh: AbstractMesh) -> Tensor:
-    wanted = sharding.logical_split(x.src)
-    shuffled = spec.shuffle and spec.shuffle[0] % x.src.ndim  # channels cross devices, so that axis is gathered
-    split = tuple(() if axis == shuffled else names for axis, names in enumerate(wanted))
-    format, layout = spec.out_format(x.src), spec.layout.with_rank(x.src.ndim)
-    outline = jax.ShapeDtypeStruct(
-        storage.stored_shape(x.src.shape, layout, spec.dtype), storage.stored_dtype(spec.dtype)
+def _outline(spec: Transfer, x: Source) -> Tensor:
+    result = result_of(base.problem_of(spec, x))
+    data = jax.ShapeDtypeStruct(result.stored_shape, result.stored_dtype)
+    return Tensor(data, x.scale, x.zero_point, format=spec.out_format(x.src))
+
+
+def _units(memory: Memory) -> tuple[int, ...]:
+    return meshes.units(memory.layout, memory.dtype, memory.groups)
+
+
+def _along(dims: Dims, chosen: dict[int | None, Names]) -> Split:
+    return tuple(chosen.get(dim, ()) for dim in dims)
+
+
+def _broadcast(split: Split, extra: Tensor) -> Split:
+    return tuple(() if extent == 1 else names for extent, names in zip(extra.shape, split, strict=True))
+
+
+@dataclass(frozen=True)
+class Division:
+    """How the devices share an operation.
+
+    Attributes:
+        spec: What each device's primitive does.
+        in_specs: The operands, with the `PartitionSpec` that each leaf is brought to.
+        out: The split of the result that the devices arrive at.
+        summed: The mesh axes that split the contraction. If there are any, `spec` leaves out the epilogue.
+        scattered: For each axis of the result, those of `summed` that end up splitting it: a reduce-scatter.
+    """
+
+    spec: Any
+    in_specs: Any
+    out: Split
+    summed: Names = ()
+    scattered: Split = ()
+
+    def inputs(self, x: Any) -> Any:
+        """The operands of `spec`."""
+        return x._replace(extras=()) if self.summed else x
+
+
+def division(spec: Contraction | Transfer, x: Any, mesh: AbstractMesh) -> Division:
+    problem = base.problem_of(spec, x)
+    wanted, local = spec.out_split or ((),) * len(result_of(problem).shape), replace(spec, out_split=())
+    if isinstance(spec, Transfer):
+        shuffled = problem.shuffle and problem.shuffle[0]  # channels cross devices, so that axis is gathered
+        out = tuple(() if axis == shuffled else names for axis, names in enumerate(wanted))
+        scales = sharding.leaf_specs(_outline(spec, x), out).leaves[1:]
+        return Division(local, Source(sharding.leaf_specs(x.src, out), *scales), out)
+
+    chosen = _choose(problem, spec, x, mesh)
+    computed, summed = _along(problem.dst.dims, chosen), sum(_along(problem.k_dims, chosen), ())
+    scattered = tuple(
+        asked[len(own) :] if asked[: len(own)] == own and set(asked[len(own) :]) <= set(summed) else ()
+        for own, asked in zip(computed, wanted, strict=True)
     )
-    dst = Tensor(outline, x.scale, x.zero_point, format=format)
-    meshes.check_split("the result", dst.shape, sharding.units(dst), wanted, mesh)
-    specs = Source(_checked_specs("x", x.src, split, mesh), *sharding.leaf_specs(dst, split).leaves[1:])
-    out, wanted = meshes.to_physical(split, layout), meshes.to_physical(wanted, layout)
-    data = _on_shards(lambda x: transfer(spec, x).data, mesh, x, specs, out, wanted)
-    return Tensor(data, x.scale, x.zero_point, format=format)
-
-
-@functools.partial(jax.jit, static_argnums=(1, 2, 3))
-def _product(x: Factors, spec: Contraction, mesh: AbstractMesh, wanted: Split | None) -> Tensor:
-    leaves, tree = jax.tree.flatten(x)
-    problem = base.Call(spec, tree).problem(leaves)
-    assert isinstance(problem, Product)
-    chosen = _choose(problem, spec, x, mesh, wanted)
-
-    def along(dims: Dims) -> Split:
-        return tuple(chosen.get(dim, ()) for dim in dims)
-
-    dst, summed = problem.dst, sum(along(problem.k_dims), ())
-    out = along(dst.dims)
-    scattered = _scattered(out, wanted or out, summed)
-    out = tuple(own + more for own, more in zip(out, scattered, strict=True))
-    for split in (out, wanted or out):
-        meshes.check_split("the result", dst.shape, meshes.units(dst.layout, dst.dtype), split, mesh)
-    extras = (tuple(() if n == 1 else names for n, names in zip(t.shape, out, strict=True)) for t in x.extras)
-    specs = Factors(
-        _checked_specs("src", x.src, along(problem.src.data.dims), mesh),
-        _checked_specs("weights", x.weights, along(problem.weights.data.dims), mesh),
-        tuple(_checked_specs("an epilogue operand", t, split, mesh) for t, split in zip(x.extras, extras, strict=True)),
+    out = tuple(own + more for own, more in zip(computed, scattered, strict=True))
+    in_specs = Factors(
+        sharding.leaf_specs(x.src, _along(problem.src.data.dims, chosen)),
+        sharding.leaf_specs(x.weights, _along(problem.weights.data.dims, chosen)),
+        tuple(sharding.leaf_specs(t, _broadcast(out, t)) for t in x.extras),
         None if x.layer is None else PartitionSpec(),
     )
-
-    def local(x: Factors) -> jax.Array:
-        if not summed:
-            return contract(spec, x).data
-        return _split_sum(problem, spec, x, summed, scattered)
-
-    stored = (meshes.to_physical(split, dst.layout) for split in (out, wanted or out))
-    return Tensor(_on_shards(local, mesh, x, specs, *stored), format=Format.of(dst.shape, dst.layout, dst.dtype))
+    if summed:
+        wide = dtypes.S32 if problem.stays_integer else dtypes.accumulator(*(m.dtype for m in problem.memories))
+        local = replace(spec, out_split=(), steps=(), out_layout=Layout(()), out_dtype=wide)
+    return Division(local, in_specs, out, summed, scattered)
 
 
-def _choose(
-    problem: Product, spec: Contraction, x: Factors, mesh: AbstractMesh, wanted: Split | None
-) -> dict[int | None, Names]:
-    """The mesh axes that split each dim. A dim takes its first offer, less the axes that others have taken."""
+def _choose(problem: Product, spec: Contraction, x: Factors, mesh: AbstractMesh) -> dict[int | None, Names]:
+    """The mesh axes that split each dim. A dim takes the first offer that fits, less the axes that others took."""
     src = dict(zip(spec.src, sharding.logical_split(x.src), strict=True))
     weights = dict(zip(spec.weights, sharding.logical_split(x.matrix), strict=True))
-    # An exact int32 sum that might wrap is left whole, since only its total may saturate.
-    k_dims = () if problem.stays_integer and problem.extent(problem.k_dims) > EXACT_TERMS else problem.k_dims
-
-    def free(dims: Dims, split: Split) -> Iterator[tuple[int | None, Names]]:
-        """Offers that no factor has made, and that hold only if the factors can follow."""
-        for dim, names in zip(dims, split, strict=True):
-            factors = [(sharding.units(t), own) for t, own in ((x.src, spec.src), (x.matrix, spec.weights))]
-            sizes = [units[own.index(dim)] * meshes.shards(mesh, names) for units, own in factors if dim in own]
-            if dim is not None and all(problem.sizes[dim] % size == 0 for size in sizes):
-                yield dim, names
-
+    # An exact int32 sum whose parts might wrap is left whole.
+    k_dims = () if problem.stays_integer and _may_exceed(problem.extent(problem.k_dims)) else problem.k_dims
     offers = [
         *((dim, _common_prefix(src[dim], weights[dim])) for dim in k_dims),  # row parallel
-        *(free(spec.dst, wanted) if wanted else ()),
+        *zip(spec.dst, spec.out_split, strict=False),
         *((dim, names) for own in (src, weights) for dim, names in own.items() if dim in spec.dst),  # data, column
         *((dim, own[dim]) for own in (weights, src) for dim in k_dims),  # the factor that is whole is sliced
-        *(offer for t in x.extras for offer in free(spec.extra_dims(t), sharding.logical_split(t))),
+        *(offer for t in x.extras for offer in zip(spec.extra_dims(t), sharding.logical_split(t), strict=True)),
     ]
+    # A result that cannot follow the factors' split is the caller's error, unless the caller named another.
+    memories = problem.memories if spec.out_split else problem.inputs
+    units = [pair for memory in memories for pair in zip(memory.dims, _units(memory), strict=True)]
     chosen: dict[int | None, Names] = {}
-    for dim, names in offers:
-        unused = tuple(name for name in names if not any(name in taken for taken in chosen.values()))
-        if unused and dim is not None:
-            chosen.setdefault(dim, unused)
+    for dim, offered in offers:
+        names = tuple(name for name in offered if not any(name in taken for taken in chosen.values()))
+        count = meshes.shards(mesh, names)
+        if names and dim is not None and all(problem.sizes[d] % (unit * count) == 0 for d, unit in units if d == dim):
+            chosen.setdefault(dim, names)
     return chosen
+
+
+def _may_exceed(terms: Any) -> bool:
+    return jax.export.is_symbolic_dim(terms) or terms > EXACT_TERMS
 
 
 def _common_prefix(first: Names, second: Names) -> Names:
     return first[: next((i for i, name in enumerate(first) if second[i : i + 1] != (name,)), len(first))]
 
 
-def _scattered(out: Split, wanted: Split, summed: Names) -> Split:
-    """For each axis of the result, the summed mesh axes that are to split it further: a reduce-scatter."""
-    return tuple(
-        asked[len(own) :] if asked[: len(own)] == own and set(asked[len(own) :]) <= set(summed) else ()
-        for own, asked in zip(out, wanted, strict=True)
+def on_shards(call: base.Call, mesh: AbstractMesh, args: Sequence[jax.Array]) -> jax.Array:
+    """The primitive's result, each device computing its part."""
+    x, problem = call.operands(args), call.problem(args)
+    parts, layout = division(call.spec, x, mesh), result_of(problem).layout
+
+    def local(x: Any) -> jax.Array:
+        if not isinstance(problem, Product):
+            return transfer(parts.spec, x).data
+        total = contract(parts.spec, parts.inputs(x)).data
+        return _finished(problem, _added_up(total, parts), x.extras) if parts.summed else total
+
+    out, wanted = (
+        meshes.as_spec(split and meshes.to_physical(split, layout)) for split in (parts.out, call.spec.out_split)
     )
+    with meshes.using(mesh):
+        mapped = jax.shard_map(local, in_specs=(parts.in_specs,), out_specs=out, axis_names=set(mesh.explicit_axes))
+        return jax.reshard(mapped(jax.tree.map(jax.reshard, x, parts.in_specs)), wanted)
 
 
-def _split_sum(problem: Product, spec: Contraction, x: Factors, summed: Names, scattered: Split) -> jax.Array:
-    """One device's part of a product whose contracted dims are split: the kernel, the collective, the epilogue."""
-    wide = dtypes.S32 if problem.stays_integer else dtypes.accumulator(*(memory.dtype for memory in problem.memories))
-    total = contract(replace(spec, steps=(), out_layout=Layout(()), out_dtype=wide), x._replace(extras=())).data
-    for axis, names in enumerate(scattered):
+def _added_up(total: jax.Array, parts: Division) -> jax.Array:
+    for axis, names in enumerate(parts.scattered):
         if names:
             total = lax.psum_scatter(total, names, scatter_dimension=axis, tiled=True)
-    if rest := tuple(name for name in summed if not any(name in names for names in scattered)):
-        total = lax.psum(total, rest)
-    extras = [logical_values(extra) for extra in x.extras]
+    rest = tuple(name for name in parts.summed if not any(name in names for names in parts.scattered))
+    return lax.psum(total, rest) if rest else total
+
+
+def _finished(problem: Product, total: jax.Array, extras: Sequence[Tensor]) -> jax.Array:
+    """The epilogue, on a sum that is still in the accumulator's type."""
+    operands, dtype = [logical_values(extra) for extra in extras], problem.dst.dtype
     if problem.stays_integer:
-        values = saturating_sum([total, *extras])
-    else:
-        if gradients.quantizes(spec):
-            total, extras = base.refuse_derivative(f"{spec.op} with a result of {spec.out_dtype}", (total, extras))
-        with jax.numpy_dtype_promotion("standard"):
-            values = post_math.apply(spec.steps, total, extras, exact=dtypes.is_integer(spec.out_dtype))
-            values = dtypes.cast(jnp.broadcast_to(values, total.shape), spec.out_dtype)
-    return storage.store(values, problem.dst.layout, spec.out_dtype)
+        return storage.store(saturating_sum([total, *operands]), problem.dst.layout, dtype)
+    values = post_math.apply(problem.steps, total, operands, exact=dtypes.is_integer(dtype))
+    return storage.store(dtypes.cast(jnp.broadcast_to(values, total.shape), dtype), problem.dst.layout, dtype)
