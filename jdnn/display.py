@@ -79,7 +79,7 @@ class Diagram:
             run = math.prod(n for _, n in blocks) if blocks else (1, *self.layout.physical_shape(self.shape))[-1]
             self._by_index(canvas, run)
             self._in_memory(canvas, run)
-            canvas.line(f"One colour is one {'block' if blocks else 'innermost run'}. Grey is padding.", gap=True)
+            canvas.line(f"The colour changes with each {'block' if blocks else 'run'}. Grey is padding.", gap=True)
         return canvas.svg()
 
     def _by_index(self, canvas: _Canvas, run: int) -> None:

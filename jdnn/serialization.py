@@ -253,7 +253,7 @@ class _Reader:
         if name not in self._names:
             raise ValueError(f"the file must have an entry {name!r}, got none")
         stored = self._file.get_slice(name)
-        if stored.get_dtype().startswith(("F4", "F6", "F8")):  # safetensors cannot hand these to NumPy
+        if stored.get_dtype().startswith(("F4", "F6_", "F8_")):  # safetensors cannot hand these to NumPy
             raise ValueError(f"entry {name!r} must be of a type of format {VERSION}, got {stored.get_dtype()}")
         entry = self._file.get_tensor(name)
         needed = (dtype, shape) if dtype.name in _NATIVE_TYPES else (dtypes.U8, (*shape, dtype.itemsize))

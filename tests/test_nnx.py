@@ -1,0 +1,181 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jdnn
+from jdnn import post
+
+nnx = pytest.importorskip("flax.nnx")
+optax = pytest.importorskip("optax")
+
+RNG = np.random.default_rng(0)
+X = RNG.standard_normal((3, 16)).astype(np.float32)
+TOKENS = np.array([1, 15, 4])
+
+
+def init(key, shape, dtype):
+    return jnp.asarray((RNG.standard_normal(shape) / 4).astype(dtype))
+
+
+RNGS = nnx.Rngs(0)
+INIT = {"kernel_init": init, "bias_init": init, "rngs": RNGS}
+
+
+def linear(**options):
+    return nnx.Linear(16, 16, **INIT, **options)
+
+
+def value(variable):
+    return np.asarray(jdnn.dequantize(jdnn.nnx.weights(variable)), np.float64)
+
+
+def call(model, *args):
+    return nnx.jit(lambda model, *args: model(*args))(model, *args)
+
+
+class Tied(nnx.Module):
+    def __init__(self):
+        self.embed = nnx.Embed(16, 16, embedding_init=init, rngs=RNGS)
+        self.blocks = nnx.List([linear(), linear(use_bias=False)])
+        self.blocks[1].kernel = self.blocks[0].kernel
+        self.again = self.blocks[0]
+        self.head = linear()
+
+    def __call__(self, tokens):
+        return self.embed.attend(self.head(self.again(self.blocks[1](self.embed(tokens)))))
+
+
+@pytest.mark.quick
+def test_linear_fuses_bias_activation_and_residual():
+    layer = jdnn.nnx.Linear(16, 16, activation=post.relu(0.1), **INIT)
+
+    def forward(layer, x):
+        return layer(x, post_ops=[post.add(x)])
+
+    (decision,) = jdnn.explain(forward, layer, X)
+    assert "bias | relu(0.1) | add" in decision.problem
+    y, grads = nnx.jit(lambda m: (forward(m, X), nnx.grad(lambda m: forward(m, X).sum())(m)))(layer)
+    z = X @ value(layer.kernel) + value(layer.bias)
+    np.testing.assert_allclose(y, np.where(z > 0, z, 0.1 * z) + X, atol=1e-5)
+    np.testing.assert_allclose(value(grads["kernel"]), X.T @ np.where(z > 0, 1, 0.1), atol=1e-5)
+
+
+@pytest.mark.parametrize("options", [{}, {"dtype": jnp.bfloat16}, {"param_dtype": jnp.bfloat16}])
+def test_result_types_are_flaxs(options):
+    layer = linear(**options)
+    for ours in (
+        jdnn.nnx.Linear(16, 16, **INIT, **options),
+        nnx.eval_shape(lambda layer: jdnn.nnx.convert(layer, "int8"), layer),
+    ):
+        for dtype in (jnp.float32, jnp.bfloat16, jnp.int32, jnp.uint8):
+            x = jax.ShapeDtypeStruct((2, 3, 16), dtype)
+            got, expected = (jax.eval_shape(lambda m, x: m(x), m, x) for m in (ours, layer))
+            assert (got.shape, got.dtype) == (expected.shape, expected.dtype)
+
+
+def test_convert_gives_each_path_its_type_and_keeps_ties():
+    model = Tied()
+    new = jdnn.nnx.convert(
+        model, "int4", group_size=8, overrides={"head": "bfloat16", "emb*": {"dtype": "int8", "group_size": None}}
+    )
+    assert type(model.head) is nnx.Linear
+    assert new.again is new.blocks[0]
+    assert new.blocks[1].kernel is new.blocks[0].kernel
+    assert new.head.bias is not model.head.bias
+    held = [
+        (type(v), jdnn.nnx.weights(v).dtype, jdnn.nnx.weights(v).groups[0])
+        for v in (new.again.kernel, new.embed.embedding, new.head.kernel)
+    ]
+    assert held == [
+        (jdnn.nnx.Frozen, jnp.int4, (8, 1)),
+        (jdnn.nnx.Frozen, jnp.int8, (1, -1)),
+        (nnx.Param, jnp.bfloat16, None),
+    ]
+    table, w = value(new.embed.embedding), value(new.again.kernel)
+    np.testing.assert_allclose(w, value(model.again.kernel), atol=0.1)
+    np.testing.assert_allclose(table, value(model.embed.embedding), atol=0.01)
+    hidden = (table[TOKENS] @ w @ w + value(model.again.bias)) @ value(new.head.kernel) + value(model.head.bias)
+    np.testing.assert_allclose(call(new, TOKENS), hidden @ table.T, atol=1e-5)
+
+
+def test_quantized_weights_stay_frozen_under_adamw():
+    model = jdnn.nnx.convert(
+        nnx.Sequential(linear(), linear()), "int4", group_size=8, overrides={"layers.0": "float32"}
+    )
+    optimizer = nnx.Optimizer(model, optax.adamw(0.01, weight_decay=0.1), wrt=nnx.Param)
+    frozen, first = jax.tree.map(np.array, model.layers[1].kernel.get_value()), value(model.layers[0].kernel)
+
+    @nnx.jit
+    def step(model, optimizer):
+        loss, grads = nnx.value_and_grad(lambda model: (model(X) ** 2).sum())(model)
+        optimizer.update(model, grads)
+        return loss
+
+    losses = [float(step(model, optimizer)) for _ in range(3)]
+    assert losses[0] > losses[1] > losses[2]
+    jax.tree.map(np.testing.assert_array_equal, model.layers[1].kernel.get_value(), frozen)
+    assert (value(model.layers[0].kernel) != first).all()
+
+
+def test_attention():
+    model = nnx.MultiHeadAttention(2, 16, decode=False, **INIT)
+    new = jdnn.nnx.convert(model, "float32")
+    assert len(jdnn.explain(new, X)) == 4
+    np.testing.assert_allclose(call(new, X), call(model, X), atol=1e-5)
+
+
+def test_a_stack_of_layers_scans():
+    stack = linear()
+    stack.kernel, stack.bias = (nnx.Param(init(None, shape, np.float32)) for shape in ((2, 16, 16), (2, 16)))
+    new = jdnn.nnx.convert(stack, "int4", group_size=8)
+    got = nnx.scan(lambda x, layer: layer(x), in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)(jnp.asarray(X), new)
+    w, b = value(new.kernel), value(stack.bias)
+    np.testing.assert_allclose(w, value(stack.kernel), atol=0.1)
+    np.testing.assert_allclose(got, (X @ w[0] + b[0]) @ w[1] + b[1], atol=1e-5)
+
+
+def test_state_survives_save_and_load(tmp_path):
+    model, other = (jdnn.nnx.convert(nnx.Sequential(linear()), "int4", group_size=8) for _ in range(2))
+    jdnn.save(tmp_path / "model", nnx.to_pure_dict(nnx.state(model)))
+    nnx.update(other, jdnn.load(tmp_path / "model"))
+    np.testing.assert_array_equal(call(other, X), call(model, X))
+
+
+def test_layers_that_compute_something_else_are_left():
+    class Doubled(nnx.Linear):
+        def __call__(self, x):
+            return 2 * super().__call__(x)
+
+    model = nnx.Sequential(Doubled(16, 16, **INIT), linear(dot_general=lambda *args, **_: 0), linear(), linear())
+    model.layers[2].kernel = model.layers[0].kernel
+    with pytest.warns(UserWarning, match="'layers.2' is left as it is: its weights are tied to 'layers.0.kernel'"):
+        new = jdnn.nnx.convert(model, "float32")
+    assert [type(layer) for layer in new.layers] == [Doubled, nnx.Linear, nnx.Linear, jdnn.nnx.Linear]
+    assert new.layers[2].kernel is new.layers[0].kernel
+
+
+@pytest.mark.parametrize(
+    ("dtype", "overrides", "error", "message"),
+    [
+        ("int8", {"haed": None}, ValueError, "must match a layer's path .*'head'.*got 'haed'"),
+        ("int8", {"again": "int4", "blocks.1": "int8"}, ValueError, "tied weights one type"),
+        ("int8", {"head": {"groups": 2}}, ValueError, "got 'groups'"),
+        ("int8", {"head": "int32"}, TypeError, r"overrides\['head'\] must be"),
+        ("int8", ["head"], TypeError, "overrides must map"),
+        ("s8", None, TypeError, "write 'int8'"),
+    ],
+)
+def test_bad_choices(dtype, overrides, error, message):
+    with pytest.raises(error, match=message):
+        jdnn.nnx.convert(Tied(), dtype, overrides=overrides)
+
+
+def test_bad_arguments():
+    for activation in (jax.nn.relu, post.relu, post.add(X)):
+        with pytest.raises(TypeError, match="activation must be a post-op"):
+            jdnn.nnx.Linear(16, 16, activation=activation, **INIT)
+    with pytest.raises(TypeError, match=r"must be an nnx\.Module"):
+        jdnn.nnx.convert({"w": X}, "int8")
+    with pytest.raises(ValueError, match="must have a linear layer"):
+        jdnn.nnx.convert(nnx.Sequential(), "int8")
