@@ -45,10 +45,10 @@ def run_step(command, log, seconds):
 
 
 def tests_command():
-    """The tests that force the Triton kernels, without those that only interpret or compile them."""
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
-    files = [str(path.relative_to(ROOT)) for path in sorted(ROOT.glob("tests/test_*.py")) if "triton" not in path.name]
-    return [*command, "-k", "triton and not interpret", *files]
+    """The tests that force the Triton kernels, starting with those of each kernel variant."""
+    first = "tests/test_triton_values.py"
+    others = [f"tests/{path.name}" for path in sorted(ROOT.glob("tests/test_*.py")) if "triton" not in path.name]
+    return [sys.executable, "-m", "pytest", "-q", "--tb=short", "-k", "triton and not interpret", first, *others]
 
 
 def main(argv):

@@ -37,8 +37,8 @@ _POOL = 2**21 - 9  # a prime, so that no two rows of a matrix are equal
 @functools.cache
 def _pool(dtype, seed):
     rng = np.random.default_rng(seed)
-    # u8 stays under 128: without VNNI, oneDNN and ONNX Runtime saturate pairs of larger products.
-    if limits := {S8: (-127, 128), U8: (0, 128), S4: (-8, 8)}.get(dtype):
+    # 8-bit values keep to 7 bits: without VNNI, oneDNN and ONNX Runtime saturate pairs of larger products.
+    if limits := {S8: (-63, 64), U8: (0, 128), S4: (-8, 8)}.get(dtype):
         return rng.integers(*limits, _POOL, U8 if dtype == U8 else S8)
     return rng.standard_normal(_POOL, F32).astype(dtype)
 
@@ -198,7 +198,7 @@ class Matmul(Workload):
         """The operands of the epilogue: a bias, and a residual or the result's scale."""
         if self.epilogue == "residual":
             return random((self.n,), self.types[2], 2), random((self.m, self.n), self.types[2], 2)
-        return (random((self.n,), F32, 2), np.float32(150 * math.sqrt(self.k))) if self.epilogue else ()
+        return (random((self.n,), F32, 2), np.float32(40 * math.sqrt(self.k))) if self.epilogue else ()
 
     def check(self, got, tf32=False):
         rows, columns = sample(self.m), sample(self.n)
