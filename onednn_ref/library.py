@@ -6,13 +6,15 @@ import ctypes
 import functools
 import os
 import re
+import struct
 import sys
+import tempfile
 from pathlib import Path
 from typing import Any
 
 _LIBRARY = "lib/libdnnl.dylib" if sys.platform == "darwin" else "lib/libdnnl.so"
-_NEW_NAMESPACE = -1
 _UNIMPLEMENTED = 3
+_NEW_VERSION, _NEW_SYMBOL = b"CXXABI_1.3.15", b"__cxa_call_terminate"
 
 
 class OneDNNError(RuntimeError):
@@ -51,18 +53,40 @@ def load() -> ctypes.CDLL:
         raise OSError(f"no {_LIBRARY}")
     try:
         library = ctypes.CDLL(str(path))
-    except OSError:
-        # The process already has an older libstdc++. In a namespace of its own, oneDNN gets the one beside it.
-        libc = ctypes.CDLL(None)
-        libc.dlmopen.restype = ctypes.c_void_p
-        if not (handle := libc.dlmopen(ctypes.c_long(_NEW_NAMESPACE), bytes(path), os.RTLD_NOW)):
+    except OSError as error:
+        if _NEW_VERSION.decode() not in str(error):
             raise
-        library = ctypes.CDLL(str(path), handle=handle)
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "libgomp.so.1").symlink_to(path.parent / "libgomp.so.1")
+            Path(folder, path.name).write_bytes(_for_an_older_cxx_runtime(path.read_bytes()))
+            library = ctypes.CDLL(str(Path(folder, path.name)))
     library.dnnl_memory_desc_get_size.restype = ctypes.c_size_t
     library.dnnl_primitive_desc_query_md.restype = ctypes.c_void_p
     library.dnnl_version.restype = ctypes.POINTER(ctypes.c_int * 3)
     library.dnnl_status2str.restype = ctypes.c_char_p
     return library
+
+
+def _for_an_older_cxx_runtime(image: bytes) -> bytearray:
+    """libdnnl with its one import from GCC 14's libstdc++, a function on the way to `abort`, marked as optional.
+
+    A process has one libstdc++, and NumPy has loaded the system's, often from a pytest plugin that runs before any
+    code of ours. A second one crashes, whether under another name or in a namespace of `dlmopen`.
+    """
+    patched, (table, count) = bytearray(image), struct.unpack_from("40xQ12xH", image)
+    sections = [struct.unpack_from("4xI16xQQI", image, table + 64 * i) for i in range(count)]
+    dynamic_symbols, needed_versions = 11, 0x6FFFFFFE
+    # By section type: the name to find, the size of an entry, where its name lies, and the byte that makes it weak.
+    edits = {dynamic_symbols: (_NEW_SYMBOL, 24, 0, 4, 0x22), needed_versions: (_NEW_VERSION, 16, 8, 4, 0x02)}
+    for kind, start, size, link in sections:
+        if kind in edits:
+            name, step, name_at, flag_at, weak = edits[kind]
+            for entry in range(start, start + size, step):
+                if image.startswith(
+                    name + b"\0", sections[link][1] + struct.unpack_from("I", image, entry + name_at)[0]
+                ):
+                    patched[entry + flag_at] = weak
+    return patched
 
 
 def version() -> str:

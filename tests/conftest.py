@@ -2,23 +2,19 @@
 
 import contextlib
 import functools
-import importlib.util
 import zlib
 
 import jax
 import pytest
 
 import jdnn
+from jdnn.kernels.llvm import isa
 
 jax.config.update("jax_num_cpu_devices", 4)
 
 
 @functools.cache
 def _instruction_sets():
-    if importlib.util.find_spec("jdnn.kernels.llvm.isa") is None:
-        return ()
-    from jdnn.kernels.llvm import isa
-
     return tuple(isa.runnable())
 
 
@@ -70,8 +66,6 @@ def implementation(request):
         if name in ("llvm", "interpret") and jax.default_backend() != "cpu":
             stack.enter_context(jax.default_device(jax.devices("cpu")[0]))
         if instruction_set:
-            from jdnn.kernels.llvm import isa
-
             stack.enter_context(isa.using(instruction_set))
         stack.enter_context(jdnn.config(implementation=name))
         yield name

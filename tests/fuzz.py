@@ -17,6 +17,7 @@ import jax
 import numpy as np
 
 import jdnn
+from jdnn.kernels.llvm import isa
 from tests import llvm_hosts, problems, reference
 
 _QUICK_BUILD = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
@@ -45,14 +46,6 @@ def problem(seed, implementation, kinds=problems.KINDS):
     on_cpu = implementation in ("xla", "llvm")
     large = 0.01 if implementation == "interpret" else 0.06
     return problems.problem(seed, platform="cpu" if on_cpu else "cuda", kinds=kinds, large=large)
-
-
-def _using(name):
-    if name is None:
-        return contextlib.nullcontext()
-    from jdnn.kernels.llvm import isa
-
-    return isa.using(name)
 
 
 def _parse(argv):
