@@ -65,10 +65,10 @@ class Span:
             tests += [coordinate(index * self.spacing) < limit for coordinate, limit in self.limits]
         return every(tests)
 
-    def paired(self) -> Span:
-        """The span that counts pairs of indices. A pair is real if its first index is."""
-        size = self.size and -(-self.size // 2)
-        return replace(self, unit=self.unit // 2, length=self.length // 2, size=size, spacing=2)
+    def bundled(self, count: int) -> Span:
+        """The span that counts bundles of so many indices. A bundle is real if its first index is."""
+        size = self.size and -(-self.size // count)
+        return replace(self, unit=self.unit // count, length=self.length // count, size=size, spacing=count)
 
     def offsets(self, index_map: IndexMap, wide: bool) -> tuple[Any, Any]:
         """The map's values as a scalar plus a tile. Where it can be, the tile is the same for every block."""
@@ -135,23 +135,33 @@ def _pairing(walks: Sequence[Walk]) -> Span | None:
     return next((span for span in spans if span.unit % 2 == 0), None)
 
 
-def _in_bytes(walks: Sequence[Walk], pairs: Span) -> list[Walk]:
-    def halved(term: Term, along_pairs: bool) -> Term:
-        if along_pairs and term.divisor == 1:
-            return Term(1, term.modulus and term.modulus // 2, 1)
-        return Term(term.divisor // 2 if along_pairs else term.divisor, term.modulus, term.stride // 2)
+def _bundled(walks: Sequence[Walk], along: Span, count: int) -> list[Walk]:
+    """The walks through the array read as bundles of `count` elements, which lie together `along` one span."""
+
+    def scaled(term: Term, span: Span) -> Term:
+        if span is along and term.divisor == 1:
+            return Term(1, term.modulus and term.modulus // count, 1)
+        return Term(term.divisor // count if span is along else term.divisor, term.modulus, term.stride // count)
 
     return [
-        Walk(span.paired() if span is pairs else span, IndexMap(tuple(halved(t, span is pairs) for t in steps.terms)))
+        Walk(span.bundled(count) if span is along else span, IndexMap(tuple(scaled(t, span) for t in steps.terms)))
         for span, steps in walks
     ]
+
+
+def load_words(code: Source, memory: Memory, walks: Sequence[Walk], along: Span) -> Value:
+    """A tile of int32, each holding elements that follow one another `along` a span."""
+    bundles = _bundled(walks, along, 32 // dtypes.bits(memory.dtype))
+    scalar, tile, mask, _ = _locate(bundles, is_wide(memory), whole=True)
+    pointers = code.pointer(memory.slot, INT32) + scalar + tile
+    return code.call("tl.load", pointers, mask=mask, other=None if mask is None else 0)
 
 
 def load(code: Source, memory: Memory, walks: Sequence[Walk], *, whole: bool = False, element: str = "") -> Value:
     """A tile of raw elements. Those that are not real are zero, but for the second nibble of a real byte."""
     packed = memory.dtype in dtypes.PACKED
     pairs = _pairing(walks) if packed else None
-    scalar, tile, mask, shape = _locate(_in_bytes(walks, pairs) if pairs else walks, is_wide(memory), whole)
+    scalar, tile, mask, shape = _locate(_bundled(walks, pairs, 2) if pairs else walks, is_wide(memory), whole)
     pointer = code.pointer(memory.slot, element or raw_type(memory.dtype))
     other = None if mask is None else 0.0
     if not packed:
@@ -185,7 +195,7 @@ def store(code: Source, memory: Memory, walks: Sequence[Walk], raw: Value, *, el
         if axis != len(shape) - 1:
             raw = code.call("tl.permute", raw, (*range(axis + 1), *range(axis + 2, len(shape) + 1), axis + 1))
         low, high = code.halves(raw)
-        raw, walks = low | high << 4, _in_bytes(walks, pairs)
+        raw, walks = low | high << 4, _bundled(walks, pairs, 2)
     scalar, tile, mask, _ = _locate(walks, is_wide(memory), whole=True)
     code.do("tl.store", code.pointer(None, element or raw_type(memory.dtype)) + scalar + tile, raw, mask=mask)
     return packed and pairs is None

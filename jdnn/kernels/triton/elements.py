@@ -27,7 +27,7 @@ def raw_type(dtype: DType) -> str:
     return FLOAT_TYPES[dtype] if dtype in dtypes.FLOATS else bits_type(dtype)
 
 
-def _bits(value: float, dtype: DType) -> int:
+def bits_of(value: float, dtype: DType) -> int:
     return int(np.array(value, dtype).view(f"int{8 * dtype.itemsize}"))
 
 
@@ -71,11 +71,11 @@ def _with_excess(raw: Value, dtype: DType, wanted: DType) -> tuple[Value, int]:
         return (raw ^ -128 if dtype == U8 else raw).to(FLOAT_TYPES[wanted]), -128 if dtype == U8 else 0
     sign = 1 << width - 1 if dtype in (S4, S8) else 0
     unsigned = raw.to(bits_type(wanted)) & (1 << width) - 1
-    return (unsigned ^ (_bits(2.0**mantissa, wanted) | sign)).viewed(FLOAT_TYPES[wanted]), (1 << mantissa) + sign
+    return (unsigned ^ (bits_of(2.0**mantissa, wanted) | sign)).viewed(FLOAT_TYPES[wanted]), (1 << mantissa) + sign
 
 
 def _from_e2m1(raw: Value, wanted: DType) -> Value:
-    nibble, half = raw.to(bits_type(wanted)), _bits(0.5, wanted)
+    nibble, half = raw.to(bits_type(wanted)), bits_of(0.5, wanted)
     size = nibble & 7
     bits = raw.code.where(size < 2, size * half, (size << int(jnp.finfo(wanted).nmant) - 1) + half)
     return (bits | (nibble & 8) << dtypes.bits(wanted) - 4).viewed(FLOAT_TYPES[wanted])
@@ -124,7 +124,7 @@ def _to_small_float(x: Value, dtype: DType) -> Value:
     bits, dropped = size.viewed(INT32), 23 - mantissa
     normal = ((bits + (bits >> dropped & 1) + ((1 << dropped - 1) - 1)) >> dropped) - (126 + least_exponent << mantissa)
     carrier = 2.0 ** (least_exponent + dropped)  # its last place is the subnormals' spacing
-    subnormal = (size + carrier).viewed(INT32) - _bits(carrier, F32)
+    subnormal = (size + carrier).viewed(INT32) - bits_of(carrier, F32)
     sign = (x.viewed(INT32) >> 32 - width) & 1 << width - 1
     rounded = code.where(size < 2.0**least_exponent, subnormal, normal) | sign
     return code.where(x == x, rounded, 0 if dtype == E2M1 else 0x7F).to(INT8)

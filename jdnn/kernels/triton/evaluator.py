@@ -20,6 +20,7 @@ from triton.language.semantic import TritonSemantic
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle, _get_np_dtype
 
 from jdnn import dtypes
+from jdnn.kernels.triton import words
 from jdnn.kernels.triton.source import Kernel
 
 _HELD_AS_BITS = {"bf16": dtypes.BF16, "fp8e4nv": dtypes.E4M3, "fp8e5": dtypes.E5M2}
@@ -37,6 +38,13 @@ _LIBDEVICE: dict[str, Callable[..., Any]] = {
 def _numbers(handle: Any) -> np.ndarray:
     held = _HELD_AS_BITS.get(handle.dtype.scalar.name)
     return handle.data if held is None else handle.data.view(held).astype(np.float32)
+
+
+def _exactly(handle: Any) -> np.ndarray:
+    """As float64, subnormals included: XLA's threads would flush those of a float32."""
+    bits = _numbers(handle).view(np.int32)
+    subnormal = np.where(bits < 0, -(2.0**-149), 2.0**-149) * (bits & 0x7FFFFF)
+    return np.where(bits & 0x7F800000, bits.view(np.float32), subnormal)
 
 
 def _handle(numbers: np.ndarray, dtype: Any) -> Any:
@@ -62,7 +70,7 @@ class _Builder(InterpreterBuilder):
     def binary_op(self, lhs: Any, rhs: Any, op: Any) -> Any:
         if lhs.dtype.scalar.name not in _HELD_AS_BITS:
             return super().binary_op(lhs, rhs, op)
-        return _handle(op(_numbers(lhs), _numbers(rhs)), lhs.dtype.scalar)
+        return _handle(op(_exactly(lhs), _exactly(rhs)), lhs.dtype.scalar)
 
     def create_dot(self, a: Any, b: Any, d: Any, *options: Any) -> Any:
         wide = np.float64 if d.dtype.scalar.is_int() else np.float32  # exact, and unlike integers it has BLAS
@@ -70,18 +78,19 @@ class _Builder(InterpreterBuilder):
         return TensorHandle(product.astype(d.data.dtype) + d.data, d.dtype.scalar)
 
     def create_masked_load(self, ptrs: Any, mask: Any, *args: Any, **kwargs: Any) -> Any:
-        self._check(ptrs, mask, self.extents)
-        return super().create_masked_load(ptrs, mask, *args, **kwargs)
+        return super().create_masked_load(ptrs, _checked(ptrs, mask, self.extents), *args, **kwargs)
 
     def create_masked_store(self, ptrs: Any, value: Any, mask: Any, *args: Any) -> Any:
-        self._check(ptrs, mask, self.extents[-1:])
-        return super().create_masked_store(ptrs, value, mask, *args)
+        return super().create_masked_store(ptrs, value, _checked(ptrs, mask, self.extents[-1:]), *args)
 
-    @staticmethod
-    def _check(ptrs: Any, mask: Any, extents: Sequence[tuple[int, int]]) -> None:
-        used = ptrs.data[np.asarray(mask.data, bool)]
-        if used.size and not any(start <= used.min() and used.max() < end for start, end in extents):
-            raise IndexError("a kernel reached outside its arrays")
+
+def _checked(ptrs: Any, mask: Any, extents: Sequence[tuple[int, int]]) -> Any:
+    """The mask, as the booleans that it not always is, once all that it lets through is seen to lie in one array."""
+    wanted = np.asarray(mask.data, bool)
+    used = ptrs.data[wanted]
+    if used.size and not any(start <= used.min() and used.max() < end for start, end in extents):
+        raise IndexError("a kernel reached outside its arrays")
+    return TensorHandle(wanted, tl.int1)
 
 
 class _Bound:
@@ -128,6 +137,11 @@ class _Language(_Bound):
     def sum(self, x: _Bound, axis: int, keep_dims: bool) -> _Bound:
         total = x.handle.data.sum(axis, keepdims=keep_dims)
         return self.tensor(total, x.dtype, total.shape)
+
+    def inline_asm_elementwise(self, asm: str, constraints: str, args: Any, *types: Any, **options: Any) -> _Bound:
+        if asm != words.AND_XOR:
+            raise NotImplementedError(f"the interpreter does not know the instruction {asm}")
+        return args[0] & args[1] ^ args[2]
 
     def elementwise(self, name: str, *args: _Bound) -> _Bound:
         numbers = _LIBDEVICE[name](*(x.handle.data.astype(np.float64) for x in args))

@@ -19,7 +19,7 @@ from jdnn import dtypes, epilogue
 from jdnn.dtypes import F32, S8, S32, U8
 from jdnn.kernels.addressing import Axis, IndexMap, Term, layer_stride, product_axes
 from jdnn.kernels.problem import EXACT_TERMS, Memory, Operand, Product
-from jdnn.kernels.triton import access, elements
+from jdnn.kernels.triton import access, elements, words
 from jdnn.kernels.triton.access import INT32_LIMIT, Span, Walk
 from jdnn.kernels.triton.arithmetic import arithmetic
 from jdnn.kernels.triton.elements import FLOAT32, INT8, INT32, INT64
@@ -193,7 +193,7 @@ class _Writer:
         y_sum = None if p is None else code.variable("column_sums", code.full((1, columns), 0, INT32))
         with code.loop("step", cdiv(self.run, self.tiles.k)) as step:
             across, down = self._terms(run, step, 1), self._terms(run, step, 0)
-            x, y = self._factor(0, place, across), self._factor(1, place, down)
+            x, y = self._operands(place, across, down)
             part.set(self._dot(x, y, part))
             if x_sum is not None:
                 shifted = x.to(INT32) if p is None else code.where(across.mask(), x.to(INT32) - p, 0)
@@ -216,10 +216,19 @@ class _Writer:
             return code.call("tl.dot", x, y, part, out_dtype=INT32)
         if sums.exact:
             return part + code.call("tl.dot", x, y).to(INT32)
-        # Hopper sums 8-bit floats in fewer bits than float32 has, so each step's sum is added outside the tensor core.
-        imprecise = self.tiles.k if sums.is_fp8 and self.tiles.target.capability == 90 else None
-        precision = sums.precision and repr(sums.precision)
-        return code.call("tl.dot", x, y, part, input_precision=precision, max_num_imprecise_acc=imprecise)
+        if sums.is_fp8:  # tensor cores sum these in fewer bits than float32 has, so the steps are added outside them
+            return part + code.call("tl.dot", x, y)
+        return code.call("tl.dot", x, y, part, input_precision=sums.precision and repr(sums.precision))
+
+    def _operands(self, place: _Place, across: Span, down: Span) -> tuple[Value, Value]:
+        if not self.tiles.by_words:
+            return self._factor(0, place, across), self._factor(1, place, down)
+        left, k, (rows, columns) = self.factors[0], self.tiles.k, self.shape
+        packed = access.load_words(self.code, left.data, self._walks(left.data, place, across), across)
+        zero_point = self._integers(left.zero_point, place, across) if left.zero_point else None
+        digits = words.order(left.data.dtype, k, wgmma=self.tiles.target.capability == 90 and rows >= 64)
+        x = words.decode(packed, left.data.dtype, self.sums.dtype, digits, (rows, k), zero_point)
+        return x, words.in_dot_order(self._factor(1, place, down), digits, (k, columns))
 
     def _factor(self, side: int, place: _Place, k: Span) -> Value:
         """One step's tile of the dot's left (0) or right (1) operand; zero at the indices of K that are not real."""
@@ -235,7 +244,7 @@ class _Writer:
             return x
         if sums.is_shifted(operand):
             return code.where(k.mask(), x ^ -128, 0)
-        zero_point = operand.zero_point and self._integers(operand.zero_point, place, k)
+        zero_point = self._integers(operand.zero_point, place, k) if operand.zero_point else None
         if sums.dtype == S8:
             x = (x ^ 8) - 8 if dtype == dtypes.S4 else x
             x = x if zero_point is None else x - zero_point.to(INT8)

@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from jdnn import dtypes
-from jdnn.dtypes import F32, DType
-from jdnn.kernels.addressing import Axis, ProductAxes, following, product_axes
+from jdnn.dtypes import BF16, F16, F32, DType
+from jdnn.kernels.addressing import Axis, ProductAxes, following, layer_stride, product_axes
 from jdnn.kernels.problem import EXACT_TERMS, Memory, Operand, Product
+from jdnn.kernels.triton import words
 from jdnn.kernels.triton.access import is_wide
 from jdnn.kernels.triton.arithmetic import EXACT_HALF_TERMS, Arithmetic, arithmetic
 from jdnn.kernels.triton.hardware import Target
@@ -21,6 +22,7 @@ _ROW_BYTES = 128
 _FEW_ROWS = 64
 _SPLIT_TERMS = 256
 """The least that is worth a program of its own."""
+_MOST_SPLITS = 32
 _SPARE_SHARED = 16 * 1024
 """For barriers, scales and changes of layout."""
 
@@ -37,6 +39,7 @@ class Tiles:
         unroll: The number of scale groups in one trip of the main loop.
         band: Tiles are visited in bands of so many rows, so that programs running together share operands in L2.
         persistent: Whether each processor keeps one program, which loads through TMA and walks many tiles.
+        by_words: Whether the left operand is decoded a word at a time; see `words`.
     """
 
     target: Target
@@ -50,11 +53,13 @@ class Tiles:
     unroll: int = 1
     band: int = 8
     persistent: bool = False
+    by_words: bool = False
 
     def __str__(self) -> str:
         notes = {
             "weights on the left": self.swapped,
             f"K split {self.splits} ways": self.splits > 1,
+            "decoded by words": self.by_words,
             "persistent with TMA": self.persistent,
         }
         shape = f"tiles of {self.m}x{self.n}x{self.k * self.unroll}, {self.warps} warps, {self.stages} stages"
@@ -120,7 +125,7 @@ def descriptor_strides(memory: Memory, own: Axis, axes: ProductAxes) -> tuple[in
 
 
 def shared_bytes(problem: Product, sums: Arithmetic, tiles: Tiles) -> int:
-    """An upper estimate: the stages of both factors, a decoded copy of each that needs one, and the result's way out."""
+    """An upper estimate: both factors' stages, a decoded copy of each that needs one, and the result's way out."""
     total = _SPARE_SHARED
     for operand, length in ((problem.src, tiles.m), (problem.weights, tiles.n)):
         count = length * tiles.k * tiles.unroll
@@ -141,6 +146,19 @@ def _accumulators(problem: Product, sums: Arithmetic, k: int) -> int:
     return 1 + (sums.run is not None or sums.is_fp8) + (sums.exact and sums.dtype != dtypes.S8) + 2 * long
 
 
+def _has_words(operand: Operand, sums: Arithmetic, axes: ProductAxes, step: int) -> bool:
+    """Whether each step along K reads whole, aligned words of codes that share their zero point."""
+    data, k = operand.data, axes.k
+    if data.dtype not in words.TYPES or sums.dtype not in (BF16, F16) or k.limits:
+        return False
+    count, maps = words.per_word(data.dtype), [axis.map(data) for axis in axes]
+    strides = [term.stride for index_map in maps for term in index_map.terms]
+    aligned = math.gcd(k.map(data).run(), layer_stride(data), *(s for s in strides if s > 1)) % count == 0
+    shared = operand.zero_point is None or k.map(operand.zero_point).constant_run % step == 0
+    whole = step >= words.THREADS * count and (sums.run or step) % step == 0 and data.nbytes % 4 == 0
+    return aligned and shared and whole and not any(index_map.nested for index_map in maps)
+
+
 def choose(problem: Product, target: Target) -> Tiles:
     axes = product_axes(problem)
     sums = arithmetic(problem, axes.k, target)
@@ -152,16 +170,10 @@ def choose(problem: Product, target: Target) -> Tiles:
     )
     few_rows = min(m, n) <= _FEW_ROWS
     swapped = m < n if few_rows else direct[0] and not direct[1]
+    left, (tall, wide) = factors[swapped][0], (n, m) if swapped else (m, n)
+    step, unroll = _step(sums, left, k, few_rows=few_rows, scattered=scattered)
 
-    # The largest tile whose accumulators, and what the epilogue loads beside them, stay in registers.
-    area = 128 * 256 // _power_of_two(_accumulators(problem, sums, k))
-    whole_extras = any(axes.m.map(extra) and axes.n.map(extra) for extra in problem.extras)
-    plain_store = problem.dst.dtype in dtypes.FLOATS and _vector_bits(problem.dst, axes.n, axes) == 8 * VECTOR_BYTES
-    if not all(direct) or whole_extras or not plain_store or sums.dtype == F32 or target.capability not in (90, 100):
-        area = min(area, 128 * 128)
-    if scattered or sums.scales_factors or sums.precision in ("ieee", "tf32x3"):
-        area = 64 * 64
-    tall, wide = (n, m) if swapped else (m, n)
+    area = 64 * 64 if scattered else _largest_area(problem, sums, axes, target)
     rows = min(max(_power_of_two(tall), 16), 64 if few_rows or area < 128 * 128 else 128)
     columns = min(max(_power_of_two(wide), 16), area // max(rows, 64), 256)
 
@@ -170,37 +182,59 @@ def choose(problem: Product, target: Target) -> Tiles:
 
     while max(rows, columns) > 64 and programs() < target.processors * 3 // 4:
         rows, columns = (rows, columns // 2) if columns >= rows else (rows // 2, columns)
+    by_words = columns <= _FEW_ROWS // 2 and _has_words(left, sums, axes, step)
+    if by_words and tall > 64 and step * dtypes.bits(left.data.dtype) == 8 * VECTOR_BYTES:
+        rows = 128  # a row for each thread, so that each still loads a whole vector
 
-    # Few rows are bound by memory, so a step takes a whole line of the stored weights, however narrow their type.
-    least = max(16, 32 // sums.dtype.itemsize)
-    stored_bits = dtypes.bits(factors[swapped][0].data.dtype)
-    depth = _ROW_BYTES // sums.dtype.itemsize
-    if few_rows and not scattered and sums.dtype != F32:
-        depth = max(depth, min(8 * _ROW_BYTES // stored_bits, 128 if sums.dtype.itemsize > 1 else 256))
-    if scattered or sums.precision == "ieee":
-        depth = min(depth, 16 if sums.dtype == F32 else 32)
-    step = max(least, min(depth, _power_of_two(sums.run or k), EXACT_HALF_TERMS))
-    while sums.run and sums.run % step and step > least:
-        step //= 2
-    unroll = math.gcd(max(depth // step, 1), cdiv(k, step), 4) if few_rows and sums.run == step else 1
-
-    splits = 1
-    if _can_split(problem, sums, k) and programs() <= target.processors * (2 if few_rows else 1) // 2:
-        wanted = min(
-            (4 if few_rows else 1) * target.processors // programs(), k // max(_SPLIT_TERMS, sums.run or 1), 32
-        )
+    # Few rows are bound by memory, and take several programs on each processor to keep enough loads in flight.
+    splits, resident = 1, target.processors * (4 if few_rows else 1)
+    if _can_split(problem, sums, k):
+        wanted = min(resident // programs(), k // max(_SPLIT_TERMS, sums.run or 1), _MOST_SPLITS)
         splits = 1 << max(wanted, 1).bit_length() - 1
 
     tile_m, tile_n = (columns, rows) if swapped else (rows, columns)
     warps = 8 if rows * columns >= 128 * 128 else 4
-    tiles = Tiles(target, tile_m, tile_n, step, warps, 4, swapped, splits, unroll)
-    if target.descriptors and not few_rows and splits == 1 and programs() >= target.processors:
-        whole = all(direct) and sums.run is None and problem.layer is None and k <= EXACT_TERMS and sums.dtype != F32
-        if whole and k > step and all(descriptor_strides(x.data, own, axes) for x, own in factors):
-            tiles = replace(tiles, persistent=True)
+    if warps == 8 and target.capability < 90 and all(direct) and area > rows * columns:
+        warps = 4  # mma reads its operands from registers, so larger shares of the tile save traffic
+    persistent = not few_rows and programs() >= target.processors and k > step and _has_tma(problem, sums, axes, target)
+    tiles = Tiles(target, tile_m, tile_n, step, warps, 4, swapped, splits, unroll, 8, persistent, by_words)
     while tiles.stages > 1 and shared_bytes(problem, sums, tiles) > target.shared_bytes:
         tiles = replace(tiles, stages=tiles.stages - 1)
     return tiles
+
+
+def _step(sums: Arithmetic, left: Operand, k: int, *, few_rows: bool, scattered: bool) -> tuple[int, int]:
+    """The terms in one dot, and the dots in one trip of the main loop."""
+    least, depth = max(16, 32 // sums.dtype.itemsize), _ROW_BYTES // sums.dtype.itemsize
+    if scattered or sums.precision == "ieee":  # each element has an address, or an operand, in a register
+        depth = min(depth, 16 if sums.dtype == F32 else 32)
+    elif few_rows and sums.dtype != F32 and dtypes.bits(left.data.dtype) < dtypes.bits(sums.dtype):
+        depth *= 2  # narrow weights would fill only part of a line
+    step = max(least, min(depth, _power_of_two(sums.run or k), EXACT_HALF_TERMS))
+    while sums.run and sums.run % step and step > least:
+        step //= 2
+    return step, math.gcd(max(depth // step, 1), cdiv(k, step), 4) if few_rows and sums.run == step else 1
+
+
+def _largest_area(problem: Product, sums: Arithmetic, axes: ProductAxes, target: Target) -> int:
+    """Of a tile whose accumulators, and what is decoded or loaded beside them, stay in registers."""
+    if sums.scales_factors or sums.precision in ("ieee", "tf32x3"):
+        return 64 * 64
+    area = 128 * 256 // _power_of_two(_accumulators(problem, sums, axes.k.size))
+    direct = sums.takes_as_stored(problem.src) and sums.takes_as_stored(problem.weights) and sums.dtype != F32
+    whole_extras = any(axes.m.map(extra) and axes.n.map(extra) for extra in problem.extras)
+    plain_store = problem.dst.dtype in dtypes.FLOATS and _vector_bits(problem.dst, axes.n, axes) == 8 * VECTOR_BYTES
+    roomy = target.shared_bytes > 128 * 1024
+    return area if direct and plain_store and roomy and not whole_extras else min(area, 128 * 128)
+
+
+def _has_tma(problem: Product, sums: Arithmetic, axes: ProductAxes, target: Target) -> bool:
+    """Whether the main loop can be nothing but two descriptor loads and a dot."""
+    if not target.descriptors or sums.run or sums.dtype == F32 or problem.layer is not None:
+        return False
+    factors = ((problem.src, axes.m), (problem.weights, axes.n))
+    one_loop = not sums.exact or axes.k.size <= EXACT_TERMS
+    return one_loop and all(sums.takes_as_stored(x) and descriptor_strides(x.data, own, axes) for x, own in factors)
 
 
 def candidates(problem: Product, target: Target) -> Iterator[Tiles]:
@@ -208,11 +242,11 @@ def candidates(problem: Product, target: Target) -> Iterator[Tiles]:
     axes, first = product_axes(problem), choose(problem, target)
     sums = arithmetic(problem, axes.k, target)
     changes: list[dict[str, int]] = [{"stages": first.stages + 1}, {"stages": max(first.stages - 1, 1)}]
-    changes += [{"warps": 12 - first.warps}, {"band": 2 * first.band}, {"persistent": False}]
+    changes += [{"warps": 12 - first.warps}, {"band": 2 * first.band}, {"persistent": False}, {"by_words": False}]
     for name in ("m", "n"):
         length = getattr(first, name)
         changes += [{name: new} for new in (length // 2, 2 * length) if 16 <= new <= 256]
-    if sums.run is None and 2 * first.k <= EXACT_HALF_TERMS:
+    if sums.run is None and not first.by_words and 2 * first.k <= EXACT_HALF_TERMS:
         changes.append({"k": 2 * first.k})
     if _can_split(problem, sums, axes.k.size) and not first.persistent:
         changes += [{"splits": max(first.splits // 2, 1)}, {"splits": 2 * first.splits}]

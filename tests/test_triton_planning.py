@@ -1,0 +1,141 @@
+"""What is decided about the GPU kernels without running them: plans, refusals, the launch path and the tuner."""
+
+import json
+import subprocess
+import sys
+import types
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jdnn
+from jdnn.kernels import triton as kernels
+from jdnn.kernels.triton import hardware, program, tiles, tuning
+from jdnn.kernels.triton.hardware import Target
+
+needs_launcher = pytest.mark.skipif(kernels.unavailable() is not None, reason=str(kernels.unavailable()))
+
+
+def array(*shape, dtype=jnp.bfloat16):
+    return jax.ShapeDtypeStruct(shape, dtype)
+
+
+def decision(*args):
+    return jdnn.explain(jdnn.matmul, *args, platform="cuda")[0]
+
+
+@pytest.fixture
+def planned(monkeypatch):
+    """The plan of a matmul."""
+
+    def call(*args):
+        plans = []
+        with monkeypatch.context() as patch:
+            patch.setattr(kernels, "unavailable", lambda: None)
+            patch.setattr(kernels, "plan", lambda problem: plans.append(program.plan(problem, Target())) or plans[-1])
+            decision(*args)
+        return plans[-1]
+
+    return call
+
+
+def test_planning_imports_no_triton():
+    script = (
+        "import sys, numpy as np, jdnn.kernels.triton as k, jdnn.kernels.triton.interpret\n"
+        "assert k.weights_layout(np.dtype('int8'), 64, 64).tag == 'ba'\n"
+        "assert not {'triton', 'jax_triton'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.quick
+@needs_launcher
+def test_cuda_lowering_launches_each_pass():
+    def step(x, w):
+        return jax.value_and_grad(lambda x, w: jdnn.inner_product(x, w).sum(), (0, 1))(x, w)
+
+    x, w = (jax.eval_shape(lambda a: jdnn.pack(a, "nChw16c"), array(n, 20, 2, 2)) for n in (16, 24))
+    text = jax.jit(step).trace(x, w).lower(lowering_platforms=("cuda",)).as_text()
+    assert text.count("custom_call @triton_kernel_call") == 3
+    assert "dot_general" not in text
+
+
+@needs_launcher
+def test_an_old_gpu_gets_xla_and_a_reason(monkeypatch):
+    monkeypatch.setattr(hardware, "current", lambda: Target(75, 40))
+    chosen = decision(array(64, 64), array(64, 64))
+    assert chosen.implementation == "xla"
+    assert "this one has 7.5" in dict(chosen.declined)["triton"]
+
+
+def test_offsets_widen_only_past_32_bits(planned):
+    def source(m):
+        return program.kernels(planned(array(m, 64), array(64, 32768)))[0].source
+
+    assert "int64" not in source(32768)
+    assert "int64" in source(65537)
+
+
+@pytest.mark.parametrize("capability", [80, 86, 89, 90, 100, 120])
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.int8])
+def test_large_products_pipeline_within_shared_memory(planned, capability, dtype):
+    problem = planned(array(4096, 4096, dtype=dtype), array(4096, 4096, dtype=dtype)).problem
+    target = Target(capability, descriptors=capability >= 90)
+    sums = tiles.arithmetic(problem, tiles.product_axes(problem).k, target)
+    options = list(tiles.candidates(problem, target))
+    assert options[0].stages > 1
+    assert all(tiles.shared_bytes(problem, sums, option) <= target.shared_bytes for option in options)
+
+
+@pytest.fixture
+def tuner(monkeypatch, tmp_path, planned):
+    """A plan, on a made-up GPU whose timings the test gives: candidates in order, then XLA."""
+    monkeypatch.setenv("JDNN_TUNE_FILE", str(tmp_path / "cache" / "tiles.json"))
+    monkeypatch.setenv("JDNN_TUNE", "1")
+    monkeypatch.setattr(hardware, "device", lambda: types.SimpleNamespace(device_kind="test"))
+    plan = planned(array(512, 512), array(512, 512))
+    options, times = list(tiles.candidates(plan.problem, Target())), []
+    monkeypatch.setattr(tuning, "seconds", lambda run, problem: times.pop(0))
+    return plan, options, times
+
+
+@needs_launcher
+@pytest.mark.parametrize("xla", [0.5, 3.0])
+def test_tuner_keeps_the_winner(tuner, monkeypatch, xla):
+    plan, options, times = tuner
+    times += [2.0, 1.0, *[2.0] * (len(options) - 2), xla]
+    tuned = tuning.tuned(plan)
+    assert (tuned.tiles, tuned.slower is not None, times) == (options[1], xla < 1, [])
+    monkeypatch.delenv("JDNN_TUNE")
+    assert tuning.tuned(plan) == tuned
+
+
+@needs_launcher
+@pytest.mark.parametrize("damage", ["{", "[]", "tiles"])
+def test_a_damaged_cache_is_ignored(tuner, monkeypatch, damage):
+    plan, options, times = tuner
+    times += [1.0] * (len(options) + 1)
+    tuning.tuned(plan)
+    foreign = {key: {"tiles": repr(replace(plan.tiles, m=3))} for key in json.loads(tuning.cache_path().read_text())}
+    tuning.cache_path().write_text(json.dumps(foreign) if damage == "tiles" else damage)
+    monkeypatch.delenv("JDNN_TUNE")
+    assert tuning.tuned(plan) == plan
+
+
+def test_tuning_is_opt_in(tuner, monkeypatch):
+    monkeypatch.delenv("JDNN_TUNE")
+    assert tuning.tuned(tuner[0]) == tuner[0]
+    assert not tuning.cache_path().exists()
+
+
+def test_the_timed_program_makes_every_call(planned):
+    problem = planned(array(8, 8), array(8, 8)).problem
+    seen = []
+
+    def run(arrays):
+        return jax.pure_callback(lambda x, w: seen.append(x.shape) or x, array(8, 8), *arrays)
+
+    tuning.seconds(run, problem, calls=3, rounds=1)
+    assert seen == [(8, 8)] * 6
