@@ -5,6 +5,7 @@ from types import ModuleType
 
 from jdnn import post
 from jdnn.explanation import explain
+from jdnn.kernels import llvm as _llvm
 from jdnn.layouts import Layout
 from jdnn.ops.einsum import dot_general, einsum
 from jdnn.ops.inner_product import inner_product, inner_product_backward_data, inner_product_backward_weights
@@ -19,6 +20,8 @@ from jdnn.serialization import load, save
 from jdnn.settings import config
 from jdnn.sharding import partition_specs
 from jdnn.tensor import Tensor, pack, unpack
+
+_llvm.register_early()
 
 __version__ = "0.1.0"
 

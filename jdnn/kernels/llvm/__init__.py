@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import platform
+import re
 from collections.abc import Sequence
+from pathlib import Path
 
 import jax
 
 from jdnn import dtypes
 from jdnn.dtypes import DType
-from jdnn.kernels.llvm import copy, isa, tiling
-from jdnn.kernels.problem import Declined, Plan, Problem, Product
+from jdnn.kernels.llvm import copy, isa, runtime, tiling
+from jdnn.kernels.problem import Declined, Plan, Problem, Product, result_of
 from jdnn.layouts import Layout
 
 
@@ -30,19 +33,39 @@ def unavailable() -> str | None:
     return None
 
 
+def register_early() -> None:
+    """Lets a process load a serialized executable before it has lowered anything.
+
+    Before the CPU back end is up, XLA's answer would come in the user's next JAX call; so this is done only for the
+    FFI versions known to accept the handler. With others, and after any failure, `unavailable` tries again.
+    """
+    with contextlib.suppress(ImportError, OSError, RuntimeError, AttributeError):
+        header = Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h").read_text()
+        version = tuple(map(int, re.findall(r"#define XLA_FFI_API_M(?:AJ|IN)OR (\d+)", header)))
+        if version in runtime.ACCEPTED_BY and isa.native():
+            from jdnn.kernels.llvm import jit
+
+            jit.register()
+
+
 def plan(problem: Problem) -> Plan | Declined:
     if (target := isa.current()) is None:
         return Declined(
             f"kernels need Linux, and AVX2 with FMA or NEON with dot products within {isa.CAP_VARIABLE}; "
             f"this is {platform.system()} on {platform.machine()}"
         )
-    return (tiling.plan if isinstance(problem, Product) else copy.plan)(problem, target, isa.machine())  # type: ignore[arg-type]
+    if isinstance(problem, Product):
+        return tiling.plan(problem, target, isa.machine())
+    return copy.plan(problem, target, isa.machine())
 
 
 def run(plan: Plan, arrays: Sequence[jax.Array]) -> jax.Array:
     from jdnn.kernels.llvm import jit
 
-    return jit.call(plan, arrays)
+    result = jit.call(plan, arrays)
+    if isinstance(plan.tiles, copy.CopyTiles) and plan.tiles.dtype != result_of(plan.problem).dtype:
+        return dtypes.pack_nibbles(result, dtypes.U4)
+    return result
 
 
 def weights_layout(dtype: DType, k: int, n: int) -> Layout:

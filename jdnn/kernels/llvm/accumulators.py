@@ -19,7 +19,8 @@ class Accumulators:
         self.tiles, self.rows, self.a_is_signed = tiles, rows, a_is_signed
         self.type = Type("i32" if tiles.engine.startswith("int") else "float", tiles.isa.lanes)
         self.cells = [(row, vector) for row in range(rows) for vector in range(tiles.vectors)]
-        sets = 2 if 4 * len(self.cells) <= tiles.isa.registers and tiles.engine not in ("int16", "int4") else 1
+        latency_bound = tiles.engine not in ("int16", "int4") and len(self.cells) <= tiles.isa.registers // 8
+        sets = 2 if latency_bound else 1
         self._sets = [{cell: Variable(f.value(0, self.type)) for cell in self.cells} for _ in range(sets)]
 
     def add(self, a_word: Callable[[int, int], Value], b_words: Iterable[tuple[int, list[Value]]]) -> None:
@@ -43,9 +44,9 @@ class Accumulators:
                     cell = row, vector
                     if self.tiles.engine == "int4":
                         pairs = vectors.dot_byte_pairs(isa, a, b, self.a_is_signed)
-                        shorts[cell] = shorts[cell] + pairs if cell in shorts else pairs
+                        shorts[cell] = vectors.pinned(isa, shorts[cell] + pairs if cell in shorts else pairs)
                     else:
-                        sums[cell] = self._multiply_add(sums[cell], a, b)
+                        sums[cell] = vectors.pinned(isa, self._multiply_add(sums[cell], a, b))
             if (count + 1) % room == 0:
                 widen()
         widen()

@@ -184,11 +184,11 @@ class Array:
                 spilled = f.allocate(str(values.type))
                 spilled.store(values)
                 count = minimum(extent.size - Index.of(point[axis]), lanes)
-                with f.loop(0, count, together) as i:
-                    at = moved(point, axis, i)
+                with f.loop(0, count, together) as lane:
+                    at = moved(point, axis, lane)
                     with f.when(extent.real(f, at[axis]) if extent.limits else None):
                         element = I8 if self.bits == 4 else Type(f"i{self.bits}")
-                        self.pointer(at).store(spilled.load(element, self._bytes(i)))
+                        self.pointer(at).store(spilled.load(element, self._bytes(lane)))
 
 
 def _vector_of(scalars: list[Value]) -> Value:

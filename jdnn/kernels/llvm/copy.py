@@ -7,9 +7,10 @@ and the tile is then transposed in registers; else dst's next.
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from jdnn import dtypes
+from jdnn.dtypes import DType
 from jdnn.kernels.addressing import CopyAxis, IndexMap, copy_axes
 from jdnn.kernels.llvm import elements
 from jdnn.kernels.llvm.arrays import Array, Extent, Point, moved
@@ -17,7 +18,7 @@ from jdnn.kernels.llvm.index import Index, ceil_div, minimum
 from jdnn.kernels.llvm.ir import Value
 from jdnn.kernels.llvm.isa import Isa, Machine
 from jdnn.kernels.llvm.program import Program, Task
-from jdnn.kernels.problem import Copy, Declined, Memory, Plan
+from jdnn.kernels.problem import Copy, Memory, Plan
 from jdnn.layouts import round_up
 
 _TILE_ELEMENTS = 4096
@@ -30,9 +31,15 @@ _SMALL = 2048
 
 @dataclass(frozen=True)
 class CopyTiles:
-    """Tiles of `height` along the loop `across`, by `width` along the last loop."""
+    """Tiles of `height` along the loop `across`, by `width` along the last loop.
+
+    Attributes:
+        dtype: What is converted to. Where 4-bit values do not pair up along one axis, the kernel's own result has
+            a byte for each, and they are packed afterwards.
+    """
 
     isa: Isa
+    dtype: DType
     lanes: int
     across: int
     height: int
@@ -51,11 +58,12 @@ def _loops(problem: Copy) -> tuple[CopyAxis, ...]:
     return loops if len(loops) > 1 else (CopyAxis(1, 1, (IndexMap(),) * len(problem.memories)), *loops)
 
 
-def plan(problem: Copy, isa: Isa, machine: Machine) -> Plan | Declined:
-    *others, last = loops = _loops(problem)
+def plan(problem: Copy, isa: Isa, machine: Machine) -> Plan:
     src, dst = problem.src.data, problem.dst.data
-    if dst.dtype in dtypes.PACKED and last.maps[-1].run() % 2:
-        return Declined(f"a 4-bit result needs an even last block, and {dst.layout} has none")
+    dtype = dst.dtype
+    if dtype in dtypes.PACKED and dst.layout.blocks and dst.layout.blocks[-1][1] % 2:
+        problem = replace(problem, dst=replace(problem.dst, data=replace(dst, dtype=dtypes.U8)))
+    *others, last = loops = _loops(problem)
     src_run, dst_run = last.maps[0].run(), last.maps[-1].run()
     fastest = next((i for i, loop in enumerate(others) if loop.maps[0].run() % 4 == 0 and loop.size >= 4), None)
     transposes = src_run == 1 and fastest is not None
@@ -69,7 +77,7 @@ def plan(problem: Copy, isa: Isa, machine: Machine) -> Plan | Declined:
     width = min(round_up(width, lanes), round_up(last.padded, lanes))
     height = min(round_up(_TILE_ELEMENTS // width, 4), round_up(loops[across].padded, 4 if transposes else 1))
     tasks = min(ceil_div(src.nbytes + dst.nbytes, 2 * _TASK_BYTES), 16 * machine.threads)
-    tiles = CopyTiles(isa, lanes, across, height, width, transposes, tasks, min(tasks, machine.threads))
+    tiles = CopyTiles(isa, dtype, lanes, across, height, width, transposes, tasks, min(tasks, machine.threads))
     small = math.prod(problem.sizes) < _SMALL
     return Plan(problem, tiles, "the copy is too small to be worth a call" if small else None)
 
@@ -122,9 +130,9 @@ class _Generator:
         f, last, across, lanes = self.f, self.last, self.tiles.across, self.tiles.lanes
         src_run, dst_run = (self.loops[last].maps[i].run() for i in (0, -1))
         if self.tiles.transposes or min(src_run, dst_run) >= 4 * _LINE:
-            with f.loop(corner[across], ends[across], self.steps[across]) as row:
-                with f.loop(corner[last], ends[last], lanes) as column:
-                    self._step({**corner, across: self._start(across, row), last: self._start(last, column)})
+            rows = f.loop(corner[across], ends[across], self.steps[across])
+            with rows as row, f.loop(corner[last], ends[last], lanes) as column:
+                self._step({**corner, across: self._start(across, row), last: self._start(last, column)})
             return
         line = _LINE if src_run >= lanes and self.loops[last].padded % _LINE == 0 and lanes < _LINE else lanes
         with f.loop(corner[last], ends[last], line) as column, f.loop(corner[across], ends[across]) as row:
@@ -148,11 +156,12 @@ class _Generator:
                 dst.write(at, last, bits, self.stored[last])
 
     def _convert(self, bits: Value, point: Point) -> Value:
-        src, dst = self.problem.src, self.problem.dst
-        if self.problem.moves_bits:
-            return bits
-        if len(self.problem.inputs) == 1 and dtypes.is_integer(src.data.dtype) and dtypes.is_integer(dst.data.dtype):
-            return elements.saturate(elements.to_integers(bits, src.data.dtype), dst.data.dtype)
+        src, dst, dtype = self.problem.src, self.problem.dst, self.tiles.dtype
+        if len(self.problem.inputs) == 1:
+            if src.data.dtype == dtype:
+                return bits
+            if dtypes.is_integer(src.data.dtype) and dtypes.is_integer(dtype):
+                return elements.saturate(elements.to_integers(bits, src.data.dtype), dtype)
 
         def read(memory: Memory) -> Value:
             return self.arrays[memory].floats(point, self.last, self.tiles.lanes)
@@ -162,7 +171,7 @@ class _Generator:
         x = x if src.scale is None else x * read(src.scale)
         x = x if dst.scale is None else x / read(dst.scale)
         x = x if dst.zero_point is None else x + read(dst.zero_point)
-        return elements.from_floats(x, dst.data.dtype)
+        return elements.from_floats(x, dtype)
 
 
 def generate(problem: Copy, tiles: CopyTiles) -> Program:

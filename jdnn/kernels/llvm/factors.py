@@ -10,6 +10,7 @@ import functools
 import operator
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from jdnn import dtypes
 from jdnn.dtypes import DType
@@ -34,6 +35,12 @@ class Factor:
     data: Array
     scale: Array | None
     zero_point: Array | None
+    held_zero_point: Value | None = None
+
+    def zero_points(self, point: Point, axis: str, lanes: int) -> Value | None:
+        if self.zero_point is None or self.held_zero_point is not None:
+            return self.held_zero_point
+        return self.zero_point.integers(point, axis, lanes)
 
     @property
     def dtype(self) -> DType:
@@ -49,7 +56,7 @@ class Factor:
         lanes, zero_point = words.type.lanes, self.zero_point
         if dtypes.is_integer(self.dtype):
             x = elements.to_integers(words, self.dtype, shift)
-            x = x if zero_point is None else x - zero_point.integers(point, axis, lanes)
+            x = x if zero_point is None else x - self.zero_points(point, axis, lanes)
             if engine.startswith("int"):
                 return x
             x = x.convert("sitofp", "float")
@@ -75,6 +82,16 @@ class Columns:
 
     def below(self, k: int) -> Columns:
         return replace(self, factor=self.factor.below(k))
+
+    def for_run(self, start: Point) -> Columns:
+        """For one vector of columns in the run that begins at `start`: reads its zero points once, if they allow."""
+        zero_point = self.factor.zero_point
+        if zero_point is None or not dtypes.is_integer(self.factor.dtype):
+            return self
+        if zero_point.maps["k"] and zero_point.maps["k"].constant_run % self.tiles.run:
+            return self
+        held = zero_point.integers(start, "n", self.tiles.isa.lanes)
+        return replace(self, factor=replace(self.factor, held_zero_point=held))
 
     @property
     def bias(self) -> int:
@@ -149,7 +166,7 @@ class Columns:
         elif engine == "bf16" and factor.dtype == dtypes.BF16:
             yield 0, raw
         elif engine == "int16":
-            zero_point = factor.zero_point and factor.zero_point.integers(point, "n", raw.type.lanes)
+            zero_point = factor.zero_points(point, "n", raw.type.lanes)
             for j in range(self.interleave):
                 x = elements.to_integers(raw.view("i16"), factor.dtype, j * bits)
                 yield j, (x if zero_point is None else x - _repeated(zero_point, "i16")).view("i32")
@@ -163,7 +180,7 @@ class Columns:
     def _through_top_byte(self, raw: Value, point: Point) -> Iterator[tuple[int, Value]]:
         """Makes signed bytes of four nibbles at once; one shuffle and one conversion then make each a float."""
         factor, lanes = self.factor, raw.type.lanes
-        zero_point = factor.zero_point and factor.zero_point.integers(point, "n", lanes)
+        zero_point = factor.zero_points(point, "n", lanes)
         if factor.dtype == dtypes.S4 and zero_point is not None:
             raw, zero_point = raw ^ 0x88888888, zero_point + 8
         for half in (0, 1):
@@ -190,14 +207,15 @@ def _repeated(x: Value, element: str) -> Value:
     return parts.shuffle([i - i % count for i in range(parts.type.lanes)])
 
 
-@dataclass(frozen=True)
-class PackedRows:
-    """Rows of A in scratch: `depth` values along k each, and then the sum of each run if the engine needs it."""
+class PackedRows(NamedTuple):
+    """A in scratch, from `first_row` and `first_k` on: rows of `depth` values, and each run's sum if that is needed."""
 
     base: Value
     tiles: Tiles
     depth: int
     has_sums: bool
+    first_row: Index
+    first_k: Index
 
     @staticmethod
     def row_bytes(tiles: Tiles, depth: int, has_sums: bool) -> int:
@@ -207,10 +225,10 @@ class PackedRows:
 
     def at(self, row: IndexLike, k: IndexLike) -> Value:
         stride = self.row_bytes(self.tiles, self.depth, self.has_sums)
-        return self.base.at(Index.of(row) * stride + Index.of(k) * (4 // DEPTHS[self.tiles.engine]))
+        return self.base.at((row - self.first_row) * stride + (k - self.first_k) * (4 // DEPTHS[self.tiles.engine]))
 
     def sum_at(self, row: IndexLike, k: IndexLike) -> Value:
-        return self.at(row, self.depth).at(Index.of(k) // self.tiles.run * 4)
+        return self.at(row, self.first_k + self.depth).at((k - self.first_k) // self.tiles.run * 4)
 
 
 @dataclass(frozen=True)
@@ -237,7 +255,8 @@ class Rows:
             with f.loop(0, count, PACK_DEPTH) as k, f.loop(0, rows, 4) as row:
                 point = moved(moved(corner, "m", row), "k", k)
                 for i, bits in enumerate(data.read_transposed(point, "k", PACK_DEPTH, "m")):
-                    self._store(self._values(bits, moved(point, "m", i)), packed.at(row + i, k))
+                    at = moved(point, "m", i)
+                    self._store(self._values(bits, at), packed.at(at["m"], at["k"]))
             return
         run = packed.tiles.run if packed.has_sums else packed.depth
         with f.loop(0, rows) as row, f.loop(0, count, run) as start:
@@ -245,13 +264,13 @@ class Rows:
             with f.loop(start, minimum(start + run, count), PACK_DEPTH) as k:
                 point = moved(moved(corner, "m", row), "k", k)
                 values = self._values(data.read(point, "k", PACK_DEPTH), point)
-                self._store(values, packed.at(row, k))
+                self._store(values, packed.at(point["m"], point["k"]))
                 if packed.has_sums:
                     if self.summed_zero_point is not None:
                         values = self._masked(values - self.summed_zero_point.integers(point, "k", PACK_DEPTH), point)
                     total.set(total.get() + values)
             if packed.has_sums:
-                packed.sum_at(row, start).store(vectors.total(total.get()))
+                packed.sum_at(row + corner["m"], start + corner["k"]).store(vectors.total(total.get()))
 
     def _masked(self, values: Value, point: Point) -> Value:
         real = self.factor.data.extents["k"].real(values.f, point["k"], PACK_DEPTH)

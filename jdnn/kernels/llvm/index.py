@@ -54,7 +54,7 @@ class Index:
     def __sub__(self, other: IndexLike) -> Index:
         return self + Index.of(other) * -1
 
-    def __rsub__(self, other: int) -> Index:
+    def __rsub__(self, other: IndexLike) -> Index:
         return self * -1 + other
 
     def _divide(self, divisor: int) -> tuple[Index, Index]:

@@ -15,7 +15,8 @@ from jdnn.layouts import round_up
 
 
 class Operands:
-    """
+    """The arrays of one kernel.
+
     Attributes:
         origin: The part of every point that is fixed for the call: the layer of a stack.
         run_scales: The scales applied after each run along k; `final_scales` are applied to the total.
@@ -63,8 +64,8 @@ class Operands:
         self.a_depth = round_up(view.k.size, max(PACK_DEPTH, self.load_depth))
         overrun = 3 if self.a_in_place.maps["k"].run() < 4 else 0  # transposing takes four rows at a time
         reach = {"k": self.a_depth, "m": view.m.size + overrun}
-        summed = view.a.zero_point and self.array(view.a.zero_point, **reach)
-        self.a = Rows(factor(view.a, **reach), self.b, summed if corrects else None)
+        summed = self.array(view.a.zero_point, **reach) if corrects and view.a.zero_point else None
+        self.a = Rows(factor(view.a, **reach), self.b, summed)
         self.needs_row_sums = corrects and (self.b.flips or self.b_zero_point is not None)
 
         exact = tiles.engine.startswith("int") and not self.run_scales
@@ -97,4 +98,6 @@ class Operands:
                 x = x * scale.floats(point, "n", lanes)
             x = epilogue.apply(problem.steps, math, x, (extra.floats(point, "n", lanes) for extra in self.extras))
             bits = elements.from_floats(x, problem.dst.dtype)
-        self.dst.write(point, "n", bits, self.extents["n"])
+        f = total.f
+        with f.when(self.extents["batch"].real(f, point["batch"])), f.when(self.extents["m"].real(f, point["m"])):
+            self.dst.write(point, "n", bits, self.extents["n"])

@@ -15,9 +15,12 @@ import ctypes
 from jdnn.kernels.llvm.ir import I32, I64, PTR, VOID, Function, Module, Type, Value, Variable
 
 FFI_VERSION = (0, 3)
+ACCEPTED_BY = ((0, 3), (0, 4), (0, 5))
+"""The FFI versions of jaxlib that have been seen to accept a handler of `FFI_VERSION`."""
 
 OFFSETS = {
-    "XLA_FFI_CallFrame": {"extension_start": 8, "api": 16, "ctx": 24, "stage": 32, "args": 40, "rets": 80, "attrs": 120},
+    "XLA_FFI_CallFrame": {"extension_start": 8, "api": 16, "ctx": 24, "stage": 32, "args": 40, "rets": 80,
+                          "attrs": 120},
     "XLA_FFI_Args": {"size": 16, "args": 32},
     "XLA_FFI_Rets": {"size": 16, "rets": 32},
     "XLA_FFI_Attrs": {"size": 16, "attrs": 40},

@@ -15,7 +15,7 @@ from jdnn import dtypes
 from jdnn.kernels.addressing import UNBOUNDED, Axis, IndexMap, following, product_axes
 from jdnn.kernels.llvm.index import ceil_div
 from jdnn.kernels.llvm.isa import Isa, Machine
-from jdnn.kernels.problem import EXACT_TERMS, Memory, Operand, Plan, Product
+from jdnn.kernels.problem import EXACT_TERMS, LAYER, Memory, Operand, Plan, Product
 from jdnn.layouts import round_up
 
 DEPTHS = {"fma": 1, "bf16": 2, "int16": 2, "int8": 4, "int4": 4}
@@ -99,8 +99,8 @@ class Tiles:
         a, b = ("weights", "src") if self.swapped else ("src", "weights")
         a_how = {"memory": "in place", "strips": "packed in strips", "shared": "packed once"}[self.a_source]
         return (
-            f"{self.isa.name} {self.engine}, registers {self.rows}x{self.columns}, blocks {self.block_k}x{self.block_n}, "
-            f"{a} {a_how}, {b} {'packed by block' if self.packs_b else 'in place'}, "
+            f"{self.isa.name} {self.engine}, registers {self.rows}x{self.columns}, "
+            f"blocks {self.block_k}x{self.block_n}, {a} {a_how}, {b} {'packed by block' if self.packs_b else 'in place'}, "
             f"tasks {'x'.join(map(str, self.parts))}"
         )
 
@@ -118,16 +118,17 @@ def plan(problem: Product, isa: Isa, machine: Machine) -> Plan:
 
 
 def _arranged(problem: Product) -> Product:
-    """Has the smaller factor reordered if the loop over several contracted dims would gather it value by value."""
+    """Has a factor reordered first if the loop over several contracted dims would gather it value by value, often."""
     batch, m, n, k = product_axes(problem)
-    for role, free, reuse in (("src", m, n.size), ("weights", n, m.size)):
-        operand: Operand = getattr(problem, role)
-        data = operand.data
-        if len(k.coordinates) > 1 and k.map(data).run() < 4 and free.map(data).run() < 4 and reuse >= 64:
-            if role == "src" or problem.layer is None:
-                if data.dtype not in dtypes.PACKED and k.map(data).run(free.map(data).run()) < 4:
-                    problem = replace(problem, **{role: replace(operand, data=following(data, batch, free, k))})
-    return problem
+
+    def arranged(operand: Operand, free: Axis, uses: int) -> Operand:
+        along_k, free_run = k.map(operand.data), free.map(operand.data).run()
+        gathered = len(k.coordinates) > 1 and max(along_k.run(), free_run, along_k.run(free_run)) < 4
+        if gathered and uses >= 64 and operand.data.dtype not in dtypes.PACKED and LAYER not in operand.data.dims:
+            return replace(operand, data=following(operand.data, batch, free, k))
+        return operand
+
+    return replace(problem, src=arranged(problem.src, m, n.size), weights=arranged(problem.weights, n, m.size))
 
 
 def _swaps(problem: Product, isa: Isa) -> bool:
@@ -190,6 +191,8 @@ def _register_tile(view: View, engine: str, isa: Isa, decodes: bool) -> tuple[in
         rows, vectors = m, 4
     elif engine == "int4":  # each cell has a 16-bit sum too
         rows -= 2
+    if rows == m and view.k.map(view.b.data).run() >= 16:  # each column is a stream, and few streams fit the caches
+        vectors = 1
     panel = view.n.map(view.b.data).run(word_depth(view.b.data))
     if isa.lanes <= panel < vectors * isa.lanes and panel % isa.lanes == 0:
         vectors = panel // isa.lanes

@@ -52,6 +52,14 @@ def prefetch(pointer: Value, level: int = 1) -> None:
     pointer.f.call("llvm.prefetch.p0", VOID, pointer, *(pointer.f.value(x, I32) for x in (0, 4 - level, 1)))
 
 
+def pinned(isa: Isa, x: Value) -> Value:
+    """`x`, computed here and in a register. LLVM would reorder a tile's sums until they no longer fit the registers."""
+    if isa.model:
+        return x
+    registers = "v" if isa.arch == "x86_64" else "w"
+    return x.f.emit(x.type, f'call {x.type} asm sideeffect "", "={registers},0"({x})')
+
+
 def _sum_neighbours(x: Value, count: int) -> Value:
     return functools.reduce(operator.add, (x.shuffle(range(i, x.type.lanes, count)) for i in range(count)))
 

@@ -1,0 +1,46 @@
+# Each target installs what it needs into $(VENV). Python 3.11 or later and make are enough.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: run test test-slow lint notebooks bench fuzz gpu
+.PRECIOUS: $(VENV)/installed-%
+
+run: $(VENV)/installed-examples
+	$(BIN)/python -m examples.digits
+
+test: $(VENV)/installed-test
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
+
+test-slow: $(VENV)/installed-test
+	$(BIN)/python -m pytest -q -m slow
+
+lint: $(VENV)/installed-test $(VENV)/installed-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+notebooks: $(VENV)/installed-notebooks
+	$(BIN)/python notebooks/run.py
+
+bench: $(VENV)/installed-benchmarks
+	$(BIN)/python -m benchmarks
+
+fuzz: $(VENV)/installed-test
+	$(BIN)/python -m tests.fuzz --count 10000 --isa all --guard
+	$(BIN)/python -m tests.fuzz --count 1000 --implementation interpret
+
+gpu: $(VENV)/installed-test
+	$(BIN)/python -m pip install -q "jax[cuda13]==$$($(BIN)/python -c 'import jax; print(jax.__version__)')" matplotlib
+	$(BIN)/python -m benchmarks.gpu
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/installed-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install -q -e ".[$*]"
+	@# Lowering for CUDA needs JAX's plugin, but neither a GPU nor NVIDIA's libraries.
+	@if [ "$*" = test ] && [ "$$(uname)" = Linux ]; then \
+		$(BIN)/python -m pip install -q --no-deps "jax-cuda13-plugin==$$($(BIN)/python -c 'import jax; print(jax.__version__)')"; \
+	fi
+	@touch $@

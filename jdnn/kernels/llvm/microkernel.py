@@ -1,0 +1,178 @@
+"""The work on one block of B: packing it, and multiplying it by one register tile of A."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from jdnn import dtypes
+from jdnn.kernels.llvm import prefetch
+from jdnn.kernels.llvm.accumulators import Accumulators, Cell
+from jdnn.kernels.llvm.arrays import Array, Point, moved
+from jdnn.kernels.llvm.factors import Columns, PackedRows
+from jdnn.kernels.llvm.grid import Block, Grid, Totals
+from jdnn.kernels.llvm.index import Index, maximum, minimum
+from jdnn.kernels.llvm.ir import I32, Type, Value, Variable
+from jdnn.kernels.llvm.tiling import DEPTHS
+from jdnn.layouts import round_up
+
+_GROUPS_AHEAD = 256
+"""How many values along k ahead of a stream its scales and zero points are fetched."""
+
+Words = Iterator[tuple[int, list[Value]]]
+"""A step's words of B: each one's number, and its vectors across the tile."""
+
+
+@dataclass(frozen=True)
+class Tile:
+    """The register tile at `point`: `column` within its block, and the `call`-th of its task on that block."""
+
+    point: Point
+    column: Index
+    rows: int
+    call: Index
+    packed_a: PackedRows | None
+
+
+class Microkernel:
+    def __init__(self, grid: Grid, block: Block) -> None:
+        self.grid, self.block, self.x, self.tiles, self.f = grid, block, grid.x, grid.tiles, grid.x.task.f
+        self.lanes, self.depth = self.tiles.isa.lanes, DEPTHS[self.tiles.engine]
+        self.word_type = Type("i32", self.lanes)
+
+    def _inside_and_edge(self, start: Index, end: Index) -> Iterator[tuple[Columns, Index, Index]]:
+        """Parts a range of the block's k into that which needs no masks and no guards, and the rest."""
+        b, unit, k = self.x.b, self.x.load_depth, self.grid.k
+        whole = 0 if self.x.view.k.limits else k - k % unit
+        inside = next((i for i in range(whole, max(0, whole - 256), -unit) if not b.below(i).factor.data.overruns), 0)
+        boundary = inside - Index.of(self.block.corner["k"])
+        if inside:
+            yield b.below(inside), start, end if inside == k else minimum(end, boundary)
+        if inside < k:
+            yield b, maximum(start, boundary) if inside else start, end
+
+    def pack(self) -> None:
+        """Decodes the block, following B's memory: along its rows if it is row-major, else down each panel."""
+        f, block, unit, maps = self.f, self.block, self.x.load_depth, self.x.b.factor.data.maps
+        by_rows = maps["n"](self.tiles.columns) < maps["k"](unit)
+        for b, start, end in self._inside_and_edge(Index(), block.depth):
+            unrolls = self.tiles.b_source != "rows" and unit <= 8 and b is not self.x.b
+            together = self.tiles.columns if unrolls else self.lanes
+            loops = [f.loop(0, block.width, together), f.loop(start, end, unit)]
+            with loops[by_rows] as outer, loops[not by_rows] as inner:
+                first, k = (inner, outer) if by_rows else (outer, inner)
+                for column in (first + i for i in range(0, together, self.lanes)):
+                    for number, word in b.words(moved(moved(block.corner, "n", column), "k", k), unit):
+                        self.grid.packed_b(column, k + number * self.depth).store(word)
+
+    def _steps(self, column: Index, start: Index) -> Iterator[tuple[Index, Words]]:
+        """Emits the loops over the run from `start`, and yields each one's k and words for the caller to multiply."""
+        f, tiles, corner = self.f, self.tiles, self.block.corner
+        columns = [column + i * self.lanes for i in range(tiles.vectors)]
+        end = start + tiles.run
+        if round_up(self.grid.k, tiles.step) % tiles.run:
+            end = minimum(end, self.block.depth)
+        if tiles.packs_b:
+            with f.loop(start, end, tiles.step) as k:
+                ks = enumerate(k + i for i in range(0, tiles.step, self.depth))
+                yield k, ((j, [self.grid.packed_b(c, at).load(self.word_type) for c in columns]) for j, at in ks)
+            return
+        corners = [moved(corner, "n", c) for c in columns]
+        for b, first, last in self._inside_and_edge(start, end):
+            readers = [b.for_run(moved(at, "k", start)) for at in corners]
+            with f.loop(first, last, tiles.step) as k:
+                streams = [r.words(moved(at, "k", k), tiles.step) for r, at in zip(readers, corners, strict=True)]
+                yield k, ((words[0][0], [word for _, word in words]) for words in zip(*streams, strict=True))
+
+    def sum_columns(self) -> None:
+        """B's sum over each run, which A's zero point multiplies: the product with a row of ones."""
+        f, tiles, block = self.f, self.tiles, self.block
+        with f.loop(0, block.width, tiles.columns) as column, f.loop(0, block.depth, tiles.run) as start:
+            sums = Accumulators(f, tiles, 1, self.x.a_is_signed)
+            for _, words in self._steps(column, start):
+                sums.add(lambda row, number: f.value(0x01010101, self.word_type), words)
+            for cell in sums.cells:
+                self.grid.column_sums(column + cell[1] * self.lanes, start).store(sums[cell])
+
+    def multiply(self, tile: Tile, totals: Totals) -> None:
+        """Adds the tile's product with the block to its `totals`, or sets them if this is the first block."""
+        f, tiles, block, total_type = self.f, self.tiles, self.block, self.x.total_type
+        places = {(r, v): totals.at(r, v * self.lanes) for r in range(tile.rows) for v in range(tiles.vectors)}
+        if tiles.run < tiles.block_k or self.x.run_scales:
+            with f.when(None if block.is_later is None else block.is_later ^ 1):
+                for place in places.values():
+                    place.store(f.value(0, total_type))
+            with f.loop(0, block.depth, tiles.run) as start:
+                for cell, value, scales in self._run(tile, start):
+                    places[cell].store(self._scaled_sum(places[cell].load(total_type), value, scales))
+            return
+        values = {cell: Variable(x.convert("sext", total_type.element)) for cell, x, _ in self._run(tile, Index())}
+        if block.is_later is not None:
+            with f.when(block.is_later):
+                for cell, variable in values.items():
+                    variable.set(places[cell].load(total_type) + variable.get())
+        for cell, variable in values.items():
+            places[cell].store(variable.get())
+
+    def _run(self, tile: Tile, start: Index) -> Iterator[tuple[Cell, Value, list[Value]]]:
+        """Each cell's sum over the run from `start`, with the scales still to apply to it."""
+        sums = Accumulators(self.f, self.tiles, tile.rows, self.x.a_is_signed)
+        self._prefetch_groups(moved(tile.point, "k", start))
+        for k, words in self._steps(tile.column, start):
+            if self.block.prefetcher is not None:
+                self.block.prefetcher.trip(tile.call * self.grid.block_steps + k // self.tiles.step)
+            sums.add(functools.partial(self._a_word, tile, k), words)
+        return self._corrected(sums, tile, start)
+
+    def _a_word(self, tile: Tile, k: Index, row: int, number: int) -> Value:
+        point = moved(moved(tile.point, "m", row), "k", k + number * self.depth)
+        packed = tile.packed_a
+        pointer = self.x.a_in_place.pointer(point) if packed is None else packed.at(point["m"], point["k"])
+        return pointer.load(I32).splat(self.lanes)
+
+    def _prefetch_groups(self, point: Point) -> None:
+        """A stream's scales and zero points lie a row apart, where the hardware does not look."""
+        run, k = self.tiles.run, self.grid.k
+        if self.grid.row_tiles > 1 or run >= k:
+            return
+        ahead, depth = Index.of(point["k"]) + round_up(_GROUPS_AHEAD, run), round_up(k, run)
+        point = {**moved(point, "n", ahead // depth * self.tiles.block_n), "k": ahead % depth}
+        for array in (*self.x.run_scales, self.x.b_zero_point, self.x.b.factor.zero_point):
+            if array is not None and array.maps["k"] and array.maps["n"].stride == 1:
+                prefetch.prefetch_vectors(array, point, self.tiles.columns)
+
+    def _corrected(self, sums: Accumulators, tile: Tile, start: Index) -> Iterator[tuple[Cell, Value, list[Value]]]:
+        """The byte engines sum raw codes, and ``Σ(a - za)(b - zb) = Σab - za Σb - zb Σ(a - za)``."""
+        x, corner = self.x, moved(tile.point, "k", start)
+        read: dict[tuple[int, int | None, int | None], Value] = {}
+
+        def once(array: Array, row: int, vector: int, how: Callable[..., Value]) -> Value:
+            key = id(array), row if array.maps["m"] else None, vector if array.maps["n"] else None
+            if key not in read:
+                read[key] = how(array, moved(moved(corner, "m", row), "n", vector * self.lanes), "n", self.lanes)
+            return read[key]
+
+        for cell in sums.cells:
+            (row, vector), value = cell, sums[cell]
+            if x.a_zero_point is not None:
+                column_sum = self.grid.column_sums(tile.column + vector * self.lanes, start).load(self.word_type)
+                value = value - once(x.a_zero_point, *cell, Array.integers) * column_sum
+            if x.needs_row_sums:
+                assert tile.packed_a is not None
+                row_sum = tile.packed_a.sum_at(Index.of(corner["m"]) + row, corner["k"]).load(I32)
+                if x.b_zero_point is None:
+                    value = value - (row_sum * x.b.bias).splat(self.lanes)
+                else:
+                    zero_point = once(x.b_zero_point, *cell, Array.integers) + x.b.bias
+                    value = value - zero_point * row_sum.splat(self.lanes)
+            yield cell, value, [once(scale, *cell, Array.floats) for scale in x.run_scales]
+
+    def _scaled_sum(self, total: Value, value: Value, scales: list[Value]) -> Value:
+        if not scales:
+            return total + value.convert("sext", total.type.element)
+        value = functools.reduce(operator.mul, scales[:-1], value.convert("sitofp", "float"))
+        if dtypes.is_integer(self.x.problem.dst.dtype):
+            return total + value * scales[-1]
+        return value.intrinsic("fma", scales[-1], total)

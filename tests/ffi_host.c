@@ -1,0 +1,73 @@
+/* Plays XLA for one kernel: loads it through the handler, runs it, and prints the result.
+ *
+ *   host POOL PHASE0 PHASE1 PHASE2 WORKERS ARGUMENT_BYTES... RESULT_BYTES SCRATCH_BYTES < arguments > result
+ *
+ * POOL is "threads", "empty" (it reports no threads), "uncounted" (counting fails) or "full" (scheduling fails). */
+#include <assert.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "xla/ffi/api/c_api.h"
+
+typedef struct { int64_t next, key; void *task; int64_t tasks, first, second, workers, result_bytes; } Kernel;
+extern void task(void **, int64_t, int64_t), publish(Kernel *);
+extern XLA_FFI_Error *handler(XLA_FFI_CallFrame *);
+
+static Kernel kernel;
+static const char *pool;
+static int live_errors;
+
+static XLA_FFI_Error *fail(void) { return live_errors++, (XLA_FFI_Error *)&live_errors; }
+static XLA_FFI_Error *create_error(XLA_FFI_Error_Create_Args *args) { return fail(); }
+static void destroy_error(XLA_FFI_Error_Destroy_Args *args) { live_errors--; }
+
+static XLA_FFI_Error *count_threads(XLA_FFI_ThreadPool_NumThreads_Args *args) {
+  *args->num_threads = strcmp(pool, "empty") ? 64 : 0;
+  return strcmp(pool, "uncounted") ? NULL : fail();
+}
+
+static XLA_FFI_Error *schedule(XLA_FFI_ThreadPool_Schedule_Args *args) {
+  pthread_t thread;
+  if (!strcmp(pool, "full")) return fail();
+  assert(!pthread_create(&thread, NULL, (void *(*)(void *))args->task, args->data));
+  return NULL;
+}
+
+void build(int64_t key, const char *text, int64_t length) {
+  assert(key == kernel.key && length == 4 && !memcmp(text, "plan", 4));
+  publish(&kernel);
+}
+
+int main(int argc, char **argv) {
+  enum { FIRST_SIZE = 6, MOST = 128 };
+  int count = argc - FIRST_SIZE;
+  XLA_FFI_Buffer buffers[MOST] = {0};
+  void *pointers[MOST];
+  for (int i = 0; i < count; i++) {
+    size_t size = atol(argv[FIRST_SIZE + i]);
+    buffers[i].data = malloc(size + 1);
+    pointers[i] = &buffers[i];
+    if (i < count - 2) assert(fread(buffers[i].data, 1, size, stdin) == size);
+  }
+  pool = argv[1];
+  int64_t first = atol(argv[2]), second = first + atol(argv[3]), result_bytes = atol(argv[argc - 2]);
+  kernel = (Kernel){0, -12345, task, second + atol(argv[4]), first, second, atol(argv[5]), result_bytes};
+
+  XLA_FFI_Api api = {.XLA_FFI_Error_Create = create_error, .XLA_FFI_Error_Destroy = destroy_error,
+                     .XLA_FFI_ThreadPool_Schedule = schedule, .XLA_FFI_ThreadPool_NumThreads = count_threads};
+  XLA_FFI_Scalar key = {XLA_FFI_DataType_S64, &kernel.key};
+  XLA_FFI_ByteSpan plan = {"plan", 4};
+  void *attributes[] = {&key, &plan};
+  XLA_FFI_CallFrame frame = {.api = &api, .stage = XLA_FFI_ExecutionStage_EXECUTE,
+                             .args = {.size = count - 2, .args = pointers},
+                             .rets = {.size = 2, .rets = pointers + count - 2},
+                             .attrs = {.size = 2, .attrs = attributes}};
+  assert(handler(&frame) && live_errors--); /* not loaded yet */
+  frame.stage = XLA_FFI_ExecutionStage_INSTANTIATE;
+  assert(!handler(&frame));
+  frame.stage = XLA_FFI_ExecutionStage_EXECUTE;
+  assert(!handler(&frame) && !live_errors);
+  return fwrite(buffers[count - 2].data, 1, result_bytes, stdout) != result_bytes;
+}
