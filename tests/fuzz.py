@@ -64,17 +64,16 @@ def _parse(argv):
 
 def main(argv=None):
     args, tally, start = _parse(argv), collections.Counter(), time.monotonic()
-    names = [args.isa]
-    if args.isa == "all":
-        from jdnn.kernels.llvm import isa
-
-        names = list(isa.runnable())
+    names = list(isa.runnable()) if args.isa == "all" else [args.isa]
     for seed in range(args.seed, args.seed + args.count):
         name, case = names[seed % len(names)], None
         options = f"--implementation {args.implementation}" + f" --isa {name}" * bool(name)
         command = f"python -m tests.fuzz --count 1 --seed {seed} {options}" + f" --kind {args.kind}" * bool(args.kind)
         try:
-            with _using(name), llvm_hosts.guard_pages() if args.guard else contextlib.nullcontext():
+            with (
+                isa.using(name) if name else contextlib.nullcontext(),
+                llvm_hosts.guard_pages() if args.guard else contextlib.nullcontext(),
+            ):
                 case = problem(seed, args.implementation, (args.kind,) if args.kind else problems.KINDS)
                 if args.verbose:
                     print(seed, case.description, flush=True)
