@@ -23,7 +23,7 @@ from jdnn.ops.take import take
 from jdnn.quantization import dequantize
 from jdnn.tensor import Tensor, as_array, as_tensor
 
-__all__ = ["Embedding", "Frozen", "Linear", "convert"]
+__all__ = ["Embedding", "Frozen", "Linear", "convert", "restore", "state"]
 
 M = TypeVar("M")
 
@@ -49,7 +49,8 @@ class Frozen(eqx.Module):
     @property
     def tensor(self) -> Tensor:
         leaves, tree = jax.tree.flatten(self.bits)
-        return jax.tree.unflatten(tree, map(lax.bitcast_convert_type, leaves, self.leaf_dtypes))
+        pairs = zip(leaves, self.leaf_dtypes, strict=True)
+        return jax.tree.unflatten(tree, [x if x.dtype == to else lax.bitcast_convert_type(x, to) for x, to in pairs])
 
 
 def _tensor(weight: Any) -> Tensor:
@@ -158,6 +159,36 @@ def convert(
         )
 
     return _collapse(jax.tree.unflatten(tree, [swapped(node) for _, node in nodes]))
+
+
+def state(model: Any) -> dict[str, Any]:
+    """The arrays of `model` by path, for `jdnn.save`. Packed weights are `Tensor`s, which take their layouts along."""
+    return {path: conversion.storable(value) for path, value in _arrays(model).items()}
+
+
+def restore(model: M, state: Mapping[str, Any]) -> M:
+    """A copy of `model` with the arrays of a `state`, which may come from a machine that packs weights otherwise."""
+    values = conversion.restored(state, _arrays(model))
+
+    def replaced(keys: Any, old: Any) -> Any:
+        new = values.get(conversion.dotted(keys), old)
+        return Frozen(new) if isinstance(old, Frozen) else new
+
+    return jax.tree.map_with_path(replaced, model, is_leaf=_is_packed)
+
+
+def _is_packed(node: Any) -> bool:
+    return isinstance(node, Frozen | Tensor)
+
+
+def _arrays(model: Any) -> dict[str, Any]:
+    arrays: dict[str, Any] = {}
+    for keys, leaf in jax.tree.leaves_with_path(model, is_leaf=_is_packed):
+        if _is_packed(leaf) or eqx.is_array(leaf):
+            if (path := conversion.dotted(keys)) in arrays:
+                raise ValueError(f"each array of model must have a path of its own, got two at {path!r}")
+            arrays[path] = leaf.tensor if isinstance(leaf, Frozen) else leaf
+    return arrays
 
 
 def _is_swappable(node: Any) -> bool:

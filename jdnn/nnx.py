@@ -22,7 +22,7 @@ from jdnn.ops.take import take
 from jdnn.quantization import dequantize
 from jdnn.tensor import Tensor, as_array, as_tensor
 
-__all__ = ["Embed", "Frozen", "Linear", "LinearGeneral", "convert", "weights"]
+__all__ = ["Embed", "Frozen", "Linear", "LinearGeneral", "convert", "restore", "state", "weights"]
 
 M = TypeVar("M", bound=nnx.Module)
 
@@ -187,6 +187,40 @@ def convert(
             layer.activation = ()  # type: ignore[attr-defined]
         layer.__class__ = _SWAPS[type(layer)]  # in place, so that every reference to the layer follows
     return model
+
+
+def state(model: nnx.Module) -> dict[str, Any]:
+    """The arrays of `model` by path, for `jdnn.save`. Packed weights are `Tensor`s, which take their layouts along."""
+    return {_name(path): conversion.storable(_value(leaf)) for path, leaf in _flat_state(model)}
+
+
+def restore(model: M, state: Mapping[str, Any]) -> M:
+    """A copy of `model` with the arrays of a `state`, which may come from a machine that packs weights otherwise."""
+    leaves = _flat_state(model)
+    values = conversion.restored(state, {_name(path): _value(leaf) for path, leaf in leaves})
+    updates = {}
+    for path, leaf in leaves:
+        is_bare_data = isinstance(leaf, nnx.Variable) and _FORMAT in leaf.get_metadata()
+        updates[path] = values[_name(path)].data if is_bare_data else values[_name(path)]
+    model = nnx.clone(model)
+    nnx.update(model, nnx.from_flat_state(updates))
+    return model
+
+
+def _flat_state(model: Any) -> list[tuple[Any, Any]]:
+    if not isinstance(model, nnx.Module):
+        raise TypeError(f"model must be an nnx.Module, got {type(model).__name__}")
+    return list(nnx.to_flat_state(nnx.state(model)))
+
+
+def _name(path: tuple[Any, ...]) -> str:
+    return ".".join(map(str, path))
+
+
+def _value(leaf: Any) -> Any:
+    if not isinstance(leaf, nnx.Variable):
+        return leaf
+    return weights(leaf) if _is_packed(leaf) else leaf.get_value()
 
 
 def _weights_name(layer: Any) -> str:

@@ -10,6 +10,7 @@ from pathlib import Path
 import nbformat
 from nbclient import NotebookClient
 from nbclient.exceptions import CellExecutionError
+from traitlets.config import Config
 
 HERE = Path(__file__).resolve().parent
 
@@ -18,7 +19,11 @@ def execute(path):
     """The notebook, run in an empty directory. Warnings name local paths, so they are printed and not kept."""
     notebook = nbformat.read(path, as_version=4)
     with tempfile.TemporaryDirectory() as directory:
-        NotebookClient(notebook, timeout=600, record_timing=False, coalesce_streams=True).execute(cwd=directory)
+        config = Config()
+        if os.name == "posix":  # a socket in the private directory, instead of a TCP port
+            config.KernelManager.update(transport="ipc", ip=os.path.join(directory, "kernel"))
+        client = NotebookClient(notebook, config=config, timeout=600, record_timing=False, coalesce_streams=True)
+        client.execute(cwd=directory)
     for cell in notebook.cells:
         for output in [output for output in cell.get("outputs", ()) if output.get("name") == "stderr"]:
             print(output.text, end="", file=sys.stderr)

@@ -124,6 +124,18 @@ def test_an_ensemble_maps():
     np.testing.assert_allclose(got, value(new.weight) @ X[0] + stack.bias, atol=1e-5)
 
 
+def test_a_checkpoint_from_another_platform_restores(tmp_path):
+    def make(i, platform):
+        model = eqx.nn.Sequential([linear(i), eqx.nn.Lambda(jax.nn.relu), linear(i + 1)])
+        return jdnn.equinox.convert(model, "int4", group_size=8, overrides={"layers.0": "float32"}, platform=platform)
+
+    there, here = make(0, "cuda"), make(1, "cpu")
+    jdnn.save(tmp_path / "model", jdnn.equinox.state(there))
+    new = jdnn.equinox.restore(here, jdnn.load(tmp_path / "model"))
+    assert jax.tree.structure(new) == jax.tree.structure(here) != jax.tree.structure(there)
+    np.testing.assert_allclose(call(new, X), call(there, X), atol=1e-5)
+
+
 def test_equinoxs_own_checkpoints(tmp_path):
     model, other = (jdnn.equinox.convert(linear(i), "int4", group_size=8) for i in range(2))
     eqx.tree_serialise_leaves(tmp_path / "model.eqx", model)

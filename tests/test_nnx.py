@@ -135,11 +135,21 @@ def test_a_stack_of_layers_scans():
     np.testing.assert_allclose(got, (X @ w[0] + b[0]) @ w[1] + b[1], atol=1e-5)
 
 
-def test_state_survives_save_and_load(tmp_path):
-    model, other = (jdnn.nnx.convert(nnx.Sequential(linear()), "int4", group_size=8) for _ in range(2))
-    jdnn.save(tmp_path / "model", nnx.to_pure_dict(nnx.state(model)))
-    nnx.update(other, jdnn.load(tmp_path / "model"))
-    np.testing.assert_array_equal(call(other, X), call(model, X))
+def test_a_checkpoint_from_another_platform_restores(tmp_path):
+    def make(platform, dtype="int8"):
+        model = nnx.Sequential(linear(), nnx.Dropout(0.5, rngs=nnx.Rngs(len(platform))), linear())
+        return jdnn.nnx.convert(model, dtype, overrides={"layers.0": "float32"}, platform=platform)
+
+    there, here = make("cuda"), make("cpu")
+    jdnn.save(tmp_path / "model", jdnn.nnx.state(there))
+    state = jdnn.load(tmp_path / "model")
+    assert state["layers.0.kernel"].layout != jdnn.nnx.weights(here.layers[0].kernel).layout
+    np.testing.assert_allclose(call(jdnn.nnx.restore(here, state), X), call(there, X), atol=1e-5)
+    assert (value(here.layers[0].kernel) != value(there.layers[0].kernel)).all()
+    with pytest.raises(ValueError, match=r"state\['layers.2.kernel'\] must be a Tensor of float32"):
+        jdnn.nnx.restore(make("cpu", "float32"), state)
+    with pytest.raises(ValueError, match="got one more at 'extra'"):
+        jdnn.nnx.restore(here, state | {"extra": X})
 
 
 def test_layers_that_compute_something_else_are_left():
