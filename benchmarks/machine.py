@@ -33,6 +33,16 @@ def rotation_bytes():
     return min(max(4 * 1024 * max(sizes, default=0), 2**27), 2**31)
 
 
+def others_seconds():
+    """The processor time that all other processes have had on our cores; 0 where the system does not say."""
+    if not (stat := Path("/proc/stat")).exists():
+        return 0.0
+    ours = {f"cpu{core}" for core in os.sched_getaffinity(0)}
+    rows = (row for row in map(str.split, stat.read_text().splitlines()) if row[0] in ours)
+    ticks = sum(int(row[column]) for row in rows for column in (1, 2, 3))  # user, nice and system
+    return ticks / os.sysconf("SC_CLK_TCK") - time.process_time()
+
+
 def describe():
     cpuinfo = Path("/proc/cpuinfo")
     names = [line for line in cpuinfo.read_text().splitlines() if "model name" in line] if cpuinfo.exists() else []

@@ -48,7 +48,7 @@ def line(row, roofline):
     rates = "{:>4} GF/s {:>5} GB/s {:>4}".format(*_rates(row, roofline)) if ours else ""
     cells = "  ".join(f"{peer} {_cell(row, peer)}" for peer in _peers([row]))
     text = f"{row['name']:<46} {_ms(ours) if ours else '-':>8} ms {_implementation(row):<5}{rates} | {cells}"
-    return "\n    ".join([text, *failures(row)])
+    return "\n    ".join([text + "  [disturbed]" * row.get("disturbed", False), *failures(row)])
 
 
 def heading(results):
@@ -80,7 +80,10 @@ def summary(results, measured_only=False):
         for verdict in targets.judge(results)
         if verdict["rows"] or not measured_only
     ]
-    return _table(["Target", "Goal", "Measured", "Verdict", "Chained", "Rows", "Worst row"], rows)
+    table = _table(["Target", "Goal", "Measured", "Verdict", "Chained", "Rows", "Worst row"], rows)
+    if disturbed := sum(row.get("disturbed", False) for row in results["rows"]):
+        return f"{table}\n\nOther processes used the processor during {disturbed} rows, whose times are unreliable."
+    return table
 
 
 def markdown(results):

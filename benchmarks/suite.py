@@ -73,7 +73,10 @@ def run(chosen, peers, folder, *, command="", rounds=3, deadline=float("inf"), e
             if time.monotonic() > deadline:
                 print("cut short by the deadline")
                 break
+            began, others = time.monotonic(), machine.others_seconds()
             row = {"part": name} | measure(workload, present, referee)
+            # One busy core is enough to stall OpenMP's barriers for a whole time slice.
+            row["disturbed"] = not gpu and machine.others_seconds() - others > 0.05 + 0.2 * (time.monotonic() - began)
             results["rows"].append(row)
             print(report.line(row, roofline), flush=True)
             if explain:

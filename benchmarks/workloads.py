@@ -12,6 +12,7 @@ from typing import ClassVar
 
 import ml_dtypes
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 import jdnn
 
@@ -180,18 +181,28 @@ class Matmul(Workload):
         return random((*self._batch, self.m, self.k), self.types[0], 0)
 
     @property
+    def _view(self):
+        """The weights or their codes, each row a window on the pool: both orientations are quick to copy out."""
+        pool = _pool(self.types[1], 1)
+        windows = sliding_window_view(pool.view(f"u{pool.itemsize}"), self.n)
+        return windows[: 2 * max(self.batch, 1) * self.k : 2].reshape(*self._batch, self.k, self.n), pool.dtype
+
+    @property
     def weights_t(self):
-        """The weights or their codes as (out, in), the order of most checkpoints."""
-        return self.shared("weights_t", lambda: random((*self._batch, self.n, self.k), self.types[1], 1))
+        """As (out, in), the order of most checkpoints."""
+        bits, dtype = self._view
+        return self.shared("weights_t", lambda: bits.mT.copy().view(dtype))
 
     @property
     def weights(self):
-        return self.shared("weights", lambda: transposed(self.weights_t))
+        bits, dtype = self._view
+        return self.shared("weights", lambda: bits.copy().view(dtype))
 
     @property
     def scale_t(self):
         """``[n, k / group]`` float32 values that bfloat16 holds too, which is how PyTorch takes them."""
-        return (0.01 + 0.002 * np.abs(random((self.n, self.k // self.group), F32, 2))).astype(BF16).astype(F32)
+        shape = self.n, self.k // self.group
+        return self.shared("scale", lambda: (0.01 + 0.002 * np.abs(random(shape, F32, 2))).astype(BF16).astype(F32))
 
     @property
     def extras(self):
@@ -202,7 +213,8 @@ class Matmul(Workload):
 
     def check(self, got, tf32=False):
         rows, columns = sample(self.m), sample(self.n)
-        w = self.weights_t[..., columns, :].astype(np.float64)
+        bits, dtype = self._view
+        w = bits.mT[..., columns, :].view(dtype).astype(np.float64)
         if self.scaled:
             w *= np.repeat(self.scale_t[columns], self.group, axis=1)
         y = np.einsum("...mk,...nk->...mn", self.src[..., rows, :].astype(np.float64), w)
@@ -214,14 +226,6 @@ class Matmul(Workload):
             bias, scale = self.extras
             y, tolerance = np.clip(np.maximum(y + bias[columns], 0) / scale, -128, 127), 5e-2
         assert_close(got.reshape(*self._batch, self.m, self.n)[..., rows, :][..., columns], y, tolerance)
-
-
-def transposed(matrix):
-    """The last two axes swapped, in strips that stay in cache."""
-    result = np.empty((*matrix.shape[:-2], *matrix.shape[:-3:-1]), matrix.dtype)
-    for start in range(0, matrix.shape[-2], 64):
-        result[..., start : start + 64] = matrix[..., start : start + 64, :].copy().swapaxes(-1, -2)
-    return result
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from tokenizers import Tokenizer
 from tqdm import tqdm
 
 import jdnn
-from examples.llama import Config
+from examples import llama
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = Path(__file__).parent / "data" / "gpl-3.0.txt"
@@ -27,6 +27,14 @@ FORMATS = {
     "int4": {"dtype": jnp.uint4, "group_size": 32, "symmetric": False, "scale_dtype": jnp.bfloat16},
 }
 
+_SAMPLE = (  # shows `balanced` the sizes of activations, and has nothing to do with the text that is scored
+    "The ferry left the harbour at 6:45, an hour before sunrise, with twelve passengers and a cargo of apples. "
+    '"Will the weather hold?" asked a child. Nobody knew.\n\nTo bake bread, mix flour, water, salt and yeast; let the '
+    "dough rise overnight, then put it in a hot oven for 40 minutes. Plants turn light into sugar, and animals that "
+    "eat them release that energy again.\n\nA sorted list can be searched by halving it until one item is left, which "
+    "takes about twenty steps for a million items. Prices rose last year, although wages did not, so many families "
+    "saved less than they had planned. If you have any questions, please write to us, and we will answer soon."
+)
 _FILES = ("config.json", "model.safetensors", "tokenizer.json")
 _LAYER = {  # matrices that read the same input become one
     "attention_norm": ["input_layernorm"],
@@ -64,7 +72,7 @@ def load(model):
     if rope.get("rope_type") != "default":
         raise ValueError(f"model must have unscaled rotary positions, got {rope}")
     heads = given["num_attention_heads"]
-    config = Config(
+    config = llama.Config(
         layers=given["num_hidden_layers"],
         heads=heads,
         kv_heads=given.get("num_key_value_heads", heads),
@@ -91,6 +99,34 @@ def text_tokens(tokenizer, count, path=TEXT):
     if len(tokens) < count:
         raise ValueError(f"text must have at least {count} tokens, and {path} has {len(tokens)}")
     return np.array(tokens[:count], np.int32)
+
+
+def balanced(config, weights, tokenizer):
+    """The same function with weights that lose less in 4 bits, by the idea of AWQ (Lin and others, 2023).
+
+    Rounding errors are alike within a group, and cost most on the inputs that are large. So each input's weights are
+    multiplied by the root of its size over theirs, and what produces that input is divided by the same.
+    """
+    sizes = []
+
+    class Recording(llama.Plain):
+        def linear(self, x, w, residual=None):
+            jax.debug.callback(sizes.append, jnp.sqrt(jnp.square(x[1:]).mean(0)), ordered=True)
+            return super().linear(x, w, residual)
+
+    llama.hidden_states(Recording(config), weights, np.array(tokenizer.encode(_SAMPLE).ids, np.int32))
+    jax.effects_barrier()
+    layers = [dict(layer) for layer in weights["layers"]]
+    for layer, (qkv, _, gate_up, down) in zip(layers, (sizes[i : i + 4] for i in range(0, len(sizes), 4)), strict=True):
+        for name, size in (("qkv", qkv), ("down", down), ("gate_up", gate_up)):
+            factor = np.sqrt((np.asarray(size) + 1e-4) / (np.abs(layer[name]).mean(0) + 1e-4))
+            layer[name] = layer[name] * factor
+            if name == "down":
+                layer["gate_up"] = layer["gate_up"] / np.concatenate([np.ones_like(factor), factor])[:, None]
+            else:
+                norm = "attention_norm" if name == "qkv" else "mlp_norm"
+                layer[norm] = layer[norm] / factor
+    return weights | {"layers": layers}
 
 
 @functools.partial(jax.jit, static_argnums=1)

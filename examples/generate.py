@@ -62,7 +62,10 @@ def main(argv=None):
     if not prompt:
         parser.error("--prompt must have at least one token")
     padded = np.array(prompt + [0] * (-len(prompt) % args.prefill), np.int32)
-    models = {name: (llama.Packed(config), checkpoint.packed(weights, name)) for name in args.weights}
+    models = {}
+    for name in args.weights:
+        source = checkpoint.balanced(config, weights, tokenizer) if name == "int4" else weights
+        models[name] = llama.Packed(config), checkpoint.packed(source, name)
     models |= {form: (llama.Plain(config, form), checkpoint.plain(weights, form)) for form in args.plain}
 
     prefills, decodes = {}, {}

@@ -36,6 +36,9 @@ class Packed:
         x = x.astype(w.dtype) if w.dtype == jnp.bfloat16 else x
         return jdnn.matmul(x, w, post_ops=[] if residual is None else [post.add(residual)], out_dtype=jnp.float32)
 
+    def layer_of(self, cache, i):
+        return jdnn.Tensor(cache)[i]
+
     def empty_cache(self, length):
         return _zeros(self.config, self.config.layers, length)
 
@@ -65,6 +68,9 @@ class Plain:
         y = (w * x).sum(1)[None] if self.form == "sum" and len(x) == 1 else x @ (w if self.form == "dot" else w.T)
         return y if residual is None else y + residual
 
+    def layer_of(self, cache, i):
+        return cache[i]
+
     def empty_cache(self, length):
         return [_zeros(self.config, 1, length) for _ in range(self.config.layers)]
 
@@ -84,8 +90,9 @@ def rms_norm(config, x, gain):
     return x * lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + config.epsilon) * gain
 
 
-def attention(config, qkv, positions, rotation, cache, i):
+def attention(model, qkv, positions, rotation, cache, i):
     """Grouped-query attention with rotary positions. Without a cache, the tokens see only one another."""
+    config = model.config
     heads = qkv.reshape(len(qkv), -1, config.head_size).swapaxes(0, 1)
     (cos, sin), (a, b) = rotation, jnp.split(heads[: -config.kv_heads], 2, axis=-1)
     rotated = jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1)
@@ -93,7 +100,7 @@ def attention(config, qkv, positions, rotation, cache, i):
     if cache is not None:
         corner = (i, 0, positions[0], 0)
         cache = tuple(lax.dynamic_update_slice(old, new[None], corner) for old, new in zip(cache, (k, v), strict=True))
-        k, v = cache[0][i], cache[1][i]
+        k, v = (model.layer_of(stack, i) for stack in cache)
     scores = q.reshape(config.kv_heads, -1, config.head_size) @ k.mT / config.head_size**0.5
     visible = jnp.arange(k.shape[1]) <= jnp.tile(positions, config.heads // config.kv_heads)[:, None]
     mixed = jax.nn.softmax(jnp.where(visible, scores, -jnp.inf)) @ v
@@ -114,7 +121,7 @@ def hidden_states(model, params, tokens, cache=None, start=0, adapters=None):
             return model.linear(x, weights[name], residual)
 
         qkv = linear("qkv", rms_norm(config, x, weights["attention_norm"]))
-        mixed, cache = attention(config, qkv, positions, rotation, cache, i)
+        mixed, cache = attention(model, qkv, positions, rotation, cache, i)
         x = linear("out", mixed, residual=x)
         gate, up = jnp.split(linear("gate_up", rms_norm(config, x, weights["mlp_norm"])), 2, axis=-1)
         return linear("down", jax.nn.silu(gate) * up, residual=x), cache

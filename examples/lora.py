@@ -50,6 +50,7 @@ def main(argv=None):
     config, weights, tokenizer = checkpoint.load(args.model)
     tokens = checkpoint.text_tokens(tokenizer, (args.steps + 1) * (args.length + 1), args.text)
     *batches, held_out = tokens.reshape(args.steps + 1, -1)
+    weights = checkpoint.balanced(config, weights, tokenizer)
     model, params = llama.Packed(config), checkpoint.packed(weights, "int4")
     adapters = initial_adapters(weights, args.rank)
     state = OPTIMIZER.init(adapters)

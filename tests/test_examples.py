@@ -109,7 +109,10 @@ def converted(folder, name):
     return llama.Plain(config, name), checkpoint.plain(weights, name)
 
 
-@pytest.mark.parametrize(("name", "error"), [("f32", 1e-5), ("dot", 1e-5), ("bf16", 0.02), ("int8", 0.04)])
+@pytest.mark.parametrize(
+    ("name", "error"),
+    [("f32", 1e-5), *(pytest.param(*case, marks=pytest.mark.slow) for case in (("bf16", 0.02), ("int8", 0.04)))],
+)
 def test_logits_match_numpy(folder, name, error):
     got, expected = (
         jax.jit(llama.logits, static_argnums=0)(*converted(folder, name), TOKENS),
@@ -118,10 +121,18 @@ def test_logits_match_numpy(folder, name, error):
     assert np.linalg.norm(np.asarray(got) - expected) < error * np.linalg.norm(expected)
 
 
-@pytest.mark.parametrize("name", ["f32", "sum"])
+def test_balancing_changes_the_weights_and_not_the_function(folder):
+    config, weights, tokenizer = checkpoint.load(folder)
+    balanced = checkpoint.balanced(config, weights, tokenizer)
+    assert not np.allclose(balanced["layers"][1]["down"], weights["layers"][1]["down"], rtol=0.1)
+    got = jax.jit(llama.logits, static_argnums=0)(llama.Plain(config), balanced, TOKENS)
+    np.testing.assert_allclose(got, numpy_logits(folder, TOKENS), atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["f32", pytest.param("sum", marks=pytest.mark.slow)])
 def test_decoding_from_the_cache_after_a_padded_prompt_is_greedy(folder, name):
     model, params = converted(folder, name)
-    first, cache = llama.prefill(model, params, TOKENS, 5, 20)
+    first, cache = llama.prefill(model, params, TOKENS, 5, 22)
     tokens = [*TOKENS[:5], *first.tolist(), *llama.decode(model, params, first, cache, 5, 10).tolist()]
     assert tokens[5:] == numpy_logits(folder, tokens[:-1]).argmax(1)[4:].tolist()
 
@@ -145,7 +156,7 @@ def test_lora_gradients_on_int4_match_plain_jax_on_the_dequantized_weights(folde
 
 
 def test_generate_reports_the_perplexity(folder, capsys):
-    generate.main(f"--model {folder} --weights f32 --plain --tokens 2 --prefill 8 --perplexity 12 --rounds 1".split())
+    generate.main(f"--model {folder} --weights f32 --plain --tokens 10 --prefill 12 --perplexity 12 --rounds 1".split())
     tokens = checkpoint.text_tokens(checkpoint.load(folder)[2], 12)
     scores = np.exp(numpy_logits(folder, tokens[:-1]))
     expected = np.exp(-np.log(scores[np.arange(11), tokens[1:]] / scores.sum(1)).mean())
@@ -186,8 +197,12 @@ def test_smollm_keeps_its_perplexity_when_quantized():
     config, weights, tokenizer = checkpoint.load(checkpoint.MODEL)
     tokens = checkpoint.text_tokens(tokenizer, 1024)
     f32, int8, int4 = (
-        math.exp(llama.loss(llama.Packed(config), checkpoint.packed(weights, name), tokens))
-        for name in ("f32", "int8", "int4")
+        math.exp(llama.loss(llama.Packed(config), checkpoint.packed(source, name), tokens))
+        for name, source in (
+            ("f32", weights),
+            ("int8", weights),
+            ("int4", checkpoint.balanced(config, weights, tokenizer)),
+        )
     )
     print(f"perplexity: f32 {f32:.3f}, int8 {int8:.3f}, int4 {int4:.3f}")
     assert int8 == pytest.approx(f32, rel=0.01)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 import onnxruntime
-from onnx import helper, numpy_helper
+from onnx import TensorProto, helper
 
 from benchmarks import machine
 from benchmarks.timing import Runner
@@ -23,17 +23,27 @@ def _node(w):
     return node, {"w": codes.reshape(w.n, w.k // block, -1), "scale": np.repeat(w.scale_t, w.group // block, axis=1)}
 
 
+def _external(name, value):
+    """An initializer whose values are handed over in memory, which saves serializing them."""
+    tensor = TensorProto(name=name, dims=value.shape, data_type=helper.np_dtype_to_tensor_dtype(value.dtype))
+    tensor.data_location = TensorProto.EXTERNAL
+    tensor.external_data.add(key="location", value=name)
+    return tensor
+
+
 def _session(w):
     node, constants = _node(w)
     x, y = (
         helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(dtype), None)
         for name, dtype in (("x", w.types[0]), ("y", w.types[2]))
     )
-    initializers = [numpy_helper.from_array(value, name) for name, value in constants.items()]
+    initializers = [_external(name, value) for name, value in constants.items()]
     opsets = [helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)]
     graph = helper.make_graph([node], "product", [x], [y], initializers)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = machine.THREADS, 3
+    values = list(map(onnxruntime.OrtValue.ortvalue_from_numpy, constants.values()))
+    options.add_external_initializers(list(constants), values)
     model = helper.make_model(graph, opset_imports=opsets, ir_version=10).SerializeToString()
     return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
 

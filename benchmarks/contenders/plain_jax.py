@@ -11,7 +11,7 @@ import jdnn
 from benchmarks import machine
 from benchmarks.contenders import jitted
 from benchmarks.contenders.ours import as_tensor
-from benchmarks.workloads import BF16, F32, S4, S8, S32, transposed
+from benchmarks.workloads import BF16, F32, S4, S8, S32
 
 
 def matmul(w):
@@ -21,7 +21,7 @@ def matmul(w):
     def weights(order):
         def build():
             codes = jnp.asarray(w.weights if order == "kn" else w.weights_t).astype(weights_type)
-            return codes, jnp.asarray(transposed(w.scale_t) if order == "kn" else w.scale_t) if w.scaled else None
+            return codes, jnp.asarray(w.scale_t.T if order == "kn" else w.scale_t) if w.scaled else None
 
         return w.shared(("jax", order), build)
 
