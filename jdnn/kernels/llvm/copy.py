@@ -7,6 +7,7 @@ and the tile is then transposed in registers; else dst's next.
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from jdnn import dtypes
@@ -14,7 +15,7 @@ from jdnn.dtypes import DType
 from jdnn.kernels.addressing import CopyAxis, IndexMap, copy_axes
 from jdnn.kernels.llvm import elements
 from jdnn.kernels.llvm.arrays import Array, Extent, Point, moved
-from jdnn.kernels.llvm.index import Index, ceil_div, minimum
+from jdnn.kernels.llvm.index import Index, ceil_div, maximum, minimum
 from jdnn.kernels.llvm.ir import Value
 from jdnn.kernels.llvm.isa import Isa, Machine
 from jdnn.kernels.llvm.program import Program, Task
@@ -132,28 +133,38 @@ class _Generator:
         if self.tiles.transposes or min(src_run, dst_run) >= 4 * _LINE:
             rows = f.loop(corner[across], ends[across], self.steps[across])
             with rows as row, f.loop(corner[last], ends[last], lanes) as column:
-                self._step({**corner, across: self._start(across, row), last: self._start(last, column)})
+                point = {**corner, across: self._start(across, row), last: self._start(last, column)}
+                self._step(point, self.values[last].reach)
             return
         line = _LINE if src_run >= lanes and self.loops[last].padded % _LINE == 0 and lanes < _LINE else lanes
-        with f.loop(corner[last], ends[last], line) as column, f.loop(corner[across], ends[across]) as row:
-            for i in range(0, line, lanes):
-                self._step({**corner, across: row, last: self._start(last, column + i)})
+        size = self.loops[last].size
+        whole = size - size % line
+        with f.loop(corner[last], minimum(ends[last], whole), line) as column:
+            self._column(corner, ends[across], range(0, line, lanes), column, whole)
+        if whole < self.loops[last].padded:
+            with f.loop(maximum(corner[last], whole), ends[last], lanes) as column:
+                self._column(corner, ends[across], [0], self._start(last, column), self.values[last].reach)
 
-    def _step(self, point: Point) -> None:
-        src, dst = self.arrays[self.problem.src.data], self.arrays[self.problem.dst.data]
+    def _column(self, corner: dict[int, Index], end: Index, vectors: Iterable[int], column: Index, reach: int) -> None:
+        with self.f.loop(corner[self.tiles.across], end) as row:
+            for i in vectors:
+                self._step({**corner, self.tiles.across: row, self.last: column + i}, reach)
+
+    def _step(self, point: Point, reach: int) -> None:
+        """One vector, or four if transposing, in code that stays below `reach` along the last loop."""
         last, across, lanes = self.last, self.tiles.across, self.tiles.lanes
-        rows = (
-            src.read_transposed(point, last, lanes, across) if self.tiles.transposes else [src.read(point, last, lanes)]
-        )
+        src, dst = (self.arrays[x.data].within(last, reach) for x in (self.problem.src, self.problem.dst))
+        transposes = self.tiles.transposes
+        rows = src.read_transposed(point, last, lanes, across) if transposes else [src.read(point, last, lanes)]
         for i, bits in enumerate(rows):
             at = moved(point, across, i)
             bits = self._convert(bits, at)
-            for axis, extent in self.values.items():
+            for axis, extent in src.extents.items():
                 if extent.size < self.loops[axis].padded:
                     real = extent.real(self.f, at[axis], lanes if axis == last else 0)
                     bits = bits if real is None else real.select(bits, 0)
             with self.f.when(self.stored[across].real(self.f, at[across]) if i else None):
-                dst.write(at, last, bits, self.stored[last])
+                dst.write(at, last, bits, replace(self.stored[last], reach=reach))
 
     def _convert(self, bits: Value, point: Point) -> Value:
         src, dst, dtype = self.problem.src, self.problem.dst, self.tiles.dtype

@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import struct
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -149,6 +149,13 @@ class Variable:
         self.slot.store(value)
 
 
+class _Scope(NamedTuple):
+    """The body of a loop or a branch. Its lines join the enclosing scope's when it ends."""
+
+    lines: list[str]
+    known: dict[str, Value]
+
+
 class Function:
     """One function, written from top to bottom."""
 
@@ -156,33 +163,34 @@ class Function:
         self.module, self.name, self.result = module, name, result
         self.arguments = [Value(self, type, f"%a{i}") for i, type in enumerate(parameters)]
         self._entry: list[str] = []
-        self._body: list[str] = []
         self._names = itertools.count()
-        self._scopes: list[dict[Any, Value]] = [{}]
+        self._scopes = [_Scope([], {})]
 
     def do(self, instruction: str) -> None:
-        self._body.append(instruction)
+        self._scopes[-1].lines.append(instruction)
 
     def emit(self, type: Type, instruction: str) -> Value:
         name = f"%v{next(self._names)}"
-        self._body.append(f"{name} = {instruction}")
+        self.do(f"{name} = {instruction}")
         return Value(self, type, name)
 
     def pure(self, type: Type, instruction: str) -> Value:
         """Emits an instruction without side effects, unless an enclosing scope already has it."""
         for scope in self._scopes:
-            if instruction in scope:
-                return scope[instruction]
-        value = self._scopes[-1][instruction] = self.emit(type, instruction)
+            if instruction in scope.known:
+                return scope.known[instruction]
+        value = self._scopes[-1].known[instruction] = self.emit(type, instruction)
         return value
 
     @contextmanager
-    def at_entry(self) -> Iterator[None]:
-        """What is written inside runs first in the function. It must not branch."""
-        saved = self._body, self._scopes
-        self._body, self._scopes = self._entry, [{}]
+    def _within(self, scopes: list[_Scope]) -> Iterator[None]:
+        saved, self._scopes = self._scopes, scopes
         yield
-        self._body, self._scopes = saved
+        self._scopes = saved
+
+    def at_entry(self) -> AbstractContextManager[None]:
+        """What is written inside runs first in the function. It must not branch."""
+        return self._within([_Scope(self._entry, {})])
 
     def allocate(self, type: str) -> Value:
         with self.at_entry():
@@ -206,11 +214,13 @@ class Function:
         return Value(self, Type(element, len(lanes)), f"<{text}>")
 
     def _index(self, index: Index) -> Value:
+        """Each partial sum is computed in the outermost scope that has its terms."""
         total = None
         for atom, factor in index.terms:
-            term = self._atom(atom)
-            term = term if factor == 1 else self.pure(I64, f"mul {term}, {factor}")
-            total = term if total is None else self.pure(I64, f"add {total}, {term.text}")
+            with self._within(self._scopes[: atom.depth]):
+                term = self._atom(atom)
+                term = term if factor == 1 else self.pure(I64, f"mul {term}, {factor}")
+                total = term if total is None else self.pure(I64, f"add {total}, {term.text}")
         assert total is not None
         return self.pure(I64, f"add {total}, {index.constant}") if index.constant else total
 
@@ -252,9 +262,10 @@ class Function:
 
     @contextmanager
     def _scope(self) -> Iterator[None]:
-        self._scopes.append({})
-        yield
-        self._scopes.pop()
+        scope = _Scope([], {})
+        with self._within([*self._scopes, scope]):
+            yield
+        self._scopes[-1].lines.extend(scope.lines)
 
     @contextmanager
     def when(self, condition: Value | None) -> Iterator[None]:
@@ -263,8 +274,8 @@ class Function:
             yield
             return
         then, end = self._label(), self._label()
-        self.do(f"br {condition}, label %{then}, label %{end}\n{then}:")
         with self._scope():
+            self.do(f"br {condition}, label %{then}, label %{end}\n{then}:")
             yield
         self.do(f"br label %{end}\n{end}:")
 
@@ -272,8 +283,8 @@ class Function:
     def forever(self) -> Iterator[None]:
         """A loop that only `ret` leaves."""
         body = self._label()
-        self.do(f"br label %{body}\n{body}:")
         with self._scope():
+            self.do(f"br label %{body}\n{body}:")
             yield
         self.do(f"br label %{body}\n{self._label()}:")
 
@@ -287,8 +298,8 @@ class Function:
         with self.when(None if not span.terms and span.constant > 0 else self.less(0, span)):
             count = self.value((span + (step - 1)) // step)
             before, body, latch, end = (self._label() for _ in range(4))
-            self.do(f"br label %{before}\n{before}:\nbr label %{body}\n{body}:")
             with self._scope():
+                self.do(f"br label %{before}\n{before}:\nbr label %{body}\n{body}:")
                 trip = self.emit(I64, f"phi i64 [0, %{before}], [%next.{body}, %{latch}]")
                 yield start + self.index(trip) * step
             self.do(f"br label %{latch}\n{latch}:\n%next.{body} = add nuw nsw {trip}, 1")
@@ -298,7 +309,7 @@ class Function:
     def text(self) -> str:
         last = "ret void" if self.result == VOID else "unreachable"
         head = f"define {self.result} @{self.name}({', '.join(map(str, self.arguments))}) #0 {{"
-        return "\n".join([head, *self._entry, *self._body, last, "}"])
+        return "\n".join([head, *self._entry, *self._scopes[0].lines, last, "}"])
 
 
 def _literal(x: Any, type: Type) -> str:

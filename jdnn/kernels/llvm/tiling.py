@@ -100,8 +100,8 @@ class Tiles:
         a_how = {"memory": "in place", "strips": "packed in strips", "shared": "packed once"}[self.a_source]
         return (
             f"{self.isa.name} {self.engine}, registers {self.rows}x{self.columns}, "
-            f"blocks {self.block_k}x{self.block_n}, {a} {a_how}, {b} {'packed by block' if self.packs_b else 'in place'}, "
-            f"tasks {'x'.join(map(str, self.parts))}"
+            f"blocks {self.block_k}x{self.block_n}, {a} {a_how}, "
+            f"{b} {'packed by block' if self.packs_b else 'in place'}, tasks {'x'.join(map(str, self.parts))}"
         )
 
 
