@@ -15,6 +15,7 @@ from jdnn import post
 from jdnn.kernels import triton as kernels
 from jdnn.kernels.triton import hardware, program
 from jdnn.kernels.triton.hardware import Target
+from tests import problems
 
 triton = pytest.importorskip("triton")
 if reason := kernels.unavailable():
@@ -239,3 +240,15 @@ def test_copy_workloads(build, capability, shape):
         return jdnn.shuffle(x, group_size=2), jdnn.shuffle(jdnn.reorder(x, "nChw16c"), group_size=2)
 
     check_fits(*build(capability, copies, array(shape, jnp.float32)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(24))
+def test_random_problems_compile(monkeypatch, seed):
+    capability = list(PROCESSORS)[seed % len(PROCESSORS)]
+    monkeypatch.setattr(hardware, "current", lambda: Target(capability, processors=4))
+    case = problems.problem(seed, platform="cuda")
+    with jdnn.config(implementation="triton"):
+        text = jax.jit(case.fn).trace(*case.args).lower(lowering_platforms=("cuda",)).as_text()
+        chosen = {decision.implementation for decision in jdnn.explain(case.fn, *case.args, platform="cuda")}
+    assert ("triton_kernel_call" in text) == ("triton" in chosen)

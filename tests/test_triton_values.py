@@ -95,7 +95,7 @@ def to_f32(x, w):
     [
         pytest.param((40, 72, 24), np.float32, {}, {"splits": 1}, marks=pytest.mark.quick),
         ((256, 128, 512), BF16, {}, {"m": 128, "n": 256, "warps": 8}),
-        ((1200, 40, 136), np.float16, {"capability": 80}, {"m": 128, "n": 128}),
+        ((1200, 40, 136), np.float16, {"capability": 86}, {"m": 128, "n": 64, "stages": 3}),
         ((130, 67, 131), BF16, {}, {"m": 64, "n": 64, "k": 32}),
         ((1, 200, 72), BF16, {}, {"swapped": True, "splits": 1}),
         ((200, 64, 1), BF16, {}, {"swapped": False, "n": 16}),
@@ -142,6 +142,7 @@ def test_precision_keeps_the_bits_that_tf32_drops(run, precision):
         (5, BF16, "uint8", (-1, 1), True, "ba"),
         (5, BF16, "int8", (-1, 1), False, "ba"),
         (5, np.float16, "int8", (64, 1), True, "ba"),
+        (5, np.float16, E2M1, (32, 1), False, "ba"),
         (5, BF16, E2M1, (32, 1), False, "BA16b32a"),
         (5, np.float16, E2M1, (16, 1), False, "ab"),
         (5, BF16, E4M3, (128, 128), False, "ba"),
@@ -153,6 +154,15 @@ def test_quantized_weights_forward_and_backward(run, m, activations, dtype, grou
     y, dx = run(lambda x, dy, w: (to_f32(x, w), to_f32(dy, w.T)), x, dy, w)
     np.testing.assert_array_equal(y, f64(x) @ values)
     np.testing.assert_array_equal(dx, f64(dy) @ values.T)
+
+
+@pytest.mark.parametrize("dtype", ["uint4", "uint8"])
+def test_words_in_the_order_of_wgmma_and_of_mma(run, dtype):
+    w, values = quantized((200, 64), dtype, (128, 1), shifted=True, layout="BA16b32a")
+    x = whole((4, 200), BF16)
+    for capability in (80, 90):
+        np.testing.assert_array_equal(run(to_f32, x, w, capability=capability), f64(x) @ values)
+        assert run.tiles.by_words
 
 
 @pytest.mark.parametrize("scale_dtype", [BF16, E4M3, jnp.float8_e8m0fnu])
@@ -239,6 +249,15 @@ def test_inner_product_ignores_and_clears_padding(run, layouts):
     gradients = np.einsum("no,ochw->nchw", dy, w), np.einsum("no,nchw->ochw", dy, x)
     for got, expected, tag in zip((dx, dw), gradients, layouts.split(), strict=True):
         np.testing.assert_array_equal(got, jdnn.layouts.pack(jnp.asarray(expected), jdnn.Layout.parse(tag)))
+
+
+def test_scale_groups_that_lie_wholly_in_padding(run):
+    w, values = quantized((8, 17, 2), "int8", (1, 16, -1), layout="aBc32b")
+    wide, wide_values = quantized((8, 17, 2), "int8", (1, 16, -1), layout="aBc64b")
+    x = whole((3, 17, 2), BF16)
+    results = run(lambda x, *ws: [jdnn.inner_product(x, w, out_dtype=jnp.float32) for w in ws], x, w, wide)
+    for result, expected in zip(results, (values, wide_values), strict=True):
+        np.testing.assert_array_equal(result, np.einsum("ncw,ocw->no", f64(x), expected))
 
 
 def test_every_candidate_of_the_tuner(run):

@@ -63,7 +63,7 @@ class Span:
             if self.size is not None:
                 tests.append(index < self.size)
             tests += [coordinate(index * self.spacing) < limit for coordinate, limit in self.limits]
-        return every(tests)
+        return self.code.full((), 0, "tl.int1") if any(test is False for test in tests) else every(tests)
 
     def bundled(self, count: int) -> Span:
         """The span that counts bundles of so many indices. A bundle is real if its first index is."""

@@ -198,8 +198,13 @@ def choose(problem: Product, target: Target) -> Tiles:
         warps = 4  # mma reads its operands from registers, so larger shares of the tile save traffic
     persistent = not few_rows and programs() >= target.processors and k > step and _has_tma(problem, sums, axes, target)
     tiles = Tiles(target, tile_m, tile_n, step, warps, 4, swapped, splits, unroll, 8, persistent, by_words)
-    while tiles.stages > 1 and shared_bytes(problem, sums, tiles) > target.shared_bytes:
-        tiles = replace(tiles, stages=tiles.stages - 1)
+    while shared_bytes(problem, sums, tiles) > target.shared_bytes:
+        if tiles.stages > 3 or max(tiles.m, tiles.n) <= 64:
+            tiles = replace(tiles, stages=tiles.stages - 1)
+        elif tiles.m > tiles.n:
+            tiles = replace(tiles, m=tiles.m // 2, warps=4)
+        else:
+            tiles = replace(tiles, n=tiles.n // 2, warps=4 if tiles.m * tiles.n <= 128 * 128 else 8)
     return tiles
 
 

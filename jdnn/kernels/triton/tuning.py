@@ -21,6 +21,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jdnn import dtypes
@@ -97,11 +98,11 @@ def seconds(run: Runner, problem: Product, calls: int = 16, rounds: int = 5) -> 
 
     @jax.jit
     def repeated(arrays: list[jax.Array]) -> jax.Array:
-        result = run(arrays)
-        for _ in range(calls - 1):  # the barrier makes each call wait for the last, and keeps XLA from merging them
-            arrays, result = jax.lax.optimization_barrier((arrays, result))
-            result = run(arrays)
-        return result
+        corners = []
+        for _ in range(calls):  # XLA cannot merge calls across the barrier, nor drop one whose corner is returned
+            arrays, result = jax.lax.optimization_barrier((arrays, run(arrays)))
+            corners.append(result.ravel()[0])
+        return jnp.stack(corners)
 
     def once() -> float:
         start = time.perf_counter()
