@@ -34,6 +34,7 @@ def pytest_collection_modifyitems(config, items):
         turn = zlib.crc32(item.name.replace(name, "").encode())
         return (others.index(name) - turn) % len(others) < (marker.args[0] if marker.args else 1)
 
+    config.hook.pytest_deselected(items=[item for item in items if not has_turn(item)])
     items[:] = filter(has_turn, items)
 
 

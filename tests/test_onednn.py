@@ -1,0 +1,355 @@
+"""jdnn against the real oneDNN, exchanging raw buffers. Skipped without it, unless JDNN_REQUIRE_ONEDNN=1."""
+
+import functools
+import math
+import os
+import random
+from types import SimpleNamespace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import jdnn
+import onednn_ref as dnnl
+from jdnn import Layout, Tensor, layouts, post
+from onednn_ref import Attributes, Desc, Memory
+from tests import problems, reference
+from tests.cases import random_codes, random_scales
+from tests.reference import FLOATS, INTEGERS, TYPES
+from tests.test_products import LAYOUTS
+
+f32 = np.float32
+REFUSED = {"gIOhw2i8o16i2o": "aBCde2c8b16c2b", "gIOdhw2i8o16i2o": "aBCdef2c8b16c2b"}
+
+
+@pytest.fixture(autouse=True)
+def library():
+    if reason := dnnl.unavailable():
+        (pytest.fail if os.environ.get("JDNN_REQUIRE_ONEDNN") == "1" else pytest.skip)(reason)
+
+
+def shape_for(layout):
+    """More than one block along each blocked axis, with a tail."""
+    small = layout.rank > 7
+    return tuple(
+        layout.block(a) + 1 + a % 2 if layout.block(a) > 1 else 2 + a % 2 * (not small) for a in range(layout.rank)
+    )
+
+
+@pytest.mark.parametrize("canonical", [True, False], ids=["canonical", "aliases"])
+def test_every_tag_has_onednns_strides_and_padded_shape(canonical):
+    tags = dnnl.tags(canonical=canonical)
+    assert len(tags) > 700
+    for tag in tags:
+        layout = Layout.parse(REFUSED.get(tag, tag))
+        shape = shape_for(layout)
+        desc = Desc(shape, "f32", tag)
+        assert (layout.padded_shape(shape), layout.strides(shape)) == (desc.padded_shape, desc.strides), tag
+        assert desc == Desc(shape, "f32", layout.tag), tag
+
+
+def test_every_canonical_tag_has_onednns_bytes(monkeypatch):
+    """`pack` is pad, reshape and transpose; NumPy runs them here, which saves a compilation for each tag."""
+    monkeypatch.setattr(layouts, "jnp", np)
+    monkeypatch.setattr(layouts, "lax", SimpleNamespace(pad=lambda x, _, widths: np.pad(x, [w[:2] for w in widths])))
+    for tag in dnnl.tags(canonical=True):
+        layout = Layout.parse(tag)
+        shape = shape_for(layout)
+        x = np.arange(1, math.prod(shape) + 1, dtype=f32).reshape(shape)
+        assert layouts.pack(x, layout).tobytes() == Memory.of(x).to(Desc(shape, "f32", tag)).buffer.tobytes(), tag
+
+
+def memory(values, tag=None, strides=None):
+    desc = Desc(values.shape, values.dtype, tag, strides=strides)
+    if strides is None:
+        return Memory.of(values).to(desc)
+    result = Memory(desc)
+    flat = result.buffer.view(values.dtype)
+    np.lib.stride_tricks.as_strided(flat, values.shape, [s * values.itemsize for s in strides])[...] = values
+    return result
+
+
+def tensor(raw, desc, tag=None, strides=None):
+    return Tensor.from_buffer(raw, desc.shape, tag, strides=strides, dtype=TYPES[desc.type])
+
+
+def assert_same(raw, theirs, *, exact=False):
+    """The whole buffers, padding included, agree to float32's rounding of the sums and then one step of the type."""
+    assert raw.shape == theirs.buffer.shape
+    name = theirs.desc.type
+    if exact:
+        assert_array_equal(raw, theirs.buffer)
+        return
+    ours, right = (np.asarray(x).view(TYPES[name]).astype(np.float64) for x in (raw, theirs.buffer))
+    slack = 2e-5 * max(abs(right).max(), 1)
+    step = 1 if name in INTEGERS else float(jnp.finfo(TYPES[name]).eps) * abs(right)
+    assert (abs(ours - right) <= slack + step).all(), f"off by {abs(ours - right).max()}"
+    apart = right[abs(ours - right) > slack]  # after a clip, one value near a tie can fill much of the result
+    assert len(set(apart)) <= 1 or apart.size <= 1 + 0.01 * right.size, "too many values round the other way"
+
+
+def first_implemented(draw, seed):
+    """Draws problems until oneDNN has a kernel for one; which it has depends on the CPU."""
+    for attempt in range(100):
+        try:
+            return draw(random.Random(f"{seed} {attempt}"), np.random.default_rng([seed, attempt]))
+        except dnnl.Unimplemented:
+            continue
+    pytest.fail("oneDNN has no kernel for any problem of this kind")
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_inner_product(seed):
+    def draw(r, rng):
+        spatial = list(LAYOUTS)[seed % 4]
+        src_tag, weights_tag = (r.choice([t for t in tags.split() if t != "any"]) for tags in LAYOUTS[spatial])
+        n, ic, oc, name = r.randint(1, 20), r.randint(1, 40), r.randint(1, 40), r.choice(FLOATS)
+        shapes = {"x": (n, ic, *spatial), "w": (oc, ic, *spatial), "b": (oc,), "dy": (n, oc)}
+        tags = (src_tag, weights_tag, None, None)
+        x, w, b, dy = (memory(random_codes(rng, s, name), tag) for s, tag in zip(shapes.values(), tags, strict=True))
+        y = dnnl.inner_product(x, w, b, dst=dy.desc, training=True)()
+        dx = dnnl.inner_product_backward_data(dy, w, diff_src=x.desc)()
+        dw = dnnl.inner_product_backward_weights(x, dy, diff_weights=w.desc)()
+        return (x, w, b, dy), tags, (y["dst"], dx["diff_src"], dw["diff_weights"], dw["diff_bias"])
+
+    inputs, tags, theirs = first_implemented(draw, seed)
+
+    @jax.jit
+    def ours(*raw):
+        x, w, b, dy = map(tensor, raw, (m.desc for m in inputs), tags)
+        y = jdnn.inner_product(x, w, b, out_layout="nc", precision="highest")
+        dx = jdnn.inner_product_backward_data(dy, w, out_layout=x.layout, precision="highest")
+        dw, db = jdnn.inner_product_backward_weights(x, dy, out_layout=w.layout, precision="highest")
+        return [t.to_buffer() for t in (y, dx, dw, jdnn.pack(db, "x"))]
+
+    for raw, right in zip(ours(*(m.buffer for m in inputs)), theirs, strict=True):
+        assert_same(raw, right)
+
+
+MATMUL_TYPES = [
+    ("f32", "f32"), ("bf16", "bf16"), ("f16", "f16"), ("u8", "s8"), ("s8", "s8"), ("u8", "u8"), ("s8", "s4"),
+    ("f32", "s8"), ("f32", "u8"), ("f32", "s4"), ("f32", "u4"), ("bf16", "u4"),
+    ("f8_e4m3", "f8_e5m2"),
+]  # fmt: skip
+SMOOTH = ["relu", "elu", "tanh", "logistic", "swish", "gelu_erf", "gelu_tanh", "hardswish", "linear", "clip", "mish"]
+# oneDNN has no defaults for alpha and beta.
+EXPLICIT = {name: variants[-1] for name, variants in problems.CONSTANTS.items()}
+
+
+@functools.cache
+def multiplies(name):
+    try:
+        return bool(dnnl.matmul(*[np.ones((2, 2), TYPES[name])] * 2, dst=Desc((2, 2))))
+    except dnnl.Unimplemented:
+        return False
+
+
+def widened(m):
+    """oneDNN multiplies narrow floats only on some CPUs. On the others it converts them, and multiplies in float32."""
+    return m if m.desc.type in INTEGERS or multiplies(m.desc.type) else m.to(Desc(m.desc.shape))
+
+
+def draw_matmul(r, rng, src_type, weights_type):
+    batch, m, k, n = r.choice([(), (), (2,)]), r.randint(1, 20), 32 * r.randint(1, 4), 2 * r.randint(1, 30)
+    ones, integer = (1,) * len(batch), src_type in INTEGERS
+    k += r.randint(0, 31) * (weights_type in FLOATS)
+    x = random_codes(rng, (*batch, m, k), src_type, k**-0.25)
+    w = random_codes(rng, (*r.choice([batch, ones]), k, n), weights_type, k**-0.25)
+    w = w // 2 if integer and weights_type in ("s8", "u8") else w  # without VNNI, oneDNN saturates pairs of products
+    shape, rank = (*batch, m, n), x.ndim
+    plain, transposed = ("ab", "ba") if rank == 2 else ("abc", "acb")
+    leading = (*[m * (k + 5) + 3] * len(batch), k + 5, 1)
+    src = r.choice([{"tag": plain}, {"tag": transposed}, {"strides": leading}])
+    weights = {"tag": r.choice([plain, transposed, *["BA16a64b"] * (rank == 2 and weights_type == "f32")])}
+    out_type = r.choice(["s32", "f32", "s8", "u8", "bf16"] if integer else ["f32", src_type, r.choice(["f32", "s8"])])
+    scales, zero_points = {}, {}
+    if integer:
+        scales["src"] = random_scales(rng, r.choice([(), (), (*batch, m, 1)]), "f32", 1 / 64)
+        zero_points |= {"src": np.int32(r.randint(0, 100))} if r.random() < 0.6 else {}
+    if weights_type not in FLOATS:
+        counts = r.choice([(), (*ones, 1, n), (*ones, k // 32, n)])
+        scales["weights"] = random_scales(rng, counts, "f32", k**-0.5 / max(abs(w.astype(f32)).mean(), 1))
+        if weights_type in INTEGERS and r.random() < 0.6:
+            zero_points["weights"] = rng.integers(0, 7, counts).astype(np.int8 if counts else np.int32)
+    if out_type in INTEGERS:
+        scales["dst"], zero_points["dst"] = f32(r.uniform(0.02, 0.1)), np.int32(r.randint(0, 20))
+    bias = random_codes(rng, (*ones, 1, n), "f32") if r.random() < 0.7 else None
+    old, chain = random_codes(rng, shape, out_type), []
+    for name in r.sample([*r.sample(SMOOTH, 3), "add", "mul", "max", "prelu", "sum"], r.randint(0, 3)):
+        operand = random_codes(rng, r.choice([shape, (*ones, 1, n), (1,) * rank]), "f32")
+        chain.append(
+            (name, *EXPLICIT.get(name, (0.03125, 2 * (out_type in INTEGERS)) if name == "sum" else (operand,)))
+        )
+    x, w = memory(x, **src), memory(w, **weights)
+    fpmath = "strict" if weights_type in INTEGERS and not integer else None
+    attributes = Attributes(scales, zero_points, chain, fpmath)
+    operands = [widened(m) for m in (x, w, Memory.of(old))]
+    primitive = dnnl.matmul(*operands[:2], bias, dst=operands[2].desc, attributes=attributes)
+    primitive["dst"].buffer[:] = operands[2].buffer
+    print(primitive.implementation, x.desc.shape, w.desc.shape, src, weights, out_type, [step[0] for step in chain])
+
+    def ours(raw_src, raw_weights):
+        a, b = (
+            jdnn.as_quantized(t, scales.get(name), zero_points.get(name))
+            for name, t in (
+                ("src", tensor(raw_src, x.desc, **src)),
+                ("weights", tensor(raw_weights, w.desc, **weights)),
+            )
+        )
+        post_ops = [post.sum(old, *rest) if name == "sum" else getattr(post, name)(*rest) for name, *rest in chain]
+        return jdnn.matmul(
+            a, b, bias, post_ops=post_ops, out_dtype=TYPES[out_type], out_layout=plain, out_scale=scales.get("dst"),
+            out_zero_point=zero_points.get("dst"), precision="highest",
+        ).to_buffer()  # fmt: skip
+
+    return jax.jit(ours)(x.buffer, w.buffer), primitive()["dst"].to(Desc(shape, out_type))
+
+
+@pytest.mark.parametrize("seed", range(3 * len(MATMUL_TYPES)))
+def test_matmul(seed):
+    assert_same(*first_implemented(lambda r, rng: draw_matmul(r, rng, *MATMUL_TYPES[seed % len(MATMUL_TYPES)]), seed))
+
+
+def test_every_post_op():
+    rng = np.random.default_rng(0)
+    x, w = rng.integers(-4, 5, (6, 8)).astype(f32) / 4, rng.integers(-2, 3, (8, 16)).astype(f32) / 2
+    y = rng.choice(f32([-1, -0.5, 0.5, 1]), (6, 16))
+    steps = [(name, *constants) for name, constants in EXPLICIT.items()]
+    steps += [(name, y) for name in (*dnnl.primitives.BINARY, "prelu")] + [("select", y > 0, y)]
+    chains = [[("abs",), ("linear", 1.0, 0.5), s] if s[0] in ("log", "sqrt", "pow") else [s] for s in steps]
+    ours = jax.jit(lambda x: [jdnn.matmul(x, w, post_ops=[getattr(post, n)(*a) for n, *a in c]) for c in chains])(x)
+    for got, chain in zip(ours, chains, strict=True):
+        theirs = dnnl.matmul(x, w, dst=Desc(y.shape), attributes=Attributes(post_ops=chain))()["dst"].numpy()
+        np.testing.assert_allclose(got, theirs, rtol=1e-5, atol=2e-6, err_msg=chain[-1][0])
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_reorder(seed):
+    def draw(r, rng):
+        rank = r.randint(2, 5)
+        tags = [t for t in dnnl.tags(canonical=True) if Layout.parse(t).rank == rank and len(t) < rank + 9]
+        (old_tag, new_tag), shape = r.choices(tags, k=2), (r.randint(1, 20), 2 * r.randint(1, 20), 2, 4, 2)[:rank]
+        old, new = r.choices([*FLOATS, "f32", "s8", "u8", "s32", "s4", "u4"], k=2)
+        src, scales, zero_points = memory(random_codes(rng, shape, old, 30.0), old_tag), {}, {}
+        for name, type in (("src", old), ("dst", new)):
+            if type in INTEGERS:  # oneDNN multiplies by a reciprocal, which powers of two make exact
+                scales[name] = random_scales(rng, r.choice([(), (1, shape[1], 1, 1, 1)[:rank]]), "e8m0", 1).astype(f32)
+                zero_points |= {name: np.int32(r.randint(0, 7))} if r.random() < 0.5 else {}
+        theirs = dnnl.reorder(src, Desc(shape, new, new_tag), attributes=Attributes(scales, zero_points))()
+        print(theirs.implementation, shape, old, old_tag, new, new_tag, scales, zero_points)
+
+        def ours(raw):
+            t = jdnn.as_quantized(tensor(raw, src.desc, old_tag), scales.get("src"), zero_points.get("src"))
+            zero_point = zero_points.get("dst", 0 if new in INTEGERS else None)
+            return jdnn.reorder(
+                t, new_tag, dtype=TYPES[new], scale=scales.get("dst"), zero_point=zero_point
+            ).to_buffer()
+
+        return jax.jit(ours)(src.buffer), theirs["dst"]
+
+    assert_same(*first_implemented(draw, seed), exact=True)
+
+
+@pytest.mark.parametrize("name", reference.SMALL_FLOATS)
+def test_every_bit_pattern_of_a_small_float(name):
+    theirs = Memory(Desc((512 if name in reference.NIBBLES else 256,), name), np.arange(256, dtype=np.uint8))
+    ours = jax.jit(lambda raw: jdnn.reorder(tensor(raw, theirs.desc), dtype=f32))(theirs.buffer)
+    assert_array_equal(ours.data, theirs.to(Desc(theirs.desc.shape)).numpy())
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_shuffle(seed):
+    def draw(r, rng):
+        tag, name = r.choice(["nchw", "nhwc", "chwn", "nChw4c", "nChw8c", "nChw16c"]), r.choice([*FLOATS, "u8"])
+        shape, axis, size = [r.randint(1, 5) for _ in range(4)], r.choice([0, 1, 1, 1, 2, 3]), r.randint(1, 6)
+        shape[axis] = size * r.randint(2, 7)
+        x, options = memory(random_codes(rng, shape, name), tag), {"group_size": size, "axis": axis}
+        theirs = [dnnl.shuffle(x, **options)()["dst"]]
+        theirs += [dnnl.shuffle_backward(x, **options)()["diff_src"]] if name in FLOATS else []
+
+        def ours(raw):
+            t = tensor(raw, x.desc, tag)
+            backward = jax.vjp(lambda t: jdnn.shuffle(t, **options), t)[1](t) if name in FLOATS else ()
+            return [y.to_buffer() for y in (jdnn.shuffle(t, **options), *backward)]
+
+        return zip(jax.jit(ours)(x.buffer), theirs, strict=True)
+
+    for raw, theirs in first_implemented(draw, seed):
+        assert_same(raw, theirs, exact=True)
+
+
+# The deliberate differences. Where oneDNN's answer depends on its kernel, each allows the answers that it has given.
+
+
+def both(x, w, bias=None, *, dst="f32", post_ops=(), **attributes):
+    """jdnn's product and oneDNN's, whose dst starts as all 7."""
+    desc = Desc((len(x), w.shape[1]), dst)
+    theirs = dnnl.matmul(x, w, bias, dst=desc, attributes=Attributes(post_ops=post_ops, **attributes))
+    theirs["dst"].buffer[:] = Memory.of(np.full(desc.shape, 7, TYPES[dst])).buffer
+    ours = jdnn.matmul(x, w, bias, out_dtype=TYPES[dst], post_ops=[getattr(post, n)(*a) for n, *a in post_ops])
+    return np.asarray(ours, np.float64).item(), theirs()["dst"].numpy().astype(np.float64).item()
+
+
+ONE = f32([[1]])
+
+
+def test_differs_an_empty_sum_gives_the_bias():
+    ours, theirs = both(np.ones((1, 0), f32), np.ones((0, 1), f32), 5 * ONE)
+    assert ours == 5 and theirs in (7, 5)
+
+
+def test_differs_nan_becomes_the_integer_zero():
+    ours, theirs = both(np.nan * ONE, ONE, dst="s8")
+    assert ours == 0 and theirs in (-128, 127, 0)
+
+
+def test_differs_relu_keeps_nan():
+    ours, theirs = both(np.nan * ONE, ONE, post_ops=[("relu",)])
+    assert math.isnan(ours) and (theirs == 0 or math.isnan(theirs))
+
+
+def test_differs_int32_results_are_exact():
+    x = np.full((1, 4201), 127, np.int8)
+    ours, theirs = both(x, x.T - 64, np.int32([[2]]), dst="s32")
+    assert ours == 4201 * 63 * 127 + 2 != float(f32(ours)) and abs(theirs - ours) <= 4
+
+
+def test_differs_pairs_of_int8_products_do_not_saturate():
+    ours, theirs = both(np.full((1, 4), 200, np.uint8), np.full((4, 1), 100, np.int8), dst="s32")
+    assert ours == 80000 and theirs in (2 * 32767, 80000)
+
+
+def test_differs_int32_saturates_at_its_greatest_value():
+    x = f32([3e9, -3e9])
+    assert reference.load(jdnn.reorder(x, dtype="int32")).tolist() == [2**31 - 1, -(2**31)]
+    assert Memory.of(x).to(Desc(x.shape, "s32")).numpy().tolist() == [2147483520, -(2**31)]
+
+
+def test_differs_e4m3_saturates():
+    x = f32([1000, 448])
+    assert reference.load(jdnn.reorder(x, dtype=jnp.float8_e4m3fn)).tolist() == [448, 448]
+    assert_array_equal(Memory.of(x).to(Desc(x.shape, "f8_e4m3")).numpy().astype(f32), [np.nan, 448])
+
+
+def test_differs_small_floats_are_rounded_once():
+    x = f32([17.001, 17])
+    assert reference.load(jdnn.reorder(x, dtype=jnp.float8_e4m3fn)).tolist() == [18, 16]
+    assert Memory.of(x).to(Desc(x.shape, "f8_e4m3")).numpy().tolist() == [16, 16]
+
+
+def test_differs_scales_may_vary_along_any_axis():
+    """oneDNN takes dst scales by column, and int8 weight scales by row, and then computes something else."""
+    x, w, scale = np.ones((1, 2), np.uint8), np.ones((2, 2), np.int8), f32([[1, 4]])
+    assert jdnn.matmul(x, w, out_scale=scale).data.tolist() == [[2, 0.5]]
+    assert jdnn.matmul(x, jdnn.as_quantized(w, scale.T)).tolist() == [[5, 5]]
+
+
+@pytest.mark.parametrize("tag", REFUSED)
+def test_differs_aliases_defined_against_their_spelling_are_refused(tag):
+    with pytest.raises(ValueError, match=f"{REFUSED[tag]} as oneDNN defines it"):
+        Layout.parse(tag)
+    shape = shape_for(Layout.parse(REFUSED[tag]))
+    assert Desc(shape, "f32", tag) == Desc(shape, "f32", REFUSED[tag])
