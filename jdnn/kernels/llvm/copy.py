@@ -16,8 +16,9 @@ from jdnn.kernels.addressing import CopyAxis, IndexMap, copy_axes
 from jdnn.kernels.llvm import elements
 from jdnn.kernels.llvm.arrays import Array, Extent, Point, moved
 from jdnn.kernels.llvm.index import Index, ceil_div, maximum, minimum
-from jdnn.kernels.llvm.ir import Value
+from jdnn.kernels.llvm.ir import Value, Variable
 from jdnn.kernels.llvm.isa import Isa, Machine
+from jdnn.kernels.llvm.prefetch import Footprint, Prefetcher
 from jdnn.kernels.llvm.program import Program, Task
 from jdnn.kernels.problem import Copy, Memory, Plan
 from jdnn.layouts import round_up
@@ -119,12 +120,30 @@ class _Generator:
         counts = {axis: ceil_div(loop.padded, spans.get(axis, 1)) for axis, loop in enumerate(self.loops)}
         total = math.prod(counts.values())
         first, end = ((self.task.index + i) * total // tiles.tasks for i in (0, 1))
-        with f.loop(first, end) as tile:
+
+        def corner_of(tile: Index) -> dict[int, Index]:
             corner = {}
             for axis in sorted(counts, key=lambda axis: self.loops[axis].maps[-1](spans.get(axis, 1))):
                 corner[axis], tile = tile % counts[axis] * spans.get(axis, 1), tile // counts[axis]
+            return corner
+
+        with f.loop(first, end) as tile:
+            corner = corner_of(tile)
+            self.prefetchers, self.steps_taken = self._prefetchers(corner_of(tile + 1), spans), Variable(f.value(0))
             self._tile(corner, {axis: minimum(corner[axis] + n, self.loops[axis].padded) for axis, n in spans.items()})
         return Program(self.task.module, (0, tiles.tasks, 0), tiles.workers)
+
+    def _prefetchers(self, corner: dict[int, Index], spans: dict[int, int]) -> list[Prefetcher]:
+        """For the next tile of both arrays, in memory order: a tile's own order defeats the hardware's prefetch."""
+        steps = math.prod(ceil_div(span, self.steps[axis]) for axis, span in spans.items())
+        found = []
+        for operand in (self.problem.src, self.problem.dst):
+            array = self.arrays[operand.data]
+            if self.problem.shuffle and spans[self.last] >= self.loops[self.last].size:  # the same lines, unshuffled
+                array = replace(array, maps={**array.maps, self.last: self.loops[self.last].maps[-1]})
+            if self.tiles.tasks > 4 and (footprint := Footprint.of(array, spans)):
+                found.append(Prefetcher(array.pointer(corner), footprint, steps))
+        return found
 
     def _tile(self, corner: dict[int, Index], ends: dict[int, Index]) -> None:
         """Rows are the outer loop, unless the vectors are gathered: then their offsets serve a whole column."""
@@ -154,7 +173,10 @@ class _Generator:
         """One vector, or four if transposing, in code that stays below `reach` along the last loop."""
         last, across, lanes = self.last, self.tiles.across, self.tiles.lanes
         src, dst = (self.arrays[x.data].within(last, reach) for x in (self.problem.src, self.problem.dst))
-        transposes = self.tiles.transposes
+        taken, transposes = self.steps_taken.get(), self.tiles.transposes
+        self.steps_taken.set(taken + 1)
+        for prefetcher in self.prefetchers:
+            prefetcher.fetch(self.f.index(taken))
         rows = src.read_transposed(point, last, lanes, across) if transposes else [src.read(point, last, lanes)]
         for i, bits in enumerate(rows):
             at = moved(point, across, i)

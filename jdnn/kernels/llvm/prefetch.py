@@ -1,15 +1,20 @@
-"""Software prefetch of B, spread evenly over the arithmetic so that memory and multipliers work at once."""
+"""Software prefetch, spread evenly over the arithmetic so that memory and multipliers work at once."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from jdnn.kernels.llvm import vectors
 from jdnn.kernels.llvm.arrays import Array, Point
 from jdnn.kernels.llvm.index import Index, IndexLike, ceil_div
 from jdnn.kernels.llvm.ir import Value
+from jdnn.layouts import round_up
 
 LINE = 64
+MOST_AT_ONCE = 32
+"""More prefetches in a row than a core has line buffers would only stall it."""
 DISTANCE = 3072
 """How many bytes ahead a stream that is read once is fetched: about the memory's latency times its bandwidth."""
 
@@ -23,7 +28,7 @@ class Footprint:
     stride: int = 0
 
     @staticmethod
-    def of(array: Array, counts: dict[str, int]) -> Footprint | None:
+    def of(array: Array, counts: Mapping[Any, int]) -> Footprint | None:
         """None if the block is scattered more than that."""
         levels = []
         for axis, count in counts.items():
@@ -48,19 +53,32 @@ class Footprint:
 
 @dataclass(frozen=True)
 class Prefetcher:
-    """Walks a footprint that begins at `start`, by `pace` bytes for each trip of the innermost loop."""
+    """Fetches a footprint that begins at `start` into the cache of that `level`, in so many equal `shares`."""
 
     start: Value
     footprint: Footprint
-    pace: int
-    level: int
+    shares: int
+    level: int = 2
 
-    def trip(self, number: IndexLike) -> None:
-        size, count, stride = self.footprint.size, self.footprint.count, self.footprint.stride
-        position = Index.of(number) * self.pace
+    @property
+    def pace(self) -> int:
+        """The bytes of a share."""
+        return ceil_div(self.footprint.size * self.footprint.count, self.shares)
+
+    def fetch(self, share: IndexLike) -> None:
+        size, count, stride, pace = self.footprint.size, self.footprint.count, self.footprint.stride, self.pace
+        if count > 1 and pace > LINE:  # a share must not run past the end of a segment
+            pace = round_up(pace, size) if pace > size else ceil_div(size, size // pace)
+            size = size if pace > size else size // self.pace * pace
+        position = Index.of(share) * pace
         pointer = self.start.at(position if count == 1 else position // size * stride + position % size)
-        for done in range(0, self.pace, LINE):
-            vectors.prefetch(pointer.at(done if count == 1 else done // size * stride + done % size), self.level)
+        offsets = (
+            range(0, pace, LINE)
+            if count == 1 or pace <= size
+            else [segment * stride + done for segment in range(pace // size) for done in range(0, size, LINE)]
+        )
+        for offset in offsets[:MOST_AT_ONCE]:
+            vectors.prefetch(pointer.at(offset), self.level)
 
 
 def prefetch_vectors(array: Array, point: Point, count: int) -> None:

@@ -31,6 +31,7 @@ from jdnn.layouts import round_up
 
 _ZEROED_PER_TASK = 256 << 10
 _PACKED_PER_TASK = 64 << 10
+_CACHED_RESULT = 512 << 10
 
 
 class _Generator:
@@ -109,15 +110,14 @@ class _Generator:
         if footprint is None or grid.k_blocks * grid.n_blocks == 1:
             return None
         calls = grid.row_tiles // tiles.parts[0] * (tiles.block_n // tiles.columns)
-        pace = ceil_div(footprint.size * footprint.count, calls * grid.block_steps)
         if grid.row_tiles == 1 and footprint.count == 1:
             ahead = prefetch.DISTANCE if calls == 1 and tiles.b_source != "rows" else footprint.size
-            return Prefetcher(data.pointer(corner).at(ahead), footprint, pace, 1 + (ahead > prefetch.DISTANCE))
+            return Prefetcher(data.pointer(corner).at(ahead), footprint, calls, 1 + (ahead > prefetch.DISTANCE))
         if grid.row_tiles == 1:  # the hardware follows a few long rows by itself
             return None
         following = k_block + 1
         k, n = following % grid.k_blocks * tiles.block_k, (n_block + following // grid.k_blocks) * tiles.block_n
-        return Prefetcher(data.pointer({**corner, "k": k, "n": n}), footprint, pace, 2)
+        return Prefetcher(data.pointer({**corner, "k": k, "n": n}), footprint, calls)
 
     def _row_tiles(self, kernel: Microkernel, first_tile: Index, end_tile: Index, totals: Totals | None) -> None:
         f, tiles, grid, block = self.f, self.tiles, self.grid, kernel.block
@@ -133,6 +133,7 @@ class _Generator:
                 row = grid.first_row(tile)
                 point = {**moved(block.corner, "n", column), "m": row}
                 call = (tile - first_tile) * (tiles.block_n // tiles.columns) + column // tiles.columns
+                self._prefetch_next(kernel, point, column)
                 own = grid.tile_totals() if totals is None else totals.starting(row, column)
                 for rows, applies in self._heights(tile):
                     with f.when(applies):
@@ -140,6 +141,20 @@ class _Generator:
                 if not grid.splits_k:
                     with f.when(block.is_last):
                         self._finish_tile(point, grid.first_row(tile + 1) - row, own)
+
+    def _prefetch_next(self, kernel: Microkernel, point: Point, column: Index) -> None:
+        """Before a tile: a share of the next rows of A, and the next tile's lines of a result too large for L2."""
+        tiles, x, panels = self.tiles, self.x, self.tiles.block_n // self.tiles.columns
+        if tiles.a_source != "shared" and tiles.strip == 1 and panels >= 4:
+            footprint = Footprint.of(x.a_in_place, {"m": tiles.rows, "k": min(tiles.block_k, self.grid.k)})
+            if footprint is not None:
+                following = x.a_in_place.pointer(moved(point, "m", tiles.rows))
+                Prefetcher(following, footprint, panels).fetch(column // tiles.columns)
+        if x.dst.memory.nbytes > _CACHED_RESULT and x.dst.maps["n"].run() >= tiles.columns and not self.grid.splits_k:
+            ahead = tiles.columns * min(panels - 1, ceil_div(256, tiles.block_k))
+            with self.f.when(kernel.block.is_last):
+                for row in range(tiles.rows):
+                    prefetch.prefetch_vectors(x.dst, moved(moved(point, "m", row), "n", ahead), tiles.columns)
 
     def _heights(self, tile: Index) -> Iterator[tuple[int, Value | None]]:
         tall = self.grid.tall_tiles

@@ -24,6 +24,8 @@ DEPTHS = {"fma": 1, "bf16": 2, "int16": 2, "int8": 4, "int4": 4}
 PACK_DEPTH = 16
 """A is packed in vectors of so many values along k."""
 
+_FEW_ROWS = 64
+_LARGEST_SHARED = 16 << 20
 _LONGEST_RUN = 4096
 _WORK_PER_THREAD = 1 << 19
 """Multiply-adds, or their cost in bytes streamed, that pay for waking one more thread."""
@@ -142,7 +144,8 @@ def _swaps(problem: Product, isa: Isa) -> bool:
         return True
     # Few rows by (out, in) weights: broadcasting the weights from where they lie saves transposing them.
     in_place = view.k.map(weights.data).run() >= 16 and _is_engine_type(weights, _engine(problem, view, isa))
-    return in_place and m <= 8 * isa.lanes and n >= 4 * m and round_up(m, isa.lanes) <= 1.15 * m
+    padded = round_up(m, isa.lanes if m <= isa.lanes * isa.tile[1] else isa.lanes * isa.tile[1])
+    return in_place and m <= 8 * isa.lanes and n >= 4 * m and padded <= 1.1 * m
 
 
 def _engine(problem: Product, view: View, isa: Isa) -> str:
@@ -231,7 +234,8 @@ def _tiles(problem: Product, swapped: bool, isa: Isa, machine: Machine) -> Tiles
         run = math.gcd(run, _LONGEST_RUN)
 
     value_bytes = 4 // depth
-    streams = m * k * value_bytes <= machine.l2 or row_tiles == 1  # A stays in cache while B passes once
+    # With few rows A stays in cache while B passes once.
+    streams = row_tiles == 1 or (m <= _FEW_ROWS and m * k * value_bytes <= machine.l2)
     unit = math.lcm(step, load_depth, PACK_DEPTH, 1 if run == UNBOUNDED else run)
     block_k, block_n = _blocks(view, machine, streams, row_tiles, columns, value_bytes, strided)
     block_k = min(round_up(ceil_div(k, ceil_div(k, min(block_k, EXACT_TERMS // 2))), unit), round_up(k, unit))
@@ -241,9 +245,10 @@ def _tiles(problem: Product, swapped: bool, isa: Isa, machine: Machine) -> Tiles
     in_place &= engine != "int8" or (signs_fit and b.zero_point is None and b.data.dtype not in dtypes.PACKED)
     in_place &= not shifts_to_top_byte(b, engine, source, packs_b, scale_run == UNBOUNDED or scales_runs, view)
     in_place &= view.k.map(a.data).run() >= 16 or _span(view.k.map(a.data), block_k, a.data) <= machine.l1 or k <= 64
-    shared = streams and view.batch.size * m * k * value_bytes <= 8 * machine.l2
-    a_source = "memory" if in_place else "shared" if shared else "strips"
     strip = 1 if view.k.map(a.data).run() >= 4 else 8
+    reused = streams or (strip > 1 and n > 2 * block_n)  # transposing A anew for each block of columns is dear
+    shared = reused and view.batch.size * m * k * value_bytes <= _LARGEST_SHARED
+    a_source = "memory" if in_place else "shared" if shared else "strips"
 
     cost = view.batch.size * n * k * (max(m, 2) if depth == 1 else max(m // 2, 2))
     workers = max(1, min(machine.threads, cost // _WORK_PER_THREAD))
