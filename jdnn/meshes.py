@@ -54,7 +54,10 @@ def as_spec(split: Iterable[Names]) -> PartitionSpec:
 
 def split_of(x: Any) -> Split:
     """How Explicit axes split an array."""
-    return as_split(_sharding(x).spec, x.ndim)
+    spec = _sharding(x).spec
+    if spec.unreduced or spec.reduced:
+        raise ValueError(f"an operand must have no reduced or unreduced mesh axes, got {spec}: `jax.reshard` it first")
+    return as_split(spec, x.ndim)
 
 
 def resharded(x: jax.Array, split: Split, mesh: AbstractMesh) -> jax.Array:
@@ -64,7 +67,7 @@ def resharded(x: jax.Array, split: Split, mesh: AbstractMesh) -> jax.Array:
 _resharded = jax.jit(jax.reshard, static_argnums=1)
 
 
-def split_like(x: jax.Array, model: jax.Array) -> jax.Array:
+def split_like(x: jax.Array, model: Any) -> jax.Array:
     return resharded(x, split_of(model), mesh_of([model]))
 
 

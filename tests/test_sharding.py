@@ -151,6 +151,16 @@ def test_eager_call_with_a_blocked_result_and_a_sharded_residual():
     assert spec_of(y.data) == P("d", None, None)
 
 
+def test_an_unreduced_operand_is_refused():
+    mesh = grid()
+
+    def f(x, w):
+        return jdnn.matmul(jnp.matmul(x, w, out_sharding=P("d", None, unreduced={"m"})), W.T)
+
+    with jax.set_mesh(mesh), pytest.raises(ValueError, match="no reduced or unreduced mesh axes"):
+        jax.eval_shape(f, put(X, mesh, P("d", "m")), put(W, mesh, P("m")))
+
+
 def test_explicit_and_auto_axes_in_one_mesh():
     mesh = grid(AxisType.Auto, AxisType.Explicit)
     y = jax.jit(layer)(put(X, mesh, P("d", "m")), put(W, mesh, P("m")), B)

@@ -86,7 +86,7 @@ def _matrix_layout(t: Tensor, dtype: DType, platform: str, k: int, n: int) -> La
 def _group_size(group_size: Any) -> int:
     if group_size is None:
         return -1
-    if isinstance(group_size, bool) or not hasattr(group_size, "__index__") or getattr(group_size, "ndim", 0):
+    if isinstance(group_size, bool) or not hasattr(group_size, "__index__") or getattr(group_size, "ndim", 0) > 0:
         raise TypeError(f"group_size must be an integer or None, got {group_size!r}")
     if group_size < 1 and group_size != -1:
         raise ValueError(f"group_size must be positive, or None for the whole axis, got {group_size}")

@@ -142,6 +142,11 @@ def zero_tangent(primal: jax.Array) -> ad.Zero:
     return ad.Zero(jax.typeof(primal).to_tangent_aval())
 
 
+def zeros(aval: Any) -> jax.Array:
+    """Zeros of this type. From JAX 0.11 on, `zeros_like_aval` alone can lose the split."""
+    return meshes.split_like(ad.zeros_like_aval(aval), aval)
+
+
 def partial_jvp(function: Callable[[Any], Any], primals: Any, tangents: Any) -> tuple[Any, Any]:
     """`jax.jvp` over the leaves whose tangent is not a symbolic zero."""
     leaves, tree = jax.tree.flatten(primals)
@@ -160,8 +165,8 @@ def moves(tangents: Any) -> bool:
 
 def transpose_by_vjp(function: Callable[..., jax.Array], cotangent: jax.Array, args: Sequence[Any]) -> list[Any]:
     """Transposes a function that is linear in its undefined arguments, by differentiating it at zero."""
-    zeros = {i: ad.zeros_like_aval(x.aval) for i, x in enumerate(args) if ad.is_undefined_primal(x)}
-    _, pullback = jax.vjp(lambda linear: function(*(linear.get(i, x) for i, x in enumerate(args))), zeros)
+    origin = {i: zeros(x.aval) for i, x in enumerate(args) if ad.is_undefined_primal(x)}
+    _, pullback = jax.vjp(lambda linear: function(*(linear.get(i, x) for i, x in enumerate(args))), origin)
     (cotangents,) = pullback(cotangent)
     return [cotangents.get(i) for i in range(len(args))]
 

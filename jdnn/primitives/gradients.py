@@ -69,7 +69,7 @@ bare_product.defvjp(_bare_product_fwd, _bare_product_bwd)
 @functools.partial(jax.jit, static_argnames=("spec", "wanted", "aval"))
 def _pull_back(cotangent: jax.Array, x: Factors, *, spec: Contraction, wanted: str, aval: Any) -> jax.Array:
     """Jitted, so that the forward product, whose result nothing reads, is dropped also when run eagerly."""
-    zeros = Tensor(ad.zeros_like_aval(aval), format=getattr(x, wanted).format)
+    zeros = Tensor(base.zeros(aval), format=getattr(x, wanted).format)
     _, pullback = jax.vjp(lambda t: bare_product(spec, wanted, x._replace(**{wanted: t})), zeros)
     return pullback(cotangent)[0].data
 
