@@ -21,6 +21,7 @@ LAYERS = ((50, (2048,), 1000), (32, (256, 6, 6), 4096), (32, (512, 7, 7), 4096))
 IMAGES = ((32, 64, 56, 56), (64, 116, 28, 28), (256, 976, 7, 7))
 TINY = ((1, 1, 1), (1, 8, 8), (4, 4, 4), (3, 17, 5), (16, 16, 16), (1, 300, 10), (64, 64, 10), (100, 100, 100))
 SKEWED = ((1000, 1, 1000), (1, 20000, 1), (3, 5000, 3), (5000, 3, 3), (1, 2048, 2048), (257, 513, 129))
+ONE_LAYER, MANY_LAYERS = Build(Matmul(48, 768, 768, "f32w4")), Build(Matmul(48, 896, 896, "f32w4"), layers=12)
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,7 @@ def _builds():
     kinds = ("f32", "bf16", "u8s8", "f32w8", "f32w4")
     products = [Matmul(m, 640, 704, kind) for kind in kinds for m in (1, 200)]
     products.append(Matmul(24, 640, 704, "bf16", epilogue="residual"))
-    return [*map(Build, products), Build(Matmul(40, 896, 896, "f32w4"), layers=12)]
+    return [*map(Build, products), ONE_LAYER, MANY_LAYERS]
 
 
 def cpu_parts():

@@ -81,6 +81,8 @@ def summary(results, measured_only=False):
         if verdict["rows"] or not measured_only
     ]
     table = _table(["Target", "Goal", "Measured", "Verdict", "Chained", "Rows", "Worst row"], rows)
+    if any(details.get("clock") == "host" for row in results["rows"] for details in row["details"].values()):
+        table += "\n\nThe profiler saw no GPU kernel for some contenders, whose times include their launches."
     if disturbed := sum(row.get("disturbed", False) for row in results["rows"]):
         return f"{table}\n\nOther processes used the processor during {disturbed} rows, whose times are unreliable."
     return table
@@ -143,7 +145,7 @@ def plot(results, path):
         axes.axhspan(i - 0.5, i + 0.5, color="0.95", zorder=0)
     axes.axvline(1, color="black", linewidth=1)
     axes.set_xscale("log", base=2)
-    axes.xaxis.set_major_formatter("{x:g}x")
+    axes.xaxis.set_major_formatter("{x:.3g}x")
     axes.set(yticks=range(len(parts)), yticklabels=parts, ylim=(len(parts) - 0.5, -0.5))
     axes.set(
         xlabel="The peer's time over jdnn's: right of the line, jdnn is faster", title=results["machine"]["device"]

@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from benchmarks.parts import scaling_pairs
+from benchmarks.parts import ONE_LAYER, scaling_pairs
 from benchmarks.timing import peer_of
 
 LIBRARIES = ("jax", "onednn", "torch", "onnxruntime")
@@ -78,7 +78,7 @@ def _build_ms(rows, layers):
 
 
 def _builds_of_layers(rows, ours):
-    one = statistics.median(_build_ms(rows, False).values() or [0])
+    one = _build_ms(rows, False).get(ONE_LAYER.name, 0)
     return {name: ms / one for name, ms in _build_ms(rows, True).items() if one > 0}
 
 

@@ -42,7 +42,7 @@ def blocked(params):
 
 
 def model(params, images):
-    """Each layer reads and writes blocked memory, and so do its two backward passes."""
+    """Activations and weights are blocked, and each gradient comes in the layout of its primal."""
     x = jdnn.pack(images, "nChw16c")
     for w, b in params[:-1]:
         x = jdnn.inner_product(x, w, b, post_ops=[post.relu()], out_layout="aB16b")
