@@ -7,8 +7,11 @@ the GPU, and leaves all its memory to them.
 from __future__ import annotations
 
 import argparse
+import contextlib
+import importlib.util
 import json
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -24,7 +27,9 @@ _GRACE = 15  # the seconds kept for the workload that is under way, and for the 
 def run_step(command, log, seconds):
     """Gives "passed", "failed" or "out of time"."""
     env = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "PYTHONUNBUFFERED": "1", **os.environ}
-    process = subprocess.Popen(command, cwd=ROOT, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    process = subprocess.Popen(
+        command, cwd=ROOT, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, process_group=0
+    )
 
     def relay():
         with log.open("wb", buffering=0) as file, process.stdout as output:
@@ -39,7 +44,8 @@ def run_step(command, log, seconds):
     except subprocess.TimeoutExpired:
         return "out of time"
     finally:
-        process.kill()
+        with contextlib.suppress(ProcessLookupError):  # the step's own workers too, which would keep the GPU busy
+            os.killpg(process.pid, signal.SIGKILL)
         process.wait()
         thread.join(2)
 
@@ -48,7 +54,10 @@ def tests_command():
     """The tests that force the Triton kernels, starting with those of each kernel variant."""
     first = "tests/test_triton_values.py"
     others = [f"tests/{path.name}" for path in sorted(ROOT.glob("tests/test_*.py")) if "triton" not in path.name]
-    return [sys.executable, "-m", "pytest", "-q", "--tb=short", "-k", "triton and not interpret", first, *others]
+    # The tests spend their time compiling, so several processes share the GPU.
+    workers = ["-n", "auto", "--maxprocesses", "12"] if importlib.util.find_spec("xdist") else []
+    options = ["-q", "--tb=short", *workers, "-k", "triton and not interpret"]
+    return [sys.executable, "-m", "pytest", *options, first, *others]
 
 
 def main(argv):
