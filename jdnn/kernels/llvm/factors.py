@@ -119,6 +119,9 @@ class Columns:
         depth, stored, lanes = DEPTHS[tiles.engine], word_depth(data.memory), tiles.isa.lanes
         for k in range(0, count, source_depth(tiles.b_source, data.memory, tiles.engine)):
             at = moved(point, "k", k)
+            if self._decodes_in_pairs:
+                yield k, self._masked(self._half_of_pair(at).view("i32"), at, 1)
+                continue
             if tiles.b_source == "elements":
                 points = [moved(at, "k", i) for i in range(depth)]
                 word = self._joined([(data.read(p, "n", lanes), p, 0) for p in points])
@@ -133,6 +136,20 @@ class Columns:
                 for j, word in self._split(raw, start):
                     first = moved(start, "k", j if self.interleave > 1 else j * depth)
                     yield (k + i * stored) // depth + j, self._masked(word, first, self.interleave)
+
+    @property
+    def _decodes_in_pairs(self) -> bool:
+        """e4m3 takes several steps on 16-bit lanes, of which a register holds two vectors' worth."""
+        tiles, factor = self.tiles, self.factor
+        in_stream = (tiles.engine, tiles.b_source, tiles.packs_b, tiles.vectors % 2) == ("fma", "elements", False, 0)
+        return in_stream and factor.dtype == dtypes.E4M3 and factor.scale is None
+
+    def _half_of_pair(self, point: Point) -> Value:
+        data, lanes = self.factor.data, self.tiles.isa.lanes
+        half = Index.of(point["n"]) % (2 * lanes)
+        first = moved(point, "n", 0 - half)
+        pair = data.f.once((data.memory, first["k"], first["n"]), lambda: data.floats(first, "n", 2 * lanes))
+        return pair.shuffle(range(half.constant, half.constant + lanes))
 
     def _masked(self, word: Value, first: Point, spacing: int) -> Value:
         f, depth, extent = word.f, DEPTHS[self.tiles.engine], self.factor.data.extents["k"]

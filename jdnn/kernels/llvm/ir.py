@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 
@@ -153,7 +153,7 @@ class _Scope(NamedTuple):
     """The body of a loop or a branch. Its lines join the enclosing scope's when it ends."""
 
     lines: list[str]
-    known: dict[str, Value]
+    known: dict[Hashable, Value]
 
 
 class Function:
@@ -174,13 +174,16 @@ class Function:
         self.do(f"{name} = {instruction}")
         return Value(self, type, name)
 
-    def pure(self, type: Type, instruction: str) -> Value:
-        """Emits an instruction without side effects, unless an enclosing scope already has it."""
+    def once(self, key: Hashable, make: Callable[[], Value]) -> Value:
+        """Emits code without side effects, unless an enclosing scope already has it under this `key`."""
         for scope in self._scopes:
-            if instruction in scope.known:
-                return scope.known[instruction]
-        value = self._scopes[-1].known[instruction] = self.emit(type, instruction)
+            if key in scope.known:
+                return scope.known[key]
+        value = self._scopes[-1].known[key] = make()
         return value
+
+    def pure(self, type: Type, instruction: str) -> Value:
+        return self.once(instruction, lambda: self.emit(type, instruction))
 
     @contextmanager
     def _within(self, scopes: list[_Scope]) -> Iterator[None]:

@@ -158,13 +158,11 @@ class Microkernel:
     def _corrected(self, sums: Accumulators, tile: Tile, start: Index) -> Iterator[tuple[Cell, Value, list[Value]]]:
         """The byte engines sum raw codes, and ``Σ(a - za)(b - zb) = Σab - za Σb - zb Σ(a - za)``."""
         x, corner = self.x, moved(tile.point, "k", start)
-        read: dict[tuple[int, int | None, int | None], Value] = {}
 
         def once(array: Array, row: int, vector: int, how: Callable[..., Value]) -> Value:
-            key = id(array), row if array.maps["m"] else None, vector if array.maps["n"] else None
-            if key not in read:
-                read[key] = how(array, moved(moved(corner, "m", row), "n", vector * self.lanes), "n", self.lanes)
-            return read[key]
+            point = moved(moved(corner, "m", row), "n", vector * self.lanes)
+            key = id(array), array.offset(point), vector if array.maps["n"] else 0
+            return self.f.once(key, lambda: how(array, point, "n", self.lanes))
 
         for cell in sums.cells:
             (row, vector), value = cell, sums[cell]
