@@ -163,7 +163,7 @@ def pow(alpha: float, beta: float) -> Formula:
     """``alpha * x ** beta``."""
     if math.isinf(beta):
         raise ValueError(f"beta of post.pow must be finite, got {beta}")
-    return lambda m, x: alpha * m.pow(x, beta)
+    return lambda m, x: alpha * (m.sqrt(x) if beta == 0.5 else m.pow(x, beta))
 
 
 @binary
