@@ -159,3 +159,37 @@ def test_blocks_and_tasks_of_other_machines(machine):
     with mock.patch.object(isa, "machine", lambda: machine):
         for seed in range(900 + machine.threads, 912 + machine.threads):
             fuzz.check(problems.problem(seed, large=1.0), "llvm", xla=False)
+
+
+def test_rows_of_a_padded_result_are_not_read_from_src():
+    x, w = np.ones((2, 3, 256), np.float32), np.ones((256, 256), np.float32)
+    with llvm_hosts.guard_pages():
+        y = jax.jit(lambda x, w: jdnn.matmul(x, w, out_layout="aBc16b", implementation="llvm"))(x, w)
+    np.testing.assert_array_equal(jdnn.unpack(y), np.full((2, 3, 256), 256))
+
+
+@pytest.mark.parametrize("src", ["int8", "float32"])
+def test_a_run_of_padding_does_not_read_the_scale_of_the_next_channel(src):
+    scale = np.ones((16, 3, 1), np.float32)
+    scale[5] = np.nan
+    w = jdnn.as_quantized(np.ones((16, 44, 2), np.int8), scale, group_shape=(1, 16, -1), layout="aBc64b")
+    y = jdnn.inner_product(np.ones((2, 44, 2), src), w, implementation="llvm")
+    np.testing.assert_array_equal(y[0], np.where(np.arange(16) == 5, np.nan, 88))
+
+
+@pytest.mark.parametrize(("group", "implementation"), [(12, None), (4104, "llvm"), (8192, "llvm")])
+def test_unusual_integer_groups_round_as_specified(group, implementation):
+    rng = np.random.default_rng(group)
+    x, w = rng.integers(0, 256, (16, 2 * group), np.uint8), rng.integers(-128, 128, (2 * group, 32), np.int8)
+    scale = rng.uniform(1, 9, (2, 32)).astype(np.float32)
+    runs = [x[:, k].astype(np.int64) @ w[k] for k in (slice(group), slice(group, None))]
+    expected = np.rint(runs[0].astype(np.float32) * scale[0] + runs[1].astype(np.float32) * scale[1])
+    y = jdnn.matmul(x, jdnn.as_quantized(w, scale), out_dtype="int32", implementation=implementation)
+    np.testing.assert_array_equal(y, expected)
+
+
+@pytest.mark.parametrize("size", [1e-36, 1e35])
+def test_highest_precision_keeps_the_whole_range_with_4_bit_weights(size):
+    w = jdnn.prepack(jdnn.as_quantized(np.full((64, 32), -3, np.int8), 1.0, dtype="int4"))
+    y = jdnn.matmul(np.full((1, 64), size, np.float32), w, precision="highest", implementation="llvm")
+    np.testing.assert_allclose(y, -192 * size, rtol=1e-5)

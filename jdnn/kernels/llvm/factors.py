@@ -72,13 +72,11 @@ class Columns:
 
     Attributes:
         flips: Whether the byte engines get each code with its top bit inverted, which changes its signedness.
-        top_byte: See `tiling.shifts_to_top_byte`.
     """
 
     factor: Factor
     tiles: Tiles
     flips: bool
-    top_byte: bool
 
     def below(self, k: int) -> Columns:
         return replace(self, factor=self.factor.below(k))
@@ -102,7 +100,7 @@ class Columns:
     @property
     def gain(self) -> float:
         """How much too large the decoded values are."""
-        if not self.top_byte:
+        if not self.tiles.top_byte:
             return 1.0
         plain_int4 = self.factor.dtype == dtypes.S4 and self.factor.zero_point is None
         return 2.0 ** (28 if plain_int4 else 25 if self.factor.dtype == dtypes.E2M1 else 24)
@@ -178,7 +176,7 @@ class Columns:
         """The engine's words from one stored word."""
         factor, engine, bits = self.factor, self.tiles.engine, self.factor.data.bits
         depth = DEPTHS[engine]
-        if self.top_byte:
+        if self.tiles.top_byte:
             yield from self._through_top_byte(raw, point)
         elif engine == "bf16" and factor.dtype == dtypes.BF16:
             yield 0, raw
@@ -295,7 +293,7 @@ class Rows:
 
     def _values(self, bits: Value, point: Point) -> Value:
         values = self.factor.values(self.columns.tiles.engine, bits, point, "k")
-        return self._masked(values * A_GAIN if self.columns.top_byte else values, point)
+        return self._masked(values * A_GAIN if self.columns.tiles.top_byte else values, point)
 
     def _store(self, values: Value, pointer: Value) -> None:
         engine, interleave = self.columns.tiles.engine, self.columns.interleave

@@ -83,10 +83,11 @@ class Microkernel:
             return
         corners = [moved(corner, "n", c) for c in columns]
         for b, first, last in self._inside_and_edge(start, end):
-            readers = [b.for_run(moved(at, "k", start)) for at in corners]
-            with f.loop(first, last, tiles.step) as k:
-                streams = [r.words(moved(at, "k", k), tiles.step) for r, at in zip(readers, corners, strict=True)]
-                yield k, ((words[0][0], [word for _, word in words]) for words in zip(*streams, strict=True))
+            with f.when(f.less(first, last)):
+                readers = [b.for_run(moved(at, "k", start)) for at in corners]
+                with f.loop(first, last, tiles.step) as k:
+                    streams = [r.words(moved(at, "k", k), tiles.step) for r, at in zip(readers, corners, strict=True)]
+                    yield k, ((words[0][0], [word for _, word in words]) for words in zip(*streams, strict=True))
 
     def sum_columns(self) -> None:
         """B's sum over each run, which A's zero point multiplies: the product with a row of ones."""

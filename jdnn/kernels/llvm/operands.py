@@ -9,7 +9,7 @@ from jdnn.kernels.llvm.arrays import Array, Extent, Point
 from jdnn.kernels.llvm.factors import A_GAIN, Columns, Factor, Rows
 from jdnn.kernels.llvm.ir import I32, Type, Value
 from jdnn.kernels.llvm.program import Task
-from jdnn.kernels.llvm.tiling import PACK_DEPTH, Tiles, View, shifts_to_top_byte, source_depth
+from jdnn.kernels.llvm.tiling import PACK_DEPTH, Tiles, View, source_depth
 from jdnn.kernels.problem import EXACT_TERMS, Memory, Operand, Product
 from jdnn.layouts import round_up
 
@@ -55,8 +55,7 @@ class Operands:
         self.a_is_signed = elements.is_signed(view.a.data.dtype)
         wants_signed = view.b.data.dtype not in dtypes.PACKED and vectors.partner_is_signed(tiles.isa, self.a_is_signed)
         b = factor(view.b)
-        top_byte = shifts_to_top_byte(view.b, tiles.engine, tiles.b_source, tiles.packs_b, b.scale is None, view)
-        self.b = Columns(b, tiles, corrects and elements.is_signed(b.dtype) != wants_signed, top_byte)
+        self.b = Columns(b, tiles, corrects and elements.is_signed(b.dtype) != wants_signed)
         self.a_zero_point, self.b_zero_point = (
             self.array(x.zero_point) if corrects and x.zero_point else None for x in (view.a, view.b)
         )
@@ -93,7 +92,7 @@ class Operands:
             bits = elements.saturate(exact, dtypes.S32)
         else:
             x = total.convert("sitofp", "float")
-            x = x * (1 / (self.b.gain * A_GAIN)) if self.b.top_byte else x
+            x = x * (1 / (self.b.gain * A_GAIN)) if self.tiles.top_byte else x
             for scale in self.final_scales:
                 x = x * scale.floats(point, "n", lanes)
             x = epilogue.apply(problem.steps, math, x, (extra.floats(point, "n", lanes) for extra in self.extras))

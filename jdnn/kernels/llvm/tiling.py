@@ -26,7 +26,6 @@ PACK_DEPTH = 16
 
 _FEW_ROWS = 64
 _LARGEST_SHARED = 16 << 20
-_LONGEST_RUN = 4096
 _WORK_PER_THREAD = 1 << 19
 """Multiply-adds, or their cost in bytes streamed, that pay for waking one more thread."""
 _SMALL = 1 << 12
@@ -53,7 +52,8 @@ class View(NamedTuple):
     def constant_run(self, *memories: Memory | None) -> int:
         """The length of the runs of k over which all of these are constant."""
         runs = (self.k.map(memory).constant_run for memory in memories if memory is not None)
-        return math.gcd(*(run for run in runs if run != UNBOUNDED)) or UNBOUNDED
+        run = math.gcd(*(run for run in runs if run != UNBOUNDED)) or UNBOUNDED
+        return 1 if self.k.limits and run != UNBOUNDED else run  # a run of padding would read another's scale
 
 
 @dataclass(frozen=True)
@@ -65,6 +65,8 @@ class Tiles:
         b_source: How B is loaded: "words" (each lane holds successive k), "rows" (contiguous along k, and transposed
             in registers) or "elements" (any layout).
         packs_b: Whether each block of B is decoded into scratch once, and not in registers by each tile.
+        top_byte: Whether 4-bit codes become floats by way of a lane's top byte. That is quicker, and costs some of
+            float32's range: see `factors.A_GAIN`.
         a_source: "memory" (read where it lies), "strips" (packed by each task) or "shared" (packed once).
         rows: The height of the register tile; some tiles have one row less.
         vectors: Its width.
@@ -81,6 +83,7 @@ class Tiles:
     engine: str
     b_source: str
     packs_b: bool
+    top_byte: bool
     a_source: str
     rows: int
     vectors: int
@@ -115,8 +118,11 @@ def word_depth(memory: Memory) -> int:
 def plan(problem: Product, isa: Isa, machine: Machine) -> Plan:
     arranged = _arranged(problem)
     tiles = _tiles(arranged, _swaps(arranged, isa), isa, machine)
-    small = math.prod(problem.sizes) < _SMALL
-    return Plan(arranged, tiles, "the product is too small to be worth a call" if small else None)
+    if math.prod(problem.sizes) < _SMALL:
+        return Plan(arranged, tiles, "the product is too small to be worth a call")
+    if problem.is_integer and dtypes.is_integer(problem.dst.dtype) and tiles.engine == "fma":
+        return Plan(arranged, tiles, "only XLA sums scale groups of this size as integers")
+    return Plan(arranged, tiles)
 
 
 def _arranged(problem: Product) -> Product:
@@ -230,8 +236,12 @@ def _tiles(problem: Product, swapped: bool, isa: Isa, machine: Machine) -> Tiles
     scales_runs = run != UNBOUNDED and scale_run != UNBOUNDED
     words = {"int4": 8}.get(engine, 4 if packs_b or as_stored or source == "elements" else 1)
     step = max(math.gcd(words * depth, run), 1 if packs_b else load_depth, word_depth(b.data) * (source != "elements"))
-    if run != UNBOUNDED and run > _LONGEST_RUN:
-        run = math.gcd(run, _LONGEST_RUN)
+    if run != UNBOUNDED and run > EXACT_TERMS:
+        run = math.gcd(run, EXACT_TERMS)
+
+    top_byte = engine == "fma" and b.data.dtype in dtypes.PACKED and source != "elements" and not packs_b
+    top_byte &= (scales_runs or scale_run == UNBOUNDED) and view.constant_run(b.zero_point) % 8 == 0
+    top_byte &= problem.precision != "highest"
 
     value_bytes = 4 // depth
     # With few rows A stays in cache while B passes once.
@@ -240,10 +250,12 @@ def _tiles(problem: Product, swapped: bool, isa: Isa, machine: Machine) -> Tiles
     block_k, block_n = _blocks(view, machine, streams, row_tiles, columns, value_bytes, strided)
     block_k = min(round_up(ceil_div(k, ceil_div(k, min(block_k, EXACT_TERMS // 2))), unit), round_up(k, unit))
 
-    in_place = _is_engine_type(a, engine) and k % step == 0 and not view.k.limits
+    in_place = (
+        _is_engine_type(a, engine) and k % step == 0 and not (view.k.limits or view.m.limits or view.batch.limits)
+    )
     in_place &= view.k.map(a.data).run() % depth == 0 and (engine != "fma" or view.constant_run(a.scale) == UNBOUNDED)
     in_place &= engine != "int8" or (signs_fit and b.zero_point is None and b.data.dtype not in dtypes.PACKED)
-    in_place &= not shifts_to_top_byte(b, engine, source, packs_b, scale_run == UNBOUNDED or scales_runs, view)
+    in_place &= not top_byte
     in_place &= view.k.map(a.data).run() >= 16 or _span(view.k.map(a.data), block_k, a.data) <= machine.l1 or k <= 64
     strip = 1 if view.k.map(a.data).run() >= 4 else 8
     reused = streams or (strip > 1 and n > 2 * block_n)  # transposing A anew for each block of columns is dear
@@ -255,16 +267,9 @@ def _tiles(problem: Product, swapped: bool, isa: Isa, machine: Machine) -> Tiles
     exact_order = scales_runs and problem.is_integer
     block_n, parts = _partition(view, workers, row_tiles, rows, columns, block_n, block_k, streams, not exact_order)
     return Tiles(
-        isa, swapped, engine, source, packs_b, a_source, rows, vectors, step, min(run, block_k), scales_runs,
+        isa, swapped, engine, source, packs_b, top_byte, a_source, rows, vectors, step, min(run, block_k), scales_runs,
         block_k, block_n, strip, parts, workers,
     )  # fmt: skip
-
-
-def shifts_to_top_byte(b: Operand, engine: str, source: str, packs_b: bool, defers_scales: bool, view: View) -> bool:
-    """Whether codes become floats by way of a lane's top byte, which leaves them a power of two too large."""
-    constant_zero_point = view.constant_run(b.zero_point) % word_depth(b.data) == 0
-    fits = b.data.dtype in dtypes.PACKED and constant_zero_point
-    return fits and engine == "fma" and source != "elements" and not packs_b and defers_scales
 
 
 def _span(index_map: IndexMap, count: int, memory: Memory) -> int:
