@@ -65,12 +65,14 @@ class Array:
 
     A read that could pass the end of the buffer is steered, without a branch, to a copy of the buffer's last bytes.
     Lanes at indices that are not real hold anything; whoever needs zeros there masks them.
+    A result that `bypasses_cache` is written with non-temporal stores, which spares reading each line first.
     """
 
     base: Value
     memory: Memory
     maps: Mapping[Any, IndexMap]
     extents: Mapping[Any, Extent]
+    bypasses_cache: bool = False
     _tail: list[Value] = field(default_factory=list)
 
     @property
@@ -178,7 +180,7 @@ class Array:
                 run = self._run(point, axis, lanes)
                 for i in range(0, lanes, run):
                     piece = values if run == lanes else values.shuffle(range(i // together, (i + run) // together))
-                    self.pointer(moved(point, axis, i)).store(piece)
+                    self._store(piece, self._bytes(self.offset(moved(point, axis, i))))
         if whole is not None:
             with f.when(whole ^ 1):
                 spilled = f.allocate(str(values.type))
@@ -189,6 +191,17 @@ class Array:
                     with f.when(extent.real(f, at[axis]) if extent.limits else None):
                         element = I8 if self.bits == 4 else Type(f"i{self.bits}")
                         self.pointer(at).store(spilled.load(element, self._bytes(lane)))
+
+    def _store(self, vector: Value, offset: Index) -> None:
+        f, size = self.f, vector.type.lanes * vector.type.element_bits // 8
+        if not self.bypasses_cache or size < 16 or offset.alignment % size:
+            self.base.store(vector, offset)
+            return
+        aligned = self.base.convert("ptrtoint", "i64") & size - 1 == 0  # XLA's buffers are, but it does not promise
+        with f.when(aligned):
+            f.do(f"store {vector}, {self.base.at(offset)}, align {size}, !nontemporal !{{i32 1}}")
+        with f.when(aligned ^ 1):
+            self.base.store(vector, offset)
 
 
 def _vector_of(scalars: list[Value]) -> Value:

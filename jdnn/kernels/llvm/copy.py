@@ -25,6 +25,7 @@ from jdnn.layouts import round_up
 
 _TILE_ELEMENTS = 4096
 _TASK_BYTES = 128 << 10
+_UNCACHED_BYTES = 16 << 20
 _LINE = 16
 """Elements of 32 bits in a cache line."""
 _SMALL = 2048
@@ -99,6 +100,17 @@ class _Generator:
             )
             for i, memory in enumerate(problem.memories)
         }
+        self.arrays[problem.dst.data] = replace(self.arrays[problem.dst.data], bypasses_cache=self._streams_out())
+
+    def _streams_out(self) -> bool:
+        """Whether the result is too large to stay in cache, and is written a whole cache line at a time."""
+        dst, (*others, along) = self.problem.dst.data, (loop.maps[-1] for loop in self.loops)
+        line = 32 * _LINE // dtypes.bits(dst.dtype)
+        strides = [term.stride for index_map in others for term in index_map.terms]
+        lengths = [self.tiles.width, along.run(), *strides, *(term.stride for term in along.terms[1:])]
+        src_run = self.loops[-1].maps[0].run()
+        in_order = self.tiles.transposes or src_run >= 4 * _LINE or (src_run >= self.tiles.lanes and line == _LINE)
+        return dst.nbytes >= _UNCACHED_BYTES and in_order and all(length % line == 0 for length in lengths)
 
     def _overlaps(self, axis: int) -> bool:
         """Whether a short last step can instead start early, and write some elements twice."""
@@ -141,7 +153,7 @@ class _Generator:
             array = self.arrays[operand.data]
             if self.problem.shuffle and spans[self.last] >= self.loops[self.last].size:  # the same lines, unshuffled
                 array = replace(array, maps={**array.maps, self.last: self.loops[self.last].maps[-1]})
-            if self.tiles.tasks > 4 and (footprint := Footprint.of(array, spans)):
+            if self.tiles.tasks > 4 and not array.bypasses_cache and (footprint := Footprint.of(array, spans)):
                 found.append(Prefetcher(array.pointer(corner), footprint, steps))
         return found
 

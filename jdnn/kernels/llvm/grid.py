@@ -28,7 +28,7 @@ class Block:
     width: Index
     is_later: Value | None
     is_last: Value | None
-    prefetcher: Prefetcher | None
+    prefetchers: list[Prefetcher]
 
 
 @dataclass(frozen=True)

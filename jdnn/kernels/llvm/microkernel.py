@@ -15,11 +15,11 @@ from jdnn.kernels.llvm.factors import Columns, PackedRows
 from jdnn.kernels.llvm.grid import Block, Grid, Totals
 from jdnn.kernels.llvm.index import Index, maximum, minimum
 from jdnn.kernels.llvm.ir import I32, Type, Value, Variable
-from jdnn.kernels.llvm.prefetch import Prefetcher
 from jdnn.kernels.llvm.tiling import DEPTHS
 from jdnn.layouts import round_up
 
 _BURST = 8 * prefetch.LINE
+"""A tile's share of a prefetch is issued at once up to this size, and else step by step."""
 _GROUPS_AHEAD = 256
 """How many values along k ahead of a stream its scales and zero points are fetched."""
 
@@ -103,8 +103,9 @@ class Microkernel:
         """Adds the tile's product with the block to its `totals`, or sets them if this is the first block."""
         f, tiles, block, total_type = self.f, self.tiles, self.block, self.x.total_type
         places = {(r, v): totals.at(r, v * self.lanes) for r in range(tile.rows) for v in range(tiles.vectors)}
-        if block.prefetcher is not None and self._prefetcher_by_step() is None:
-            block.prefetcher.fetch(tile.call)
+        for prefetcher in block.prefetchers:
+            if prefetcher.pace <= _BURST:
+                prefetcher.fetch(tile.call)
         if tiles.run < tiles.block_k or self.x.run_scales:
             with f.when(None if block.is_later is None else block.is_later ^ 1):
                 for place in places.values():
@@ -125,19 +126,14 @@ class Microkernel:
         """Each cell's sum over the run from `start`, with the scales still to apply to it."""
         sums = Accumulators(self.f, self.tiles, tile.rows, self.x.a_is_signed)
         self._prefetch_groups(moved(tile.point, "k", start))
-        by_step = self._prefetcher_by_step()
+        by_step = [
+            replace(p, shares=p.shares * self.grid.block_steps) for p in self.block.prefetchers if p.pace > _BURST
+        ]
         for k, words in self._steps(tile.column, start):
-            if by_step is not None:
-                by_step.fetch(tile.call * self.grid.block_steps + k // self.tiles.step)
+            for prefetcher in by_step:
+                prefetcher.fetch(tile.call * self.grid.block_steps + k // self.tiles.step)
             sums.add(functools.partial(self._a_word, tile, k), words)
         return self._corrected(sums, tile, start)
-
-    def _prefetcher_by_step(self) -> Prefetcher | None:
-        """The block's prefetcher with a share for each step, if a whole tile's share is too much at once."""
-        prefetcher = self.block.prefetcher
-        if prefetcher is None or prefetcher.pace <= _BURST:
-            return None
-        return replace(prefetcher, shares=prefetcher.shares * self.grid.block_steps)
 
     def _a_word(self, tile: Tile, k: Index, row: int, number: int) -> Value:
         point = moved(moved(tile.point, "m", row), "k", k + number * self.depth)

@@ -15,7 +15,7 @@ from jdnn.layouts import round_up
 LINE = 64
 MOST_AT_ONCE = 32
 """More prefetches in a row than a core has line buffers would only stall it."""
-DISTANCE = 3072
+DISTANCE = 2048
 """How many bytes ahead a stream that is read once is fetched: about the memory's latency times its bandwidth."""
 
 

@@ -25,7 +25,7 @@ from jdnn.kernels.llvm.microkernel import Microkernel, Tile
 from jdnn.kernels.llvm.operands import Operands
 from jdnn.kernels.llvm.prefetch import Footprint, Prefetcher
 from jdnn.kernels.llvm.program import Program, Task
-from jdnn.kernels.llvm.tiling import Tiles
+from jdnn.kernels.llvm.tiling import Tiles, panel_width
 from jdnn.kernels.problem import RESULT, Product
 from jdnn.layouts import round_up
 
@@ -89,7 +89,7 @@ class _Generator:
                 width=clipped(corner["n"], tiles.block_n, round_up(grid.n, tiles.columns)),
                 is_later=f.less(first_k, k_block) if grid.k_blocks > 1 else None,
                 is_last=f.less(end_k - 2, k_block) if grid.k_blocks > 1 else None,
-                prefetcher=self._prefetcher(corner, k_block, n_block),
+                prefetchers=self._prefetchers(corner, k_block, n_block),
             )
             kernel = Microkernel(grid, block)
             if tiles.packs_b:
@@ -103,21 +103,24 @@ class _Generator:
                 totals = grid.task_totals().starting(0 - grid.first_row(first_tile), 0)
             self._row_tiles(kernel, first_tile, end_tile, totals)
 
-    def _prefetcher(self, corner: Point, k_block: Index, n_block: Index) -> Prefetcher | None:
-        """A stream that one tile reads is fetched a fixed way ahead; otherwise the next block is, during this one."""
+    def _prefetchers(self, corner: Point, k_block: Index, n_block: Index) -> list[Prefetcher]:
+        """Panels that are read once are each fetched a fixed way ahead; otherwise the next block is, during this one."""
         tiles, grid, data = self.tiles, self.grid, self.x.b.factor.data
-        footprint = Footprint.of(data, {"k": min(tiles.block_k, grid.k), "n": tiles.block_n})
-        if footprint is None or grid.k_blocks * grid.n_blocks == 1:
-            return None
-        calls = grid.row_tiles // tiles.parts[0] * (tiles.block_n // tiles.columns)
-        if grid.row_tiles == 1 and footprint.count == 1:
-            ahead = prefetch.DISTANCE if calls == 1 and tiles.b_source != "rows" else footprint.size
-            return Prefetcher(data.pointer(corner).at(ahead), footprint, calls, 1 + (ahead > prefetch.DISTANCE))
-        if grid.row_tiles == 1:  # the hardware follows a few long rows by itself
-            return None
+        depth, calls = min(tiles.block_k, grid.k), grid.row_tiles // tiles.parts[0] * (tiles.block_n // tiles.columns)
+        # The hardware alone keeps up with a stream of 32-bit values, which leaves little to compute.
+        if grid.k_blocks * grid.n_blocks == 1 or (grid.row_tiles == 1 and data.bits == 32 and tiles.b_source != "rows"):
+            return []
+        width = min(panel_width(self.x.view), tiles.block_n) if calls == 1 else tiles.block_n
+        if calls == 1 and (panel := Footprint.of(data, {"k": depth, "n": width})) and panel.count == 1:
+            starts = (data.pointer(moved(corner, "n", n)) for n in range(0, tiles.block_n, width))
+            ahead = prefetch.DISTANCE if panel.size >= 4 * prefetch.DISTANCE else panel.size * tiles.block_n // width
+            return [Prefetcher(start.at(ahead), panel, 1) for start in starts]
+        footprint = Footprint.of(data, {"k": depth, "n": tiles.block_n})
+        if footprint is None or (grid.row_tiles == 1 and footprint.count > 1):  # the hardware follows long rows
+            return []
         following = k_block + 1
         k, n = following % grid.k_blocks * tiles.block_k, (n_block + following // grid.k_blocks) * tiles.block_n
-        return Prefetcher(data.pointer({**corner, "k": k, "n": n}), footprint, calls)
+        return [Prefetcher(data.pointer({**corner, "k": k, "n": n}), footprint, calls)]
 
     def _row_tiles(self, kernel: Microkernel, first_tile: Index, end_tile: Index, totals: Totals | None) -> None:
         f, tiles, grid, block = self.f, self.tiles, self.grid, kernel.block

@@ -137,7 +137,7 @@ def _work(module: Module, arch: str) -> None:
         first, second = _kernel_field(kernel, "first_barrier"), _kernel_field(kernel, "second_barrier")
         f.call("await", VOID, job, (index >= second).select(second, (index >= first).select(first, 0)))
         f.call(_kernel_field(kernel, "task", PTR), VOID, job.at(_BUFFERS), index, worker)
-        _add_atomic(job.at(_DONE), 1)
+        _add_atomic(job.at(_DONE), 1)  # on x86 this also fences non-temporal stores
 
     f = module.function("release", VOID, PTR)  # a worker that starts late outlives the call
     (job,) = f.arguments

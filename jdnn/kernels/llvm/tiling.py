@@ -115,6 +115,12 @@ def word_depth(memory: Memory) -> int:
     return 32 // dtypes.bits(memory.dtype)
 
 
+def panel_width(view: View) -> int:
+    """The columns of B that lie side by side, value by value or word by word."""
+    along_n = view.n.map(view.b.data)
+    return max(along_n.run(), along_n.run(word_depth(view.b.data)))
+
+
 def plan(problem: Product, isa: Isa, machine: Machine) -> Plan:
     arranged = _arranged(problem)
     tiles = _tiles(arranged, _swaps(arranged, isa), isa, machine)
@@ -202,9 +208,13 @@ def _register_tile(view: View, engine: str, isa: Isa, decodes: bool) -> tuple[in
         rows -= 2
     if rows == m and view.k.map(view.b.data).run() >= 16:  # each column is a stream, and few streams fit the caches
         vectors = 1
-    panel = view.n.map(view.b.data).run(word_depth(view.b.data))
+    panel = panel_width(view)
     if isa.lanes <= panel < vectors * isa.lanes and panel % isa.lanes == 0:
         vectors = panel // isa.lanes
+    # Memory serves several streams faster than one, so a light kernel with registers to spare takes several panels.
+    light = dtypes.bits(view.b.data.dtype) >= 16 and 1 < vectors == panel // isa.lanes
+    while light and rows == m and 2 * vectors * m <= 8 and needed % (2 * vectors) == 0 and needed >= 16 * vectors:
+        vectors *= 2
     if needed < vectors:
         rows, vectors = min(rows * vectors // needed, 8), needed
     tiles = ceil_div(m, rows)
@@ -236,6 +246,8 @@ def _tiles(problem: Product, swapped: bool, isa: Isa, machine: Machine) -> Tiles
     scales_runs = run != UNBOUNDED and scale_run != UNBOUNDED
     words = {"int4": 8}.get(engine, 4 if packs_b or as_stored or source == "elements" else 1)
     step = max(math.gcd(words * depth, run), 1 if packs_b else load_depth, word_depth(b.data) * (source != "elements"))
+    if engine == "fma" and source == "elements" and _is_engine_type(a, engine) and _is_engine_type(b, engine):
+        step = math.gcd(step, k)  # with no last step to mask, A needs no packing
     if run != UNBOUNDED and run > EXACT_TERMS:
         run = math.gcd(run, EXACT_TERMS)
 
@@ -248,6 +260,10 @@ def _tiles(problem: Product, swapped: bool, isa: Isa, machine: Machine) -> Tiles
     streams = row_tiles == 1 or (m <= _FEW_ROWS and m * k * value_bytes <= machine.l2)
     unit = math.lcm(step, load_depth, PACK_DEPTH, 1 if run == UNBOUNDED else run)
     block_k, block_n = _blocks(view, machine, streams, row_tiles, columns, value_bytes, strided)
+    if as_stored and not streams and not packs_b and _is_engine_type(a, engine) and k * value_bytes >= machine.l1 // 8:
+        # Nothing is packed, so a narrow block costs nothing, and a deep one spares trips of the totals to memory.
+        block_k = machine.l1 // 8 // value_bytes
+        block_n = round_up(machine.l2 // 4 // (block_k * value_bytes), columns)
     block_k = min(round_up(ceil_div(k, ceil_div(k, min(block_k, EXACT_TERMS // 2))), unit), round_up(k, unit))
 
     in_place = (
@@ -256,7 +272,7 @@ def _tiles(problem: Product, swapped: bool, isa: Isa, machine: Machine) -> Tiles
     in_place &= view.k.map(a.data).run() % depth == 0 and (engine != "fma" or view.constant_run(a.scale) == UNBOUNDED)
     in_place &= engine != "int8" or (signs_fit and b.zero_point is None and b.data.dtype not in dtypes.PACKED)
     in_place &= not top_byte
-    in_place &= view.k.map(a.data).run() >= 16 or _span(view.k.map(a.data), block_k, a.data) <= machine.l1 or k <= 64
+    in_place &= view.k.map(a.data).run() >= 16 or _span(view.k.map(a.data), block_k, a.data) <= machine.l1
     strip = 1 if view.k.map(a.data).run() >= 4 else 8
     reused = streams or (strip > 1 and n > 2 * block_n)  # transposing A anew for each block of columns is dear
     shared = reused and view.batch.size * m * k * value_bytes <= _LARGEST_SHARED
@@ -286,11 +302,13 @@ def _blocks(
         width = round_up(4096 * 8 // dtypes.bits(data.dtype), columns)
         return (16, 4 * width) if row_tiles == 1 else (machine.l2 // 4 // (width // 4 * value_bytes), width // 4)
     if streams:
-        panel = max(along_n.run(word_depth(data)), along_n.run())
+        panel = panel_width(view)
         width = math.lcm(columns, panel) if panel <= 128 else columns
         return (EXACT_TERMS if row_tiles == 1 else machine.l2 // 8 // (width * value_bytes)), width
     depth = min(machine.l1 // 16 // value_bytes, round_up(view.k.size, PACK_DEPTH))
-    return depth, max(2 * columns, machine.l2 // 2 // (depth * value_bytes) // (2 * columns) * 2 * columns)
+    # The next block arrives in L2 beside this one. But where A is converted anew for each block, width pays for that.
+    size = machine.l2 // (4 if dtypes.bits(view.a.data.dtype) == 8 * value_bytes else 2)
+    return depth, max(2 * columns, size // (depth * value_bytes) // (2 * columns) * 2 * columns)
 
 
 def _partition(
