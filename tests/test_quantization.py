@@ -185,3 +185,14 @@ def test_int4_with_bias_gelu_and_residual_is_one_kernel(implementation):
     (decision,) = jdnn.explain(layer, x, w, bias, platform=platform)
     assert (decision.implementation, decision.reorders) == (implementation, ())
     assert jax.jit(layer).lower(x, w, bias).compile().memory_analysis().temp_size_in_bytes < 4 * 4096 * 4096 / 10
+
+
+def test_take_in_a_loop_does_not_widen_the_table():
+    table = jdnn.prepack(np.ones((64, 4096), jnp.bfloat16))
+
+    def follow(table, token):
+        return jax.lax.fori_loop(0, 4, lambda _, i: i + jdnn.take(table, i, axis=1).sum().astype(i.dtype), token)
+
+    compiled = jax.jit(follow).lower(table, np.zeros(1, np.int32)).compile()
+    assert compiled(table, np.zeros(1, np.int32)) == 256
+    assert compiled.memory_analysis().temp_size_in_bytes < table.nbytes / 10

@@ -58,6 +58,9 @@ def _rows(t: Tensor, indices: jax.Array, axis: int, dtype: DType) -> jax.Array:
     length, shape = t.shape[axis], (*t.shape[:axis], *indices.shape, *t.shape[axis + 1 :])
     if 0 in (length, *shape):
         return jnp.full(shape, jnp.nan, dtype)
+    if t.data.dtype in (dtypes.BF16, dtypes.E4M3, dtypes.E5M2):
+        # XLA gathers these types in a wider one, and in a loop would hoist that conversion, of the whole table.
+        t, indices = lax.optimization_barrier((t, indices))
 
     def read(index: jax.Array) -> jax.Array:
         index = jnp.where(index < 0, index + length, index)

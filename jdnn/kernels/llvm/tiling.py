@@ -26,7 +26,7 @@ PACK_DEPTH = 16
 
 _FEW_ROWS = 64
 _LARGEST_SHARED = 16 << 20
-_WORK_PER_THREAD = 1 << 19
+_WORK_PER_THREAD = 1 << 17
 """Multiply-adds, or their cost in bytes streamed, that pay for waking one more thread."""
 _SMALL = 1 << 12
 """Below so many multiply-adds XLA's loop, fused with its neighbours, beats a call."""
@@ -124,7 +124,8 @@ def panel_width(view: View) -> int:
 def plan(problem: Product, isa: Isa, machine: Machine) -> Plan:
     arranged = _arranged(problem)
     tiles = _tiles(arranged, _swaps(arranged, isa), isa, machine)
-    if math.prod(problem.sizes) < _SMALL:
+    decodes = any(memory.dtype in dtypes.PACKED for memory in problem.inputs)
+    if math.prod(problem.sizes) < _SMALL // (8 if decodes else 1):
         return Plan(arranged, tiles, "the product is too small to be worth a call")
     if problem.is_integer and dtypes.is_integer(problem.dst.dtype) and tiles.engine == "fma":
         return Plan(arranged, tiles, "only XLA sums scale groups of this size as integers")
