@@ -208,7 +208,7 @@ class Plan:
         problem: What its kernel will be given. Where the layout of a product's src, weights or dst differs from
             that of the problem asked about, dispatch inserts the reorder.
         tiles: The implementation's own frozen choices; `explain` prints them.
-        slower: Why XLA is the better choice, if it is: faster, as a rule. Automatic dispatch then passes this plan over.
+        slower: Why XLA is the better choice, if it is. Automatic dispatch then passes this plan over.
     """
 
     problem: Problem

@@ -104,7 +104,7 @@ class _Generator:
             self._row_tiles(kernel, first_tile, end_tile, totals)
 
     def _prefetchers(self, corner: Point, k_block: Index, n_block: Index) -> list[Prefetcher]:
-        """Panels that are read once are each fetched a fixed way ahead; otherwise the next block is, during this one."""
+        """Panels that are read once are each fetched a fixed way ahead; else the next block is, during this one."""
         tiles, grid, data = self.tiles, self.grid, self.x.b.factor.data
         depth, calls = min(tiles.block_k, grid.k), grid.row_tiles // tiles.parts[0] * (tiles.block_n // tiles.columns)
         # The hardware alone keeps up with a stream of 32-bit values, which leaves little to compute.
