@@ -17,9 +17,10 @@ from jdnn.dtypes import DType
 from jdnn.kernels.addressing import UNBOUNDED
 from jdnn.kernels.llvm import elements, vectors
 from jdnn.kernels.llvm.arrays import Array, Point, moved
+from jdnn.kernels.llvm.engines import DEPTHS, PACK_DEPTH, source_depth, word_depth
 from jdnn.kernels.llvm.index import Index, IndexLike, minimum
 from jdnn.kernels.llvm.ir import I32, Type, Value, Variable
-from jdnn.kernels.llvm.tiling import DEPTHS, PACK_DEPTH, Tiles, source_depth, word_depth
+from jdnn.kernels.llvm.tiling import Tiles
 
 _E2M1_DOUBLED = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 

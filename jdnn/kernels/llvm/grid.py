@@ -5,12 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from jdnn.kernels.llvm.arrays import Point
+from jdnn.kernels.llvm.engines import DEPTHS
 from jdnn.kernels.llvm.factors import PackedRows
 from jdnn.kernels.llvm.index import Index, IndexLike, ceil_div, maximum, minimum
 from jdnn.kernels.llvm.ir import Value
 from jdnn.kernels.llvm.operands import Operands
 from jdnn.kernels.llvm.prefetch import Prefetcher
-from jdnn.kernels.llvm.tiling import DEPTHS
 from jdnn.layouts import round_up
 
 

@@ -11,11 +11,11 @@ from jdnn import dtypes
 from jdnn.kernels.llvm import prefetch
 from jdnn.kernels.llvm.accumulators import Accumulators, Cell
 from jdnn.kernels.llvm.arrays import Array, Point, moved
+from jdnn.kernels.llvm.engines import DEPTHS
 from jdnn.kernels.llvm.factors import Columns, PackedRows
 from jdnn.kernels.llvm.grid import Block, Grid, Totals
 from jdnn.kernels.llvm.index import Index, maximum, minimum
 from jdnn.kernels.llvm.ir import I32, Type, Value, Variable
-from jdnn.kernels.llvm.tiling import DEPTHS
 from jdnn.layouts import round_up
 
 _BURST = 8 * prefetch.LINE

@@ -6,10 +6,11 @@ from jdnn import dtypes, epilogue
 from jdnn.kernels.addressing import IndexMap, Term, layer_stride
 from jdnn.kernels.llvm import elements, math, vectors
 from jdnn.kernels.llvm.arrays import Array, Extent, Point
+from jdnn.kernels.llvm.engines import PACK_DEPTH, View, source_depth
 from jdnn.kernels.llvm.factors import A_GAIN, Columns, Factor, Rows
 from jdnn.kernels.llvm.ir import I32, Type, Value
 from jdnn.kernels.llvm.program import Task
-from jdnn.kernels.llvm.tiling import PACK_DEPTH, Tiles, View, source_depth
+from jdnn.kernels.llvm.tiling import Tiles
 from jdnn.kernels.problem import EXACT_TERMS, Memory, Operand, Product
 from jdnn.layouts import round_up
 

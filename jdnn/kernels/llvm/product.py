@@ -18,6 +18,7 @@ from collections.abc import Callable, Iterator
 
 from jdnn.kernels.llvm import prefetch
 from jdnn.kernels.llvm.arrays import Point, moved
+from jdnn.kernels.llvm.engines import panel_width
 from jdnn.kernels.llvm.grid import Block, Grid, Totals, clipped, share
 from jdnn.kernels.llvm.index import Index, IndexLike, ceil_div, maximum, minimum
 from jdnn.kernels.llvm.ir import I8, Type, Value, Variable
@@ -25,7 +26,7 @@ from jdnn.kernels.llvm.microkernel import Microkernel, Tile
 from jdnn.kernels.llvm.operands import Operands
 from jdnn.kernels.llvm.prefetch import Footprint, Prefetcher
 from jdnn.kernels.llvm.program import Program, Task
-from jdnn.kernels.llvm.tiling import Tiles, panel_width
+from jdnn.kernels.llvm.tiling import Tiles
 from jdnn.kernels.problem import RESULT, Product
 from jdnn.layouts import round_up
 

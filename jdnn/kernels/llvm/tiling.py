@@ -1,8 +1,6 @@
-"""Chooses how a product is computed on the CPU: its arithmetic, how each factor is read, and its blocks.
+"""Chooses the register tile, the blocks and the tasks of a product on the CPU.
 
-The kernel computes ``C[m, n] = sum over k of A[m, k] * B[k, n]`` with vectors along n and A broadcast. A is src and
-B the weights, or the other way round if the product is `swapped`. Every size here follows from the cache sizes, the
-instruction set and the shape.
+Every size follows by rule from the cache sizes, the instruction set and the shape. `engines` says what A and B are.
 """
 
 from __future__ import annotations
@@ -12,48 +10,25 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from jdnn import dtypes
-from jdnn.kernels.addressing import UNBOUNDED, Axis, IndexMap, following, product_axes
+from jdnn.kernels.addressing import UNBOUNDED, Axis, following, product_axes
+from jdnn.kernels.llvm import engines
+from jdnn.kernels.llvm.engines import DEPTHS, PACK_DEPTH, View, is_engine_type, panel_width, word_depth
 from jdnn.kernels.llvm.index import ceil_div
 from jdnn.kernels.llvm.isa import Isa, Machine
-from jdnn.kernels.problem import EXACT_TERMS, LAYER, Memory, Operand, Plan, Product
+from jdnn.kernels.problem import EXACT_TERMS, LAYER, Operand, Plan, Product
 from jdnn.layouts import round_up
-
-DEPTHS = {"fma": 1, "bf16": 2, "int16": 2, "int8": 4, "int4": 4}
-"""The engines, each with the number of values along k that one instruction sums into a 32-bit lane."""
-
-PACK_DEPTH = 16
-"""A is packed in vectors of so many values along k."""
 
 _FEW_ROWS = 64
 _LARGEST_SHARED = 16 << 20
+"""The most bytes of A that are packed once for all tasks."""
+_TOTALS_BYTES = 512 << 10
+"""The most that a task's totals take while they wait for the next block along k."""
+_SHORTEST_PART = 512
+"""Splitting k into shorter parts costs more in partial sums than it gains."""
 _WORK_PER_THREAD = 1 << 17
 """Multiply-adds, or their cost in bytes streamed, that pay for waking one more thread."""
 _SMALL = 1 << 12
 """Below so many multiply-adds XLA's loop, fused with its neighbours, beats a call."""
-
-
-class View(NamedTuple):
-    """A product as the kernel sees it."""
-
-    a: Operand
-    b: Operand
-    batch: Axis
-    m: Axis
-    n: Axis
-    k: Axis
-
-    @staticmethod
-    def of(problem: Product, swapped: bool) -> View:
-        batch, m, n, k = product_axes(problem)
-        if swapped:
-            return View(problem.weights, problem.src, batch, n, m, k)
-        return View(problem.src, problem.weights, batch, m, n, k)
-
-    def constant_run(self, *memories: Memory | None) -> int:
-        """The length of the runs of k over which all of these are constant."""
-        runs = (self.k.map(memory).constant_run for memory in memories if memory is not None)
-        run = math.gcd(*(run for run in runs if run != UNBOUNDED)) or UNBOUNDED
-        return 1 if self.k.limits and run != UNBOUNDED else run  # a run of padding would read another's scale
 
 
 @dataclass(frozen=True)
@@ -110,17 +85,6 @@ class Tiles:
         )
 
 
-def word_depth(memory: Memory) -> int:
-    """The values in 32 bits."""
-    return 32 // dtypes.bits(memory.dtype)
-
-
-def panel_width(view: View) -> int:
-    """The columns of B that lie side by side, value by value or word by word."""
-    along_n = view.n.map(view.b.data)
-    return max(along_n.run(), along_n.run(word_depth(view.b.data)))
-
-
 def plan(problem: Product, isa: Isa, machine: Machine) -> Plan:
     arranged = _arranged(problem)
     tiles = _tiles(arranged, _swaps(arranged, isa), isa, machine)
@@ -156,46 +120,62 @@ def _swaps(problem: Product, isa: Isa) -> bool:
     if view.m.map(problem.dst).run() > view.n.map(problem.dst).run() and view.k.size < 256:
         return True
     # Few rows by (out, in) weights: broadcasting the weights from where they lie saves transposing them.
-    in_place = view.k.map(weights.data).run() >= 16 and _is_engine_type(weights, _engine(problem, view, isa))
+    in_place = view.k.map(weights.data).run() >= 16 and is_engine_type(
+        weights, engines.choose_engine(problem, view, isa)
+    )
     padded = round_up(m, isa.lanes if m <= isa.lanes * isa.tile[1] else isa.lanes * isa.tile[1])
     return in_place and m <= 8 * isa.lanes and n >= 4 * m and padded <= 1.1 * m
 
 
-def _engine(problem: Product, view: View, isa: Isa) -> str:
-    a, b = view.a, view.b
-    scale_run, zero_run = view.constant_run(a.scale, b.scale), view.constant_run(a.zero_point, b.zero_point)
-    if problem.is_integer and scale_run % 8 == 0:
-        # The byte engines correct for zero points once a run.
-        corrects = zero_run == UNBOUNDED or zero_run % (PACK_DEPTH if scale_run == UNBOUNDED else scale_run) == 0
-        if corrects and scale_run % PACK_DEPTH == 0 and (isa.byte_dot or b.data.dtype in dtypes.PACKED):
-            return "int8" if isa.byte_dot else "int4"
-        return "int16"
-    exact = all(x.data.dtype in dtypes.CODES or (x.data.dtype, x.zero_point) == (dtypes.BF16, None) for x in (a, b))
-    decodes = b.data.dtype != dtypes.BF16
-    if isa.bf16_dot and exact and scale_run % 32 == 0 and not (decodes and view.m.size <= isa.tile[0]):
-        return "bf16"
-    return "fma"
+class _Inner(NamedTuple):
+    """The innermost loop. The fields are those of `Tiles`, with `run` `UNBOUNDED` if nothing ends one."""
+
+    engine: str
+    b_source: str
+    packs_b: bool
+    top_byte: bool
+    rows: int
+    vectors: int
+    step: int
+    run: int
+    scales_runs: bool
 
 
-def _is_engine_type(operand: Operand, engine: str) -> bool:
-    """Whether the engine multiplies the stored bits as they are."""
-    types = {"fma": (dtypes.F32,), "bf16": (dtypes.BF16,), "int8": (dtypes.S8, dtypes.U8)}
-    return operand.data.dtype in types.get(engine, ()) and (engine == "int8" or operand.zero_point is None)
+def _tiles(problem: Product, swapped: bool, isa: Isa, machine: Machine) -> Tiles:
+    view = View.of(problem, swapped)
+    inner = _inner_loop(problem, view, isa)
+    m, k, depth = view.m.size, view.k.size, DEPTHS[inner.engine]
+    # With few rows A stays in cache while B passes once.
+    streams = m <= inner.rows or (m <= _FEW_ROWS and m * k * 4 // depth <= machine.l2)
+    cost = view.batch.size * view.n.size * k * max(m if depth == 1 else m // 2, 2)
+    workers = max(1, min(machine.threads, cost // _WORK_PER_THREAD))
+
+    block_k, block_n = _block(view, inner, isa, machine, streams)
+    block_n = _evened_width(view, block_n, inner.vectors * isa.lanes, workers)
+    m_parts, n_parts = _parts(view, inner, block_n, block_k < k, streams, workers)
+    in_order = inner.scales_runs and problem.is_integer  # `Product` lays down the order of those sums
+    k_parts = 1 if in_order else min(workers // (view.batch.size * m_parts * n_parts), k // _SHORTEST_PART) or 1
+    load_depth = engines.source_depth(inner.b_source, view.b.data, inner.engine)
+    unit = math.lcm(inner.step, load_depth, PACK_DEPTH, 1 if inner.run == UNBOUNDED else inner.run)
+    block_k = round_up(ceil_div(k, round_up(ceil_div(k, min(block_k, EXACT_TERMS // 2)), k_parts)), unit)
+
+    a_source, strip = _a_source(view, inner, isa, machine, (block_k, block_n), streams)
+    return Tiles(
+        isa=isa,
+        swapped=swapped,
+        a_source=a_source,
+        block_k=block_k,
+        block_n=block_n,
+        strip=strip,
+        parts=(m_parts, n_parts, min(k_parts, ceil_div(k, block_k))),
+        workers=workers,
+        **inner._replace(run=min(inner.run, block_k))._asdict(),
+    )
 
 
-def _b_source(view: View, engine: str, isa: Isa) -> str:
-    b = view.b
-    along_k, along_n, depth = view.k.map(b.data), view.n.map(b.data), word_depth(b.data)
-    if engine == "int16" and view.constant_run(b.zero_point) % depth:
-        return "elements"
-    if depth > 1 and along_k.run() % depth == 0 and along_n.run(depth) % isa.lanes == 0:
-        return "words"
-    return "rows" if along_k.run() % (4 * depth) == 0 and along_n.run() < isa.lanes else "elements"
-
-
-def source_depth(source: str, b: Memory, engine: str) -> int:
-    """The values along k that one load of B brings."""
-    return {"words": word_depth(b), "rows": 4 * word_depth(b), "elements": DEPTHS[engine]}[source]
+def _is_strided(view: View) -> bool:
+    """Whether B's lines along k lie so far apart that they share few cache sets, and are gone before reuse."""
+    return view.k.map(view.b.data)(64) * dtypes.bits(view.b.data.dtype) // 8 > 64 * 512
 
 
 def _register_tile(view: View, engine: str, isa: Isa, decodes: bool) -> tuple[int, int, bool]:
@@ -222,122 +202,92 @@ def _register_tile(view: View, engine: str, isa: Isa, decodes: bool) -> tuple[in
     return ceil_div(m, tiles), vectors, decodes and tiles > 1
 
 
-def _tiles(problem: Product, swapped: bool, isa: Isa, machine: Machine) -> Tiles:
-    view = View.of(problem, swapped)
-    a, b, m, n, k = view.a, view.b, view.m.size, view.n.size, view.k.size
-    engine = _engine(problem, view, isa)
-    depth, source = DEPTHS[engine], _b_source(view, engine, isa)
-    along_k, along_n = view.k.map(b.data), view.n.map(b.data)
-    scale_run = view.constant_run(b.scale, None if engine == "fma" else a.scale)
-    zero_run = view.constant_run(a.zero_point, b.zero_point) if engine in ("int8", "int4") else UNBOUNDED
-    signs_fit = engine != "int8" or (a.data.dtype == b.data.dtype) == (isa.byte_dot == "dotprod")
-    as_stored = _is_engine_type(b, engine) and signs_fit and source != "rows" and along_n.run(depth) % isa.lanes == 0
-    as_stored &= (depth == 1 or source == "words") and (engine != "fma" or scale_run == UNBOUNDED)
+def _inner_loop(problem: Product, view: View, isa: Isa) -> _Inner:
+    a, b = view.a, view.b
+    engine = engines.choose_engine(problem, view, isa)
+    source, as_stored = engines.choose_source(view, engine, isa), engines.takes_b_as_stored(view, engine, isa)
     rows, vectors, packs_b = _register_tile(view, engine, isa, decodes=not as_stored)
-    columns, row_tiles = vectors * isa.lanes, ceil_div(m, rows)
-    # Lines of B that are far apart fall into few cache sets, and are gone before the next tile wants them.
-    strided = along_k(depth * 16) * dtypes.bits(b.data.dtype) > 16 * 8 * 512
-    packs_b |= row_tiles > 1 and (strided or bool(view.k.limits))
+    packs_b |= view.m.size > rows and (_is_strided(view) or bool(view.k.limits))
 
-    load_depth = source_depth(source, b.data, engine)
-    run = math.gcd(*(r for r in (scale_run, zero_run) if r != UNBOUNDED)) or UNBOUNDED
+    # A run ends wherever something changes that is applied to its sum and not to each value.
+    load_depth = engines.source_depth(source, b.data, engine)
+    scales = (b.scale,) if engine == "fma" else (a.scale, b.scale)
+    run = view.constant_run(*scales, *(a.zero_point, b.zero_point) * (engine in ("int8", "int4")))
     if engine == "fma" and (packs_b or run % max(load_depth, 8)):
         run = UNBOUNDED  # each value is scaled as it is decoded
+    scaled = view.constant_run(*scales) != UNBOUNDED
+    scales_runs = scaled and run != UNBOUNDED
     packs_b |= run % load_depth != 0
-    scales_runs = run != UNBOUNDED and scale_run != UNBOUNDED
-    words = {"int4": 8}.get(engine, 4 if packs_b or as_stored or source == "elements" else 1)
-    step = max(math.gcd(words * depth, run), 1 if packs_b else load_depth, word_depth(b.data) * (source != "elements"))
-    if engine == "fma" and source == "elements" and _is_engine_type(a, engine) and _is_engine_type(b, engine):
-        step = math.gcd(step, k)  # with no last step to mask, A needs no packing
-    if run != UNBOUNDED and run > EXACT_TERMS:
+    if EXACT_TERMS < run < UNBOUNDED:
         run = math.gcd(run, EXACT_TERMS)
 
-    top_byte = engine == "fma" and b.data.dtype in dtypes.PACKED and source != "elements" and not packs_b
-    top_byte &= (scales_runs or scale_run == UNBOUNDED) and view.constant_run(b.zero_point) % 8 == 0
-    top_byte &= problem.precision != "highest"
+    words = 8 if engine == "int4" else 4 if packs_b or as_stored or source == "elements" else 1
+    least = 1 if source == "elements" else word_depth(b.data) if packs_b else load_depth
+    step = max(math.gcd(words * DEPTHS[engine], run), least)
+    if engine == "fma" and source == "elements" and is_engine_type(a, engine) and is_engine_type(b, engine):
+        step = math.gcd(step, view.k.size)  # with no last step to mask, A needs no packing
 
-    value_bytes = 4 // depth
-    # With few rows A stays in cache while B passes once.
-    streams = row_tiles == 1 or (m <= _FEW_ROWS and m * k * value_bytes <= machine.l2)
-    unit = math.lcm(step, load_depth, PACK_DEPTH, 1 if run == UNBOUNDED else run)
-    block_k, block_n = _blocks(view, machine, streams, row_tiles, columns, value_bytes, strided)
-    if as_stored and not streams and not packs_b and _is_engine_type(a, engine) and k * value_bytes >= machine.l1 // 8:
-        # Nothing is packed, so a narrow block costs nothing, and a deep one spares trips of the totals to memory.
-        block_k = machine.l1 // 8 // value_bytes
-        block_n = round_up(machine.l2 // 4 // (block_k * value_bytes), columns)
-    block_k = min(round_up(ceil_div(k, ceil_div(k, min(block_k, EXACT_TERMS // 2))), unit), round_up(k, unit))
-
-    in_place = (
-        _is_engine_type(a, engine) and k % step == 0 and not (view.k.limits or view.m.limits or view.batch.limits)
-    )
-    in_place &= view.k.map(a.data).run() % depth == 0 and (engine != "fma" or view.constant_run(a.scale) == UNBOUNDED)
-    in_place &= engine != "int8" or (signs_fit and b.zero_point is None and b.data.dtype not in dtypes.PACKED)
-    in_place &= not top_byte
-    in_place &= view.k.map(a.data).run() >= 16 or _span(view.k.map(a.data), block_k, a.data) <= machine.l1
-    strip = 1 if view.k.map(a.data).run() >= 4 else 8
-    reused = streams or (strip > 1 and n > 2 * block_n)  # transposing A anew for each block of columns is dear
-    shared = reused and view.batch.size * m * k * value_bytes <= _LARGEST_SHARED
-    a_source = "memory" if in_place else "shared" if shared else "strips"
-
-    cost = view.batch.size * n * k * (max(m, 2) if depth == 1 else max(m // 2, 2))
-    workers = max(1, min(machine.threads, cost // _WORK_PER_THREAD))
-    exact_order = scales_runs and problem.is_integer
-    block_n, parts = _partition(view, workers, row_tiles, rows, columns, block_n, block_k, streams, not exact_order)
-    return Tiles(
-        isa, swapped, engine, source, packs_b, top_byte, a_source, rows, vectors, step, min(run, block_k), scales_runs,
-        block_k, block_n, strip, parts, workers,
-    )  # fmt: skip
+    in_registers = engine == "fma" and b.data.dtype in dtypes.PACKED and source != "elements" and not packs_b
+    by_word = scales_runs == scaled and view.constant_run(b.zero_point) % word_depth(b.data) == 0
+    top_byte = in_registers and by_word and problem.precision != "highest"
+    return _Inner(engine, source, packs_b, top_byte, rows, vectors, step, run, scales_runs)
 
 
-def _span(index_map: IndexMap, count: int, memory: Memory) -> int:
-    return index_map.bound(count) * dtypes.bits(memory.dtype) // 8
-
-
-def _blocks(
-    view: View, machine: Machine, streams: bool, row_tiles: int, columns: int, value_bytes: int, strided: bool
-) -> tuple[int, int]:
+def _block(view: View, inner: _Inner, isa: Isa, machine: Machine, streams: bool) -> tuple[int, int]:
     """The depth and the width of a block of B."""
-    data = view.b.data
-    along_n = view.n.map(data)
-    if strided and streams and along_n.run() >= 256:  # row-major B: follow its rows for a page or more
-        width = round_up(4096 * 8 // dtypes.bits(data.dtype), columns)
-        return (16, 4 * width) if row_tiles == 1 else (machine.l2 // 4 // (width // 4 * value_bytes), width // 4)
+    data, columns, value_bytes = view.b.data, inner.vectors * isa.lanes, 4 // DEPTHS[inner.engine]
+    one_tile = view.m.size <= inner.rows
+    if streams and _is_strided(view) and view.n.map(data).run() >= 256:  # row-major: follow the rows for a while
+        page = round_up(4096 * 8 // dtypes.bits(data.dtype), columns)
+        return (16, 4 * page) if one_tile else (machine.l2 // (page * value_bytes), page // 4)
     if streams:
         panel = panel_width(view)
         width = math.lcm(columns, panel) if panel <= 128 else columns
-        return (EXACT_TERMS if row_tiles == 1 else machine.l2 // 8 // (width * value_bytes)), width
-    depth = min(machine.l1 // 16 // value_bytes, round_up(view.k.size, PACK_DEPTH))
+        return (EXACT_TERMS if one_tile else machine.l2 // 8 // (width * value_bytes)), width
+    deep = machine.l1 // 8 // value_bytes
+    if not inner.packs_b and is_engine_type(view.a, inner.engine) and view.k.size >= deep:
+        # Nothing is packed, so a narrow block costs nothing, and a deep one spares trips of the totals to memory.
+        return deep, round_up(machine.l2 // 4 // (deep * value_bytes), columns)
+    depth = min(deep // 2, round_up(view.k.size, PACK_DEPTH))
     # The next block arrives in L2 beside this one. But where A is converted anew for each block, width pays for that.
     size = machine.l2 // (4 if dtypes.bits(view.a.data.dtype) == 8 * value_bytes else 2)
-    return depth, max(2 * columns, size // (depth * value_bytes) // (2 * columns) * 2 * columns)
+    return depth, max(1, size // (depth * value_bytes) // (2 * columns)) * 2 * columns
 
 
-def _partition(
-    view: View,
-    workers: int,
-    row_tiles: int,
-    rows: int,
-    columns: int,
-    block_n: int,
-    block_k: int,
-    streams: bool,
-    may_split: bool,
-) -> tuple[int, tuple[int, int, int]]:
-    """The width of a block, evened out, and the number of tasks along m, n and k."""
-    n, k_blocks = view.n.size, ceil_div(view.k.size, block_k)
-    wanted = ceil_div(workers * (8 if workers > 1 else 1), view.batch.size)
-    if block_n > 128:
-        blocks = ceil_div(n, block_n)
+def _evened_width(view: View, width: int, columns: int, workers: int) -> int:
+    """Makes wide blocks equal, and as many as the workers can share evenly."""
+    n = view.n.size
+    if width > 128:
+        blocks = ceil_div(n, width)
         blocks = round_up(blocks, workers) if view.batch.size < workers and n >= 128 * workers else blocks
-        block_n = round_up(ceil_div(n, blocks), 2 * columns)
-    block_n = min(block_n, round_up(n, columns))
-    n_blocks = ceil_div(n, block_n)
-    n_parts = min(n_blocks, wanted if streams else 4 * wanted)
-    # Totals wait in scratch between k blocks, which bounds a task's rows. Few rows would repeat the packing of B.
-    m_parts = ceil_div(row_tiles * rows * block_n * 4, 512 << 10) if k_blocks > 1 else 1
-    m_parts = max(m_parts, min(ceil_div(wanted, n_parts), ceil_div(row_tiles, 40)))
-    if view.batch.size * n_parts * m_parts < 2 * workers and workers > 1:
-        m_parts = max(m_parts, min(ceil_div(ceil_div(2 * workers, view.batch.size), n_parts), ceil_div(row_tiles, 4)))
-    m_parts = min(m_parts, row_tiles)
-    k_parts = min(k_blocks, ceil_div(workers, view.batch.size * n_parts * m_parts)) if may_split else 1
-    return block_n, (m_parts, n_parts, k_parts)
+        width = round_up(ceil_div(n, blocks), 2 * columns)
+    return min(width, round_up(n, columns))
+
+
+def _parts(view: View, inner: _Inner, block_n: int, keeps_totals: bool, streams: bool, workers: int) -> tuple[int, int]:
+    """The tasks along m and n: several for each worker, as one may start late. Dividing m repeats the work on B."""
+    batch, row_tiles = view.batch.size, ceil_div(view.m.size, inner.rows)
+    wanted = ceil_div(8 * workers if workers > 1 else 1, batch)
+    n_parts = min(ceil_div(view.n.size, block_n), wanted if streams else 4 * wanted)
+    m_parts = max(
+        ceil_div(view.m.size * block_n * 4, _TOTALS_BYTES) * keeps_totals,
+        min(ceil_div(wanted, n_parts), ceil_div(row_tiles, 40)),
+        min(ceil_div(2 * workers, batch * n_parts), ceil_div(row_tiles, 4)) * (workers > 1),
+    )
+    return min(m_parts, row_tiles), n_parts
+
+
+def _a_source(
+    view: View, inner: _Inner, isa: Isa, machine: Machine, block: tuple[int, int], streams: bool
+) -> tuple[str, int]:
+    """Where A is read from, and the row tiles in a strip."""
+    data, (block_k, block_n) = view.a.data, block
+    along_k = view.k.map(data)
+    compact = along_k.run() >= 16 or along_k.bound(block_k) * dtypes.bits(data.dtype) // 8 <= machine.l1
+    whole_steps = view.k.size % inner.step == 0
+    if engines.takes_a_as_stored(view, inner.engine, isa) and compact and whole_steps and not inner.top_byte:
+        return "memory", 1
+    transposes = along_k.run() < 4
+    reused = streams or (transposes and view.n.size > 2 * block_n)  # too dear to repeat for each block of columns
+    size = view.batch.size * view.m.size * view.k.size * 4 // DEPTHS[inner.engine]
+    return "shared" if reused and size <= _LARGEST_SHARED else "strips", 8 if transposes else 1
