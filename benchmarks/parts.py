@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from benchmarks.workloads import Build, Copy, InnerProduct, Matmul, Mlp, Workload
+from benchmarks.workloads import FLOAT_WEIGHTS, Build, Copy, InnerProduct, Matmul, Mlp, Workload
 
 PEERS = ("jax", "onednn", "torch", "onnxruntime", "copy")
 DIRECTIONS = ("forward", "backward_data", "backward_weights")
@@ -102,6 +102,7 @@ def cpu_parts():
         "w4": Part(_weight_only("f32w4", "bf16w4")),
         "a8w4": Part(_decoding("a8w4"), ("onnxruntime",)),
         "streaming": Part(_decoding(*streamed, rows=[1], streaming=True)),
+        "streaming_floats": Part(_decoding(*FLOAT_WEIGHTS, rows=[1], streaming=True), ()),
         "prefill": Part(
             _decoding("f32w8", "bf16w8", "f32w4", "bf16w4", shapes=prefill, rows=[512], against=("dense",)), ()
         ),

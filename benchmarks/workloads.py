@@ -18,6 +18,7 @@ import jdnn
 
 F32, BF16, FP8 = np.dtype(np.float32), np.dtype(ml_dtypes.bfloat16), np.dtype(ml_dtypes.float8_e4m3fn)
 S8, U8, S4, S32 = np.dtype(np.int8), np.dtype(np.uint8), np.dtype(ml_dtypes.int4), np.dtype(np.int32)
+FP4 = np.dtype(ml_dtypes.float4_e2m1fn)
 
 KINDS = {  # name: the types of src, weights and dst
     "f32": (F32, F32, F32),
@@ -30,6 +31,11 @@ KINDS = {  # name: the types of src, weights and dst
     "f32w4": (F32, S4, F32),
     "bf16w4": (BF16, S4, BF16),
     "a8w4": (F32, S4, F32),  # the contender quantizes src to int8, inside the timing
+}
+FLOAT_WEIGHTS = {  # only jdnn is timed on these
+    "f32f16": (F32, np.dtype(np.float16), F32),
+    "f32f8": (F32, FP8, F32),
+    "f32f4": (F32, FP4, F32),
 }
 
 _POOL = 2**21 - 9  # a prime, so that no two rows of a matrix are equal
@@ -67,7 +73,7 @@ def assert_close(got, expected, tolerance):
 
 
 def _tolerance(kind, tf32):
-    if kind in ("f32", "f32w8", "f32w4"):
+    if kind.startswith("f32"):
         return 1e-2 if tf32 else 2e-4
     return 0 if KINDS[kind][2] == S32 else 5e-2
 
@@ -151,7 +157,7 @@ class Matmul(Workload):
 
     @property
     def types(self):
-        return KINDS[self.kind]
+        return (KINDS | FLOAT_WEIGHTS)[self.kind]
 
     @property
     def scaled(self):
@@ -168,7 +174,7 @@ class Matmul(Workload):
 
     @property
     def weights_nbytes(self):
-        codes = max(self.batch, 1) * self.k * self.n * (0.5 if self.types[1] == S4 else self.types[1].itemsize)
+        codes = max(self.batch, 1) * self.k * self.n * (0.5 if self.types[1] in (S4, FP4) else self.types[1].itemsize)
         return int(codes) + self.scaled * 4 * self.k // self.group * self.n
 
     @property
