@@ -9,6 +9,7 @@ import functools
 import operator
 from collections.abc import Sequence
 
+from jdnn.kernels.llvm.elements import field
 from jdnn.kernels.llvm.ir import I32, VOID, Type, Value
 from jdnn.kernels.llvm.isa import Isa
 
@@ -60,8 +61,10 @@ def pinned(isa: Isa, x: Value) -> Value:
     return x.f.emit(x.type, f'call {x.type} asm sideeffect "", "={registers},0"({x})')
 
 
-def _sum_neighbours(x: Value, count: int) -> Value:
-    return functools.reduce(operator.add, (x.shuffle(range(i, x.type.lanes, count)) for i in range(count)))
+def _modelled_dot(x: Value, y: Value, bits: int, x_signed: bool, y_signed: bool) -> Value:
+    """In each lane, the sum of the products of its fields of so many `bits`."""
+    shifts = range(0, x.type.element_bits, bits)
+    return functools.reduce(operator.add, (field(x, bits, i, x_signed) * field(y, bits, i, y_signed) for i in shifts))
 
 
 def _x86(isa: Isa, name: str) -> str:
@@ -71,8 +74,11 @@ def _x86(isa: Isa, name: str) -> str:
 def dot_shorts(isa: Isa, total: Value, x: Value, y: Value) -> Value:
     """Adds to each lane the two products of its signed 16-bit halves."""
     f, (x16, y16) = total.f, (z.view("i16") for z in (x, y))
-    if isa.model or isa.arch != "x86_64":
-        return total + _sum_neighbours(x16.convert("sext", "i32") * y16.convert("sext", "i32"), 2)
+    if isa.model:
+        return total + _modelled_dot(x.view("i32"), y.view("i32"), 16, True, True)
+    if isa.arch == "aarch64":
+        products = x16.convert("sext", "i32") * y16.convert("sext", "i32")
+        return total + products.shuffle(range(0, 8, 2)) + products.shuffle(range(1, 8, 2))
     return total + f.call(_x86(isa, "pmaddw.d" if isa.lanes == 16 else "pmadd.wd"), total.type, x16, y16)
 
 
@@ -80,9 +86,7 @@ def dot_bytes(isa: Isa, total: Value, x: Value, y: Value, x_signed: bool) -> Val
     """Adds to each lane the four products of its bytes. `y` is signed or not as `partner_is_signed` says."""
     f = total.f
     if isa.model:
-        signs = (x_signed, partner_is_signed(isa, x_signed))
-        x, y = (z.view("i8").convert("sext" if s else "zext", "i32") for z, s in zip((x, y), signs, strict=True))
-        return total + _sum_neighbours(x * y, 4)
+        return total + _modelled_dot(x, y, 8, x_signed, partner_is_signed(isa, x_signed))
     if isa.byte_dot == "dotprod":
         name = f"llvm.aarch64.neon.{'s' if x_signed else 'u'}dot.v4i32.v16i8"
         return f.call(name, total.type, total, x.view("i8"), y.view("i8"))
@@ -99,7 +103,7 @@ def dot_byte_pairs(isa: Isa, x: Value, y: Value, x_signed: bool) -> Value:
     """The two products of the bytes of each 16-bit half, summed. x86 saturates, so `y` must be 4-bit values."""
     unsigned, signed = (z.view("i8") for z in ((y, x) if x_signed else (x, y)))
     if isa.model:
-        return _sum_neighbours(unsigned.convert("zext", "i16") * signed.convert("sext", "i16"), 2)
+        return _modelled_dot(unsigned.view("i16"), signed.view("i16"), 8, False, True)
     name = _x86(isa, "pmaddubs.w" if isa.lanes == 16 else "pmadd.ub.sw")
     return x.f.call(name, Type("i16", 2 * isa.lanes), unsigned, signed)
 
