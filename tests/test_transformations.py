@@ -265,10 +265,10 @@ def test_eval_shape():
 
 def test_donation(forced):
     x, w, r = normal((16, 16), (16, 16), (16, 16))
-    step = jax.jit(lambda x, r: jdnn.matmul(x, w, post_ops=[post.sum(r)], out_layout="aB8b"), donate_argnums=(0, 1))
+    step = jax.jit(lambda x, r: jdnn.matmul(x, w, post_ops=[post.sum(r)], out_layout="aB8b"), donate_argnums=1)
     donated = jdnn.pack(x, "aB8b"), jdnn.pack(r, "aB8b")
     assert_close(step(*donated), x @ w + r)
-    assert any(t.data.is_deleted() for t in donated)
+    assert donated[1].data.is_deleted()
 
 
 @pytest.mark.parametrize("dtype", [np.float64, np.complex128, np.complex64])
