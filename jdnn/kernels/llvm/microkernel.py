@@ -103,9 +103,7 @@ class Microkernel:
         """Adds the tile's product with the block to its `totals`, or sets them if this is the first block."""
         f, tiles, block, total_type = self.f, self.tiles, self.block, self.x.total_type
         places = {(r, v): totals.at(r, v * self.lanes) for r in range(tile.rows) for v in range(tiles.vectors)}
-        for prefetcher in block.prefetchers:
-            if prefetcher.pace <= _BURST:
-                prefetcher.fetch(tile.call)
+        self._prefetch_at_once(tile)
         if tiles.run < tiles.block_k or self.x.run_scales:
             with f.when(None if block.is_later is None else block.is_later ^ 1):
                 for place in places.values():
@@ -121,6 +119,16 @@ class Microkernel:
                     variable.set(places[cell].load(total_type) + variable.get())
         for cell, variable in values.items():
             places[cell].store(variable.get())
+
+    def totals(self, tile: Tile) -> list[tuple[Cell, Value]]:
+        """The tile's product with a block that is all of k, in one run without scales."""
+        self._prefetch_at_once(tile)
+        return [(cell, value) for cell, value, _ in self._run(tile, Index())]
+
+    def _prefetch_at_once(self, tile: Tile) -> None:
+        for prefetcher in self.block.prefetchers:
+            if prefetcher.pace <= _BURST:
+                prefetcher.fetch(tile.call)
 
     def _run(self, tile: Tile, start: Index) -> Iterator[tuple[Cell, Value, list[Value]]]:
         """Each cell's sum over the run from `start`, with the scales still to apply to it."""

@@ -33,6 +33,7 @@ from jdnn.layouts import round_up
 _ZEROED_PER_TASK = 256 << 10
 _PACKED_PER_TASK = 64 << 10
 _CACHED_RESULT = 512 << 10
+_SHORT_SUM = 128
 
 
 class _Generator:
@@ -109,7 +110,7 @@ class _Generator:
         tiles, grid, data = self.tiles, self.grid, self.x.b.factor.data
         depth, calls = min(tiles.block_k, grid.k), grid.row_tiles // tiles.parts[0] * (tiles.block_n // tiles.columns)
         # The hardware alone keeps up with a stream of 32-bit values, which leaves little to compute.
-        if grid.k_blocks * grid.n_blocks == 1 or (grid.row_tiles == 1 and data.bits == 32 and tiles.b_source != "rows"):
+        if grid.k_blocks * grid.n_blocks == 1 or (grid.m <= 2 and data.bits == 32 and tiles.b_source != "rows"):
             return []
         width = min(panel_width(self.x.view), tiles.block_n) if calls == 1 else tiles.block_n
         if calls == 1 and (panel := Footprint.of(data, {"k": depth, "n": width})) and panel.count == 1:
@@ -138,6 +139,12 @@ class _Generator:
                 point = {**moved(block.corner, "n", column), "m": row}
                 call = (tile - first_tile) * (tiles.block_n // tiles.columns) + column // tiles.columns
                 self._prefetch_next(kernel, point, column)
+                if self._finishes_in_registers:
+                    for rows, applies in self._heights(tile):
+                        with f.when(applies):
+                            for (r, v), total in kernel.totals(Tile(point, column, rows, call, packed)):
+                                self.x.finish(total, moved(moved(point, "m", r), "n", v * self.lanes))
+                    return
                 own = grid.tile_totals() if totals is None else totals.starting(row, column)
                 for rows, applies in self._heights(tile):
                     with f.when(applies):
@@ -160,6 +167,17 @@ class _Generator:
                 for row in range(tiles.rows):
                     prefetch.prefetch_vectors(x.dst, moved(moved(point, "m", row), "n", ahead), tiles.columns)
 
+    @property
+    def _stores_whole_vectors(self) -> bool:
+        x = self.x
+        return self.grid.n % self.tiles.columns == 0 and x.dst.maps["n"].run() >= self.lanes and not x.view.n.limits
+
+    @property
+    def _finishes_in_registers(self) -> bool:
+        """Whether the sum is so short, and the epilogue so small, that a copy of it for each accumulator pays."""
+        short = self.grid.k <= min(_SHORT_SUM, self.tiles.run) and not self.x.run_scales
+        return short and self._stores_whole_vectors and all(step.name == "bias" for step in self.problem.steps)
+
     def _heights(self, tile: Index) -> Iterator[tuple[int, Value | None]]:
         tall = self.grid.tall_tiles
         if tall == self.grid.row_tiles:
@@ -171,8 +189,7 @@ class _Generator:
     def _finish_tile(self, point: Point, rows: IndexLike, totals: Totals) -> None:
         """A loop, so that the kernel has one copy of the epilogue; a row's vectors at a time, where that is short."""
         f, x, tiles, n = self.f, self.x, self.tiles, self.grid.n
-        plain = n % tiles.columns == 0 and x.dst.maps["n"].run() >= self.lanes and not x.view.n.limits
-        together = tiles.columns if plain and len(self.problem.steps) <= 4 else self.lanes
+        together = tiles.columns if self._stores_whole_vectors and len(self.problem.steps) <= 4 else self.lanes
         columns = clipped(point["n"], tiles.columns, round_up(n, self.lanes))
         with f.loop(0, rows) as row, f.loop(0, columns, together) as first:
             for column in (first + i for i in range(0, together, self.lanes)):

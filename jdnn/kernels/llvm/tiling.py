@@ -243,7 +243,7 @@ def _block(view: View, inner: _Inner, isa: Isa, machine: Machine, streams: bool)
     if streams:
         panel = panel_width(view)
         width = math.lcm(columns, panel) if panel <= 128 else columns
-        return (EXACT_TERMS if one_tile else machine.l2 // 8 // (width * value_bytes)), width
+        return (EXACT_TERMS if one_tile and width == columns else machine.l2 // 8 // (width * value_bytes)), width
     deep = machine.l1 // 8 // value_bytes
     if not inner.packs_b and is_engine_type(view.a, inner.engine) and view.k.size >= deep:
         # Nothing is packed, so a narrow block costs nothing, and a deep one spares trips of the totals to memory.
@@ -259,7 +259,8 @@ def _evened_width(view: View, width: int, columns: int, workers: int) -> int:
     n = view.n.size
     if width > 128:
         blocks = ceil_div(n, width)
-        blocks = round_up(blocks, workers) if view.batch.size < workers and n >= 128 * workers else blocks
+        if view.batch.size * view.m.size < 256 * workers and n >= 128 * workers:  # too few rows to share out instead
+            blocks = round_up(blocks, workers)
         width = round_up(ceil_div(n, blocks), 2 * columns)
     return min(width, round_up(n, columns))
 
