@@ -7,7 +7,7 @@ and the tile is then transposed in registers; else dst's next.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from jdnn import dtypes
@@ -76,9 +76,11 @@ def plan(problem: Copy, isa: Isa, machine: Machine) -> Plan:
     if transposes:
         width = min(max(dst_run, _LINE), 4 * _LINE)
     else:
-        width = _TILE_ELEMENTS if min(src_run, dst_run) >= 4 * _LINE else 16 * _LINE
+        # A gather reads each line of src several times, from all along the axis.
+        width = _TILE_ELEMENTS if min(src_run, dst_run) >= 4 * _LINE or src_run == 1 else 16 * _LINE
     width = min(round_up(width, lanes), round_up(last.padded, lanes))
-    height = min(round_up(_TILE_ELEMENTS // width, 4), round_up(loops[across].padded, 4 if transposes else 1))
+    height = max(_TILE_ELEMENTS // width, _LINE if src_run == 1 else 1)
+    height = min(round_up(height, 4), round_up(loops[across].padded, 4 if transposes else 1))
     tasks = min(ceil_div(src.nbytes + dst.nbytes, 2 * _TASK_BYTES), 16 * machine.threads)
     tiles = CopyTiles(isa, dtype, lanes, across, height, width, transposes, tasks, min(tasks, machine.threads))
     small = math.prod(problem.sizes) < _SMALL
@@ -161,25 +163,29 @@ class _Generator:
         """Rows are the outer loop, unless the vectors are gathered: then their offsets serve a whole column."""
         f, last, across, lanes = self.f, self.last, self.tiles.across, self.tiles.lanes
         src_run, dst_run = (self.loops[last].maps[i].run() for i in (0, -1))
-        if self.tiles.transposes or min(src_run, dst_run) >= 4 * _LINE:
-            rows = f.loop(corner[across], ends[across], self.steps[across])
-            with rows as row, f.loop(corner[last], ends[last], lanes) as column:
-                point = {**corner, across: self._start(across, row), last: self._start(last, column)}
-                self._step(point, self.values[last].reach)
-            return
-        line = _LINE if src_run >= lanes and self.loops[last].padded % _LINE == 0 and lanes < _LINE else lanes
-        size = self.loops[last].size
-        whole = size - size % line
-        with f.loop(corner[last], minimum(ends[last], whole), line) as column:
-            self._column(corner, ends[across], range(0, line, lanes), column, whole)
-        if whole < self.loops[last].padded:
-            with f.loop(maximum(corner[last], whole), ends[last], lanes) as column:
-                self._column(corner, ends[across], [0], self._start(last, column), self.values[last].reach)
+        by_rows = self.tiles.transposes or min(src_run, dst_run) >= 4 * _LINE
+        whole_lines = not by_rows and src_run >= lanes and self.loops[last].padded % _LINE == 0
+        together = max(lanes, _LINE) if whole_lines else lanes
+        whole = self.loops[last].size // together * together
 
-    def _column(self, corner: dict[int, Index], end: Index, vectors: Iterable[int], column: Index, reach: int) -> None:
-        with self.f.loop(corner[self.tiles.across], end) as row:
-            for i in vectors:
-                self._step({**corner, self.tiles.across: row, self.last: column + i}, reach)
+        def columns() -> Iterator[tuple[list[Index], int]]:
+            """Emits the loops over the columns that need no masks, and over the rest. Yields vectors and reach."""
+            if whole:
+                with f.loop(corner[last], minimum(ends[last], whole), together) as column:
+                    yield [column + i for i in range(0, together, lanes)], whole
+            if whole < self.loops[last].padded:
+                with f.loop(maximum(corner[last], whole), ends[last], lanes) as column:
+                    yield [self._start(last, column)], self.values[last].reach
+
+        if by_rows:
+            with f.loop(corner[across], ends[across], self.steps[across]) as row:
+                for (vector,), reach in columns():
+                    self._step({**corner, across: self._start(across, row), last: vector}, reach)
+            return
+        for vectors, reach in columns():
+            with f.loop(corner[across], ends[across]) as row:
+                for vector in vectors:
+                    self._step({**corner, across: row, last: vector}, reach)
 
     def _step(self, point: Point, reach: int) -> None:
         """One vector, or four if transposing, in code that stays below `reach` along the last loop."""
