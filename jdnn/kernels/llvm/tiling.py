@@ -91,6 +91,8 @@ def plan(problem: Product, isa: Isa, machine: Machine) -> Plan:
     decodes = any(memory.dtype in dtypes.PACKED for memory in problem.inputs)
     if math.prod(problem.sizes) < _SMALL // (8 if decodes else 1):
         return Plan(arranged, tiles, "the product is too small to be worth a call")
+    if problem.extent(problem.k_dims) == 1 and not decodes and problem.dst.layout.is_plain:
+        return Plan(arranged, tiles, "with nothing to sum, the product is one elementwise loop for XLA")
     if problem.is_integer and dtypes.is_integer(problem.dst.dtype) and tiles.engine == "fma":
         return Plan(arranged, tiles, "only XLA sums scale groups of this size as integers")
     return Plan(arranged, tiles)
@@ -190,7 +192,8 @@ def _register_tile(view: View, engine: str, isa: Isa, decodes: bool) -> tuple[in
     if rows == m and view.k.map(view.b.data).run() >= 16:  # each column is a stream, and few streams fit the caches
         vectors = 1
     panel = panel_width(view)
-    if isa.lanes <= panel < vectors * isa.lanes and panel % isa.lanes == 0:
+    in_place = rows >= m or not decodes  # a packed block has panels of its own
+    if in_place and isa.lanes <= panel < vectors * isa.lanes and panel % isa.lanes == 0:
         vectors = panel // isa.lanes
     # Memory serves several streams faster than one, so a light kernel with registers to spare takes several panels.
     light = dtypes.bits(view.b.data.dtype) >= 16 and 1 < vectors == panel // isa.lanes
