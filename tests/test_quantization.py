@@ -196,3 +196,9 @@ def test_take_in_a_loop_does_not_widen_the_table():
     compiled = jax.jit(follow).lower(table, np.zeros(1, np.int32)).compile()
     assert compiled(table, np.zeros(1, np.int32)) == 256
     assert compiled.memory_analysis().temp_size_in_bytes < table.nbytes / 10
+
+
+def test_an_empty_sum_of_scale_groups_requantizes_to_the_bias():
+    w = jdnn.as_quantized(np.zeros((0, 3), np.int8), np.ones((0, 3), np.float32), group_shape=(32, 1))
+    y = jdnn.matmul(np.zeros((2, 0), np.uint8), w, np.float32([4, -6, 8]), out_dtype="int8", out_scale=2.0)
+    np.testing.assert_array_equal(y.codes(), [[2, -3, 4]] * 2)

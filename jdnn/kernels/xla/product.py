@@ -182,7 +182,7 @@ def _rounded(sums: Sequence[jax.Array], dtype: DType) -> jax.Array:
 
 def _exact_group(problem: Product) -> int | None:
     """The run over which an integer product's scales are constant, if it lies along one dim and cannot wrap."""
-    if not problem.is_integer or len(problem.k_dims) != 1:
+    if not problem.is_integer or len(problem.k_dims) != 1 or problem.extent(problem.k_dims) == 0:
         return None
     (k,) = problem.k_dims
     scales = (x.scale for x in (problem.src, problem.weights))
