@@ -126,7 +126,7 @@ def test_training_step(mode, strategy, kind):
         (P("d", "m"), P("m", "d"), None, P("d", None), {"all-reduce", "all-gather"}),
         (P("d"), P(), P(), P(None, None), {"all-gather"}),
     ],
-    ids=str,
+    ids=lambda value: "+".join(sorted(value)) if isinstance(value, set) else str(value),
 )
 def test_out_sharding_and_collectives(src, spec, asked, out, needs):
     mesh = grid()
