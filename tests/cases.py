@@ -202,8 +202,10 @@ class Product(Description):
     out_scale: tuple | None = None
     out_zero_point: int | None = None
     grad: bool = False
+    precision: str | None = None
 
     def build(self, rng, platform="cpu"):
+        precision = self.precision if jax.default_backend() == "cpu" else "highest"  # a GPU's default is TF32
         terms = self.src.shape[-1] if self.op == "matmul" else math.prod(self.src.shape[1:])
         x, w = (of.draw(rng, max(terms, 1) ** -0.25, self.op, platform) for of in (self.src, self.weights))
         chain = ((("add", self.bias),) if self.bias else ()) + self.post_ops
@@ -221,7 +223,7 @@ class Product(Description):
             return getattr(jdnn, self.op)(
                 src, weights, bias, post_ops=[getattr(post, name)(*rest) for name, rest in steps],
                 out_dtype=TYPES[self.out_type], out_layout=self.out_layout, out_scale=out_scale,
-                out_zero_point=self.out_zero_point, precision="highest",
+                out_zero_point=self.out_zero_point, precision=precision,
             )  # fmt: skip
 
         def expected():

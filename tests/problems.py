@@ -22,6 +22,11 @@ CONSTANTS = {
 }  # fmt: skip
 """The eltwise post-ops, each with constants to try."""
 
+_LARGEST = [
+    (400, 400, 400), (8, 2500, 700), (30, 9000, 100), (3000, 300, 70), (200, 1500, 200), (40, 200, 4500),
+    (2, 700, 2500),
+]  # fmt: skip
+
 
 def problem(seed, *, platform="cpu", kinds=KINDS, large=0.06):
     """The `Case` of a seed: run ``jax.jit(case.fn)(*case.args)`` under `jdnn.config`, and `case.check` the results.
@@ -54,12 +59,8 @@ def _three_extents(r, large):
     """M, K and N. Large ones have up to 60 million products, shared out unevenly."""
     if not large:
         return r.choice([1, extent(r), extent(r), extent(r)]), extent(r, 150), extent(r, 100)
-    limits = r.choice(
-        [(400, 400, 400), (8, 2500, 700), (30, 9000, 100), (3000, 300, 70), (200, 1500, 200), (40, 200, 4500)]
-    )
-    return tuple(
-        r.choice([r.randint(most // 8, most), max(1, r.randint(most // 8, most) // 64 * 64)]) for most in limits
-    )
+    drawn = (r.randint(max(1, most // 8), most) for most in r.choice(_LARGEST))
+    return tuple(r.choice([n, max(1, n // 64 * 64)]) for n in drawn)
 
 
 def tag(r, rank, shape=None):
@@ -163,7 +164,8 @@ def _product(r, op, large):
     requantizes = r.random() < (0.8 if out_type in ("s8", "u8") else 0.1)
     out_scale = r.choice([(), (), shape[-1:]]) if requantizes else None
     out_zero_point = r.randint(0, 100) if out_type in INTEGERS and r.random() < 0.3 else None
-    return Product(x, w, bias, op, chain, out_type, layout, out_scale, out_zero_point)
+    precision = r.choice([None, None, None, "highest"])
+    return Product(x, w, bias, op, chain, out_type, layout, out_scale, out_zero_point, precision=precision)
 
 
 def _backward(r, large):

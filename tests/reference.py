@@ -150,6 +150,15 @@ POST_OPS = EXACT | ARITHMETIC | TRANSCENDENTAL
 # These round a multiple of their argument before they go on.
 _ROUND_FIRST = ("linear", "hardsigmoid", "hardswish", "sum", "swish", "soft_relu", "gelu_erf", "gelu_tanh")
 
+# Where each function with a dip is lowest, which may be inside an interval.
+_LOWEST = {
+    "hardswish": lambda a=1 / 6, b=0.5: -b / (2 * a),
+    "swish": lambda a=1.0: -1.2784645428 / a,
+    "mish": lambda: -1.1924312145,
+    "gelu_erf": lambda: -0.7517915247,
+    "gelu_tanh": lambda: -0.7524614221,
+}
+
 
 class Interval(NamedTuple):
     """The values that each element may take. NaN bounds demand NaN; where `unsure`, it hangs on a rounding."""
@@ -175,7 +184,7 @@ class Interval(NamedTuple):
         operands = [np.asarray(y).astype(np.float32).astype(np.float64) for y in operands]
         operands = [y if y.ndim else float(y) for y in operands]
         x = self.widened(relative=6 * EPS) if name in _ROUND_FIRST else self
-        turn = operands[0] if name in ("eq", "ne") else 0.0
+        turn = operands[0] if name in ("eq", "ne") else _LOWEST[name](*operands) if name in _LOWEST else 0.0
         points = (x.low, x.high, np.clip(turn, x.low, x.high))
         images = np.stack(np.broadcast_arrays(*(POST_OPS[name](point, *operands) for point in points)))
         y = Interval(images.min(0), images.max(0), x.unsure | (np.isnan(images).any(0) != np.isnan(images).all(0)))
