@@ -188,8 +188,9 @@ def test_unusual_integer_groups_round_as_specified(group, implementation):
     np.testing.assert_array_equal(y, expected)
 
 
+@pytest.mark.parametrize("dtype", ["int4", "int8"])
 @pytest.mark.parametrize("size", [1e-36, 1e35])
-def test_highest_precision_keeps_the_whole_range_with_4_bit_weights(size):
-    w = jdnn.prepack(jdnn.as_quantized(np.full((64, 32), -3, np.int8), 1.0, dtype="int4"))
+def test_highest_precision_keeps_the_whole_range_with_integer_weights(size, dtype):
+    w = jdnn.prepack(jdnn.as_quantized(np.full((64, 32), -3, np.int8), 1.0, dtype=dtype))
     y = jdnn.matmul(np.full((1, 64), size, np.float32), w, precision="highest", implementation="llvm")
     np.testing.assert_allclose(y, -192 * size, rtol=1e-5)

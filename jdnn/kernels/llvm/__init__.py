@@ -69,10 +69,10 @@ def run(plan: Plan, arrays: Sequence[jax.Array]) -> jax.Array:
 
 
 def weights_layout(dtype: DType, k: int, n: int) -> Layout:
-    """Panels of a few vectors of columns. Each 32-bit lane holds successive values along K, where that decodes best."""
+    """Panels as wide as the register tile. Each 32-bit lane holds successive values along K, if that decodes best."""
     if (target := isa.current()) is None:
         return Layout.plain(2)
-    vectors = target.tile[1] if dtype == dtypes.F32 else 4
+    vectors = target.tile[1]
     while vectors > 1 and n <= vectors // 2 * target.lanes:
         vectors //= 2
     depth = 1 if dtype in (dtypes.F16, dtypes.E4M3, dtypes.E5M2) else 32 // dtypes.bits(dtype)

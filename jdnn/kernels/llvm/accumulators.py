@@ -11,6 +11,9 @@ from jdnn.kernels.llvm.tiling import Tiles
 Cell = tuple[int, int]
 """A row and a vector of the tile."""
 
+Words = Iterable[tuple[int, list[Value]]]
+"""A step's words of B for some neighbouring vectors of the tile: each one's number, and those vectors."""
+
 
 class Accumulators:
     """Starts at zero. A tile too small to hide the multiply-add's latency alternates between two sets."""
@@ -23,8 +26,14 @@ class Accumulators:
         sets = 2 if latency_bound else 1
         self._sets = [{cell: Variable(f.value(0, self.type)) for cell in self.cells} for _ in range(sets)]
 
-    def add(self, a_word: Callable[[int, int], Value], b_words: Iterable[tuple[int, list[Value]]]) -> None:
-        """Adds one step. `b_words` yields each word's number and vectors; ``a_word(row, number)`` gives A's."""
+    def add(self, a_word: Callable[[int, int], Value], groups: Iterable[Words]) -> None:
+        """Adds one step, a group of vectors at a time. ``a_word(row, number)`` gives A's words."""
+        first = 0
+        for words in groups:
+            first += self._add_group(a_word, words, first)
+
+    def _add_group(self, a_word: Callable[[int, int], Value], b_words: Words, first: int) -> int:
+        """Gives the number of vectors that it took."""
         isa = self.tiles.isa
         values = [{cell: variable.get() for cell, variable in variables.items()} for variables in self._sets]
         # A 16-bit sum holds so many pairs of products of a byte and a 4-bit code.
@@ -40,7 +49,7 @@ class Accumulators:
             sums = values[count % len(values)]
             for row in range(self.rows):
                 a = a_word(row, number)
-                for vector, b in enumerate(columns):
+                for vector, b in enumerate(columns, first):
                     cell = row, vector
                     if self.tiles.engine == "int4":
                         pairs = vectors.dot_byte_pairs(isa, a, b, self.a_is_signed)
@@ -53,6 +62,7 @@ class Accumulators:
         for variables, sums in zip(self._sets, values, strict=True):
             for cell, variable in variables.items():
                 variable.set(sums[cell])
+        return len(columns)
 
     def _multiply_add(self, total: Value, a: Value, b: Value) -> Value:
         isa, engine = self.tiles.isa, self.tiles.engine

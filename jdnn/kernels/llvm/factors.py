@@ -194,26 +194,27 @@ class Columns:
                 yield k // depth, self._joined([(raw, moved(point, "k", i), i * bits) for i in range(k, k + depth)])
 
     def _through_top_byte(self, raw: Value, point: Point) -> Iterator[tuple[int, Value]]:
-        """Makes signed bytes of four nibbles at once; one shuffle and one conversion then make each a float."""
-        factor, lanes = self.factor, raw.type.lanes
-        zero_point = factor.zero_points(point, "n", lanes)
-        if factor.dtype == dtypes.S4 and zero_point is not None:
-            raw, zero_point = raw ^ 0x88888888, zero_point + 8
-        for half in (0, 1):
-            if factor.dtype == dtypes.S4 and zero_point is None:
-                codes = ((raw if half else raw << 4) & 0xF0F0F0F0).view("i8")
-            else:
-                codes = (raw >> 4 * half & 0x0F0F0F0F).view("i8")
-            if factor.dtype == dtypes.E2M1:
-                codes = vectors.look_up_bytes(self.tiles.isa, _E2M1_DOUBLED, codes)
-            if zero_point is not None:
-                codes = codes - _repeated(zero_point, "i8")
+        """One shuffle and one conversion make a float of each signed byte."""
+        halves = 8 // self.factor.data.bits
+        for half in range(halves):
+            codes = raw if halves == 1 else self._nibbles_as_bytes(raw, half, point).view("i32")
+            codes = vectors.pinned(self.tiles.isa, codes).view("i8")
             for byte in range(4):
-                picks = [i - 3 + byte if i % 4 == 3 else 4 * lanes for i in range(4 * lanes)]
-                yield (
-                    2 * byte + half,
-                    codes.shuffle(picks, codes.like(0)).view("i32").convert("sitofp", "float").view("i32"),
-                )
+                picks = [i - 3 + byte if i % 4 == 3 else codes.type.lanes for i in range(codes.type.lanes)]
+                top = codes.shuffle(picks, codes.like(0)).view("i32")
+                yield halves * byte + half, top.convert("sitofp", "float").view("i32")
+
+    def _nibbles_as_bytes(self, raw: Value, half: int, point: Point) -> Value:
+        """The low or the high nibble of each byte as a signed byte: see `gain` for its size."""
+        dtype, zero_point = self.factor.dtype, self.factor.zero_points(point, "n", raw.type.lanes)
+        if dtype == dtypes.S4 and zero_point is None:
+            return (raw if half else raw << 4) & 0xF0F0F0F0
+        if dtype == dtypes.S4 and zero_point is not None:
+            raw, zero_point = raw ^ 0x88888888, zero_point + 8
+        codes = (raw >> 4 * half & 0x0F0F0F0F).view("i8")
+        if dtype == dtypes.E2M1:
+            codes = vectors.look_up_bytes(self.tiles.isa, _E2M1_DOUBLED, codes)
+        return codes if zero_point is None else codes - _repeated(zero_point, "i8")
 
 
 def _repeated(x: Value, element: str) -> Value:

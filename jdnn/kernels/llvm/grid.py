@@ -95,6 +95,11 @@ class Grid:
         short = 0 if self.tall_tiles == self.row_tiles else maximum(Index.of(tile) - self.tall_tiles, 0)
         return Index.of(tile) * self.tiles.rows - short
 
+    def first_column(self, block: Index) -> Index:
+        tiles = self.tiles
+        start = block * tiles.block_n
+        return minimum(start, tiles.width - tiles.block_n) if tiles.width % tiles.columns else start
+
     def _region(self, name: str) -> Value:
         return self.x.task.scratch.at(self._regions[name])
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from jdnn import dtypes
 from jdnn.kernels.llvm import prefetch
-from jdnn.kernels.llvm.accumulators import Accumulators, Cell
+from jdnn.kernels.llvm.accumulators import Accumulators, Cell, Words
 from jdnn.kernels.llvm.arrays import Array, Point, moved
 from jdnn.kernels.llvm.engines import DEPTHS
 from jdnn.kernels.llvm.factors import Columns, PackedRows
@@ -22,9 +22,8 @@ _BURST = 8 * prefetch.LINE
 """A tile's share of a prefetch is issued at once up to this size, and else step by step."""
 _GROUPS_AHEAD = 256
 """How many values along k ahead of a stream its scales and zero points are fetched."""
-
-Words = Iterator[tuple[int, list[Value]]]
-"""A step's words of B: each one's number, and its vectors across the tile."""
+_DECODED = 4
+"""So many vectors of B are decoded side by side; those of a wider tile would not fit the registers."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +35,10 @@ class Tile:
     rows: int
     call: Index
     packed_a: PackedRows | None
+
+
+def _side_by_side(streams: list[Iterator[tuple[int, Value]]]) -> Words:
+    return ((words[0][0], [word for _, word in words]) for words in zip(*streams, strict=True))
 
 
 class Microkernel:
@@ -69,7 +72,7 @@ class Microkernel:
                     for number, word in b.words(moved(moved(block.corner, "n", column), "k", k), unit):
                         self.grid.packed_b(column, k + number * self.depth).store(word)
 
-    def _steps(self, column: Index, start: Index) -> Iterator[tuple[Index, Words]]:
+    def _steps(self, column: Index, start: Index) -> Iterator[tuple[Index, list[Words]]]:
         """Emits the loops over the run from `start`, and yields each one's k and words for the caller to multiply."""
         f, tiles, corner = self.f, self.tiles, self.block.corner
         columns = [column + i * self.lanes for i in range(tiles.vectors)]
@@ -79,7 +82,7 @@ class Microkernel:
         if tiles.packs_b:
             with f.loop(start, end, tiles.step) as k:
                 ks = enumerate(k + i for i in range(0, tiles.step, self.depth))
-                yield k, ((j, [self.grid.packed_b(c, at).load(self.word_type) for c in columns]) for j, at in ks)
+                yield k, [((j, [self.grid.packed_b(c, at).load(self.word_type) for c in columns]) for j, at in ks)]
             return
         corners = [moved(corner, "n", c) for c in columns]
         for b, first, last in self._inside_and_edge(start, end):
@@ -87,7 +90,7 @@ class Microkernel:
                 readers = [b.for_run(moved(at, "k", start)) for at in corners]
                 with f.loop(first, last, tiles.step) as k:
                     streams = [r.words(moved(at, "k", k), tiles.step) for r, at in zip(readers, corners, strict=True)]
-                    yield k, ((words[0][0], [word for _, word in words]) for words in zip(*streams, strict=True))
+                    yield k, [_side_by_side(streams[i : i + _DECODED]) for i in range(0, len(streams), _DECODED)]
 
     def sum_columns(self) -> None:
         """B's sum over each run, which A's zero point multiplies: the product with a row of ones."""

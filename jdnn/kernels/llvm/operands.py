@@ -30,10 +30,8 @@ class Operands:
         self.view = view = View.of(problem, tiles.swapped)
         self.axes = {"batch": view.batch, "m": view.m, "n": view.n, "k": view.k}
         self.load_depth = max(tiles.step, source_depth(tiles.b_source, view.b.data, tiles.engine))
-        units = {"n": tiles.columns, "k": self.load_depth}
-        self.extents = {
-            name: Extent(x.size, round_up(x.size, units.get(name, 1)), x.limits) for name, x in self.axes.items()
-        }
+        reaches = {"n": tiles.width, "k": round_up(view.k.size, self.load_depth)}
+        self.extents = {name: Extent(x.size, reaches.get(name, x.size), x.limits) for name, x in self.axes.items()}
         self.origin: Point = {"layer": 0}
         layers = 1
         if problem.layer is not None:

@@ -84,7 +84,7 @@ class _Generator:
         first_tile, end_tile = share(grid.row_tiles, m_parts, m_part)
         first_k, end_k = share(grid.k_blocks, k_parts, k_part)
         with f.loop(*share(grid.n_blocks, n_parts, n_part)) as n_block, f.loop(first_k, end_k) as k_block:
-            corner = {**self.x.origin, "batch": batch, "n": n_block * tiles.block_n, "k": k_block * tiles.block_k}
+            corner = {**self.x.origin, "batch": batch, "n": grid.first_column(n_block), "k": k_block * tiles.block_k}
             block = Block(
                 corner,
                 depth=clipped(corner["k"], tiles.block_k, round_up(grid.k, tiles.step)),
@@ -109,10 +109,11 @@ class _Generator:
         """Panels that are read once are each fetched a fixed way ahead; else the next block is, during this one."""
         tiles, grid, data = self.tiles, self.grid, self.x.b.factor.data
         depth, calls = min(tiles.block_k, grid.k), grid.row_tiles // tiles.parts[0] * (tiles.block_n // tiles.columns)
-        # The hardware alone keeps up with a stream of 32-bit values, which leaves little to compute.
-        if grid.k_blocks * grid.n_blocks == 1 or (grid.m <= 2 and data.bits == 32 and tiles.b_source != "rows"):
-            return []
         width = min(panel_width(self.x.view), tiles.block_n) if calls == 1 else tiles.block_n
+        # The hardware alone keeps up with four streams, or one of 32-bit values, and a prefetch would only slow it.
+        followed = tiles.block_n >= 4 * width or (grid.m <= 2 and data.bits == 32)
+        if grid.k_blocks * grid.n_blocks == 1 or (followed and tiles.b_source != "rows"):
+            return []
         if calls == 1 and (panel := Footprint.of(data, {"k": depth, "n": width})) and panel.count == 1:
             starts = (data.pointer(moved(corner, "n", n)) for n in range(0, tiles.block_n, width))
             ahead = prefetch.DISTANCE if panel.size >= 4 * prefetch.DISTANCE else panel.size * tiles.block_n // width
@@ -170,7 +171,7 @@ class _Generator:
     @property
     def _stores_whole_vectors(self) -> bool:
         x = self.x
-        return self.grid.n % self.tiles.columns == 0 and x.dst.maps["n"].run() >= self.lanes and not x.view.n.limits
+        return self.grid.n == self.tiles.width and x.dst.maps["n"].run() >= self.lanes and not x.view.n.limits
 
     @property
     def _finishes_in_registers(self) -> bool:

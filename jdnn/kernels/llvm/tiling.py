@@ -40,7 +40,7 @@ class Tiles:
         b_source: How B is loaded: "words" (each lane holds successive k), "rows" (contiguous along k, and transposed
             in registers) or "elements" (any layout).
         packs_b: Whether each block of B is decoded into scratch once, and not in registers by each tile.
-        top_byte: Whether 4-bit codes become floats by way of a lane's top byte. That is quicker, and costs some of
+        top_byte: Whether codes become floats by way of a lane's top byte. That is quicker, and costs some of
             float32's range: see `factors.A_GAIN`.
         a_source: "memory" (read where it lies), "strips" (packed by each task) or "shared" (packed once).
         rows: The height of the register tile; some tiles have one row less.
@@ -49,6 +49,8 @@ class Tiles:
         run: The values along k after which the accumulators are folded into the totals.
         scales_runs: Whether the scales that vary along k are applied then, and not to each value.
         block_k, block_n: The block of B that stays in cache.
+        width: The columns that the tiles cover. If they are no whole number of blocks of one tile each, the last
+            tile starts early, which spares guarding every load.
         strip: The row tiles packed at a time.
         parts: Into how many tasks the row tiles, the column blocks and the k blocks are each divided.
     """
@@ -67,6 +69,7 @@ class Tiles:
     scales_runs: bool
     block_k: int
     block_n: int
+    width: int
     strip: int
     parts: tuple[int, int, int]
     workers: int
@@ -168,6 +171,7 @@ def _tiles(problem: Product, swapped: bool, isa: Isa, machine: Machine) -> Tiles
         a_source=a_source,
         block_k=block_k,
         block_n=block_n,
+        width=_covered_width(view, inner.vectors * isa.lanes, block_n, isa),
         strip=strip,
         parts=(m_parts, n_parts, min(k_parts, ceil_div(k, block_k))),
         workers=workers,
@@ -178,6 +182,11 @@ def _tiles(problem: Product, swapped: bool, isa: Isa, machine: Machine) -> Tiles
 def _is_strided(view: View) -> bool:
     """Whether B's lines along k lie so far apart that they share few cache sets, and are gone before reuse."""
     return view.k.map(view.b.data)(64) * dtypes.bits(view.b.data.dtype) // 8 > 64 * 512
+
+
+def _decodes_slowly(view: View, engine: str) -> bool:
+    """Whether decoding B takes longer than reading it from memory."""
+    return engine == "fma" and view.b.data.dtype in (*dtypes.PACKED, dtypes.E4M3)
 
 
 def _register_tile(view: View, engine: str, isa: Isa, decodes: bool) -> tuple[int, int, bool]:
@@ -193,12 +202,11 @@ def _register_tile(view: View, engine: str, isa: Isa, decodes: bool) -> tuple[in
         vectors = 1
     panel = panel_width(view)
     in_place = rows >= m or not decodes  # a packed block has panels of its own
-    if in_place and isa.lanes <= panel < vectors * isa.lanes and panel % isa.lanes == 0:
-        vectors = panel // isa.lanes
-    # Memory serves several streams faster than one, so a light kernel with registers to spare takes several panels.
-    light = dtypes.bits(view.b.data.dtype) >= 16 and 1 < vectors == panel // isa.lanes
-    while light and rows == m and 2 * vectors * m <= 8 and needed % (2 * vectors) == 0 and needed >= 16 * vectors:
-        vectors *= 2
+    if in_place and isa.lanes <= panel <= vectors * isa.lanes and panel % isa.lanes == 0:
+        # Memory serves several streams faster than one, so a tile with registers to spare takes several panels.
+        vectors, most = panel // isa.lanes, 4 if _decodes_slowly(view, engine) else 4 * isa.tile[1]
+        while 2 * vectors <= min(most, isa.registers // 2 // m) and 2 * vectors <= max(4, needed // 8):
+            vectors *= 2
     if needed < vectors:
         rows, vectors = min(rows * vectors // needed, 8), needed
     tiles = ceil_div(m, rows)
@@ -230,7 +238,8 @@ def _inner_loop(problem: Product, view: View, isa: Isa) -> _Inner:
     if engine == "fma" and source == "elements" and is_engine_type(a, engine) and is_engine_type(b, engine):
         step = math.gcd(step, view.k.size)  # with no last step to mask, A needs no packing
 
-    in_registers = engine == "fma" and b.data.dtype in dtypes.PACKED and source != "elements" and not packs_b
+    as_bytes = b.data.dtype in dtypes.PACKED or (b.data.dtype, b.zero_point) == (dtypes.S8, None)
+    in_registers = engine == "fma" and as_bytes and source != "elements" and not packs_b
     by_word = scales_runs == scaled and view.constant_run(b.zero_point) % word_depth(b.data) == 0
     top_byte = in_registers and by_word and problem.precision != "highest"
     return _Inner(engine, source, packs_b, top_byte, rows, vectors, step, run, scales_runs)
@@ -266,6 +275,12 @@ def _evened_width(view: View, width: int, columns: int, workers: int) -> int:
             blocks = round_up(blocks, workers)
         width = round_up(ceil_div(n, blocks), 2 * columns)
     return min(width, round_up(n, columns))
+
+
+def _covered_width(view: View, columns: int, block_n: int, isa: Isa) -> int:
+    panel = panel_width(view)
+    overlaps = block_n == columns <= view.n.size and columns % panel == 0 and panel % isa.lanes == 0
+    return round_up(view.n.size, panel if overlaps else columns)
 
 
 def _parts(view: View, inner: _Inner, block_n: int, keeps_totals: bool, streams: bool, workers: int) -> tuple[int, int]:
