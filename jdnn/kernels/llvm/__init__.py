@@ -72,6 +72,8 @@ def weights_layout(dtype: DType, k: int, n: int) -> Layout:
     """Panels as wide as the register tile. Each 32-bit lane holds successive values along K, if that decodes best."""
     if (target := isa.current()) is None:
         return Layout.plain(2)
+    if n < target.lanes:  # a panel would be mostly padding
+        return Layout((1, 0))
     vectors = target.tile[1]
     while vectors > 1 and n <= vectors // 2 * target.lanes:
         vectors //= 2

@@ -92,7 +92,7 @@ def choose_source(view: View, engine: str, isa: Isa) -> str:
 
 def source_depth(source: str, b: Memory, engine: str) -> int:
     """The values along k that one load of B brings."""
-    return {"words": word_depth(b), "rows": 4 * word_depth(b), "elements": DEPTHS[engine]}[source]
+    return {"words": word_depth(b), "rows": 4 * word_depth(b), "elements": DEPTHS[engine], "dots": 1}[source]
 
 
 def signs_fit(view: View, engine: str, isa: Isa) -> bool:

@@ -47,10 +47,10 @@ class Factor:
     def dtype(self) -> DType:
         return self.data.memory.dtype
 
-    def below(self, k: int) -> Factor:
-        """This factor for code that stays below `k`."""
-        arrays = (self.data, self.scale, self.zero_point)
-        return Factor(*(array and array.within("k", k) for array in arrays))  # type: ignore[arg-type]
+    def within(self, axis: str, reach: int) -> Factor:
+        """This factor for code that stays below `reach` along one axis."""
+        scale, zero_point = (array and array.within(axis, reach) for array in (self.scale, self.zero_point))
+        return Factor(self.data.within(axis, reach), scale, zero_point)
 
     def values(self, engine: str, words: Value, point: Point, axis: str, shift: int = 0) -> Value:
         """Stored bits as floats or, for the integer engines, as integers."""
@@ -80,7 +80,7 @@ class Columns:
     flips: bool
 
     def below(self, k: int) -> Columns:
-        return replace(self, factor=self.factor.below(k))
+        return replace(self, factor=self.factor.within("k", k))
 
     def for_run(self, start: Point) -> Columns:
         """For one vector of columns in the run that begins at `start`: reads its zero points once, if they allow."""

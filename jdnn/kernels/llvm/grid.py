@@ -32,6 +32,17 @@ class Block:
 
 
 @dataclass(frozen=True)
+class Tile:
+    """The register tile at `point`: `column` within its block, and the `call`-th of its task on that block."""
+
+    point: Point
+    column: Index
+    rows: int
+    call: Index
+    packed_a: PackedRows | None
+
+
+@dataclass(frozen=True)
 class Totals:
     """Rows of running sums in memory."""
 

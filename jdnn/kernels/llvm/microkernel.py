@@ -5,15 +5,15 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from jdnn import dtypes
 from jdnn.kernels.llvm import prefetch
 from jdnn.kernels.llvm.accumulators import Accumulators, Cell, Words
 from jdnn.kernels.llvm.arrays import Array, Point, moved
 from jdnn.kernels.llvm.engines import DEPTHS
-from jdnn.kernels.llvm.factors import Columns, PackedRows
-from jdnn.kernels.llvm.grid import Block, Grid, Totals
+from jdnn.kernels.llvm.factors import Columns
+from jdnn.kernels.llvm.grid import Block, Grid, Tile, Totals
 from jdnn.kernels.llvm.index import Index, maximum, minimum
 from jdnn.kernels.llvm.ir import I32, Type, Value, Variable
 from jdnn.layouts import round_up
@@ -26,26 +26,21 @@ _DECODED = 4
 """So many vectors of B are decoded side by side; those of a wider tile would not fit the registers."""
 
 
-@dataclass(frozen=True)
-class Tile:
-    """The register tile at `point`: `column` within its block, and the `call`-th of its task on that block."""
-
-    point: Point
-    column: Index
-    rows: int
-    call: Index
-    packed_a: PackedRows | None
-
-
 def _side_by_side(streams: list[Iterator[tuple[int, Value]]]) -> Words:
     return ((words[0][0], [word for _, word in words]) for words in zip(*streams, strict=True))
 
 
 class Microkernel:
+    """Making one emits the work that all tiles of the block share."""
+
     def __init__(self, grid: Grid, block: Block) -> None:
         self.grid, self.block, self.x, self.tiles, self.f = grid, block, grid.x, grid.tiles, grid.x.task.f
         self.lanes, self.depth = self.tiles.isa.lanes, DEPTHS[self.tiles.engine]
         self.word_type = Type("i32", self.lanes)
+        if self.tiles.packs_b:
+            self._pack()
+        if self.x.a_zero_point is not None:
+            self._sum_columns()
 
     def _inside_and_edge(self, start: Index, end: Index) -> Iterator[tuple[Columns, Index, Index]]:
         """Parts a range of the block's k into that which needs no masks and no guards, and the rest."""
@@ -58,7 +53,7 @@ class Microkernel:
         if inside < k:
             yield b, maximum(start, boundary) if inside else start, end
 
-    def pack(self) -> None:
+    def _pack(self) -> None:
         """Decodes the block, following B's memory: along its rows if it is row-major, else down each panel."""
         f, block, unit, maps = self.f, self.block, self.x.load_depth, self.x.b.factor.data.maps
         by_rows = maps["n"](self.tiles.columns) < maps["k"](unit)
@@ -80,7 +75,7 @@ class Microkernel:
         if round_up(self.grid.k, tiles.step) % tiles.run:
             end = minimum(end, self.block.depth)
         if tiles.packs_b:
-            with f.loop(start, end, tiles.step) as k:
+            for k in self._unrolled(start, end):
                 ks = enumerate(k + i for i in range(0, tiles.step, self.depth))
                 yield k, [((j, [self.grid.packed_b(c, at).load(self.word_type) for c in columns]) for j, at in ks)]
             return
@@ -88,11 +83,22 @@ class Microkernel:
         for b, first, last in self._inside_and_edge(start, end):
             with f.when(f.less(first, last)):
                 readers = [b.for_run(moved(at, "k", start)) for at in corners]
-                with f.loop(first, last, tiles.step) as k:
+                for k in self._unrolled(first, last):
                     streams = [r.words(moved(at, "k", k), tiles.step) for r, at in zip(readers, corners, strict=True)]
                     yield k, [_side_by_side(streams[i : i + _DECODED]) for i in range(0, len(streams), _DECODED)]
 
-    def sum_columns(self) -> None:
+    def _unrolled(self, start: Index, end: Index) -> Iterator[Index]:
+        """Emits a loop of several steps a trip, and one of single steps for the rest."""
+        step, trip = self.tiles.step, self.tiles.step * self.tiles.unroll
+        if trip > step:
+            middle = start + (end - start) // trip * trip
+            with self.f.loop(start, middle, trip) as k:
+                yield from (k + i for i in range(0, trip, step))
+            start = middle
+        with self.f.loop(start, end, step) as k:
+            yield k
+
+    def _sum_columns(self) -> None:
         """B's sum over each run, which A's zero point multiplies: the product with a row of ones."""
         f, tiles, block = self.f, self.tiles, self.block
         with f.loop(0, block.width, tiles.columns) as column, f.loop(0, block.depth, tiles.run) as start:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from jdnn import dtypes, epilogue
 from jdnn.kernels.addressing import IndexMap, Term, layer_stride
 from jdnn.kernels.llvm import elements, math, vectors
@@ -82,20 +84,20 @@ class Operands:
             array = array.within(axis, count)
         return array
 
-    def finish(self, total: Value, point: Point) -> None:
-        """Takes one vector of totals through the epilogue, and stores it."""
-        problem, lanes = self.problem, total.type.lanes
+    def finish(self, total: Value, point: Point, reach: int | None = None) -> None:
+        """Takes one vector of totals through the epilogue, and stores it. It ends by the column `reach`, if given."""
+        problem, lanes, reach = self.problem, total.type.lanes, reach or self.tiles.width
+        extras = [extra.within("n", reach) for extra in self.extras]
         if problem.stays_integer:
-            extras = [extra.integers(point, "n", lanes).convert("sext", "i64") for extra in self.extras]
-            exact = sum(extras, total.convert("sext", "i64")) if extras else total
-            bits = elements.saturate(exact, dtypes.S32)
+            terms = [extra.integers(point, "n", lanes).convert("sext", "i64") for extra in extras]
+            bits = elements.saturate(sum(terms, total.convert("sext", "i64")) if terms else total, dtypes.S32)
         else:
             x = total.convert("sitofp", "float")
             x = x * (1 / (self.b.gain * A_GAIN)) if self.tiles.top_byte else x
             for scale in self.final_scales:
-                x = x * scale.floats(point, "n", lanes)
-            x = epilogue.apply(problem.steps, math, x, (extra.floats(point, "n", lanes) for extra in self.extras))
+                x = x * scale.within("n", reach).floats(point, "n", lanes)
+            x = epilogue.apply(problem.steps, math, x, (extra.floats(point, "n", lanes) for extra in extras))
             bits = elements.from_floats(x, problem.dst.dtype)
         f = total.f
         with f.when(self.extents["batch"].real(f, point["batch"])), f.when(self.extents["m"].real(f, point["m"])):
-            self.dst.write(point, "n", bits, self.extents["n"])
+            self.dst.write(point, "n", bits, replace(self.extents["n"], reach=reach))

@@ -15,14 +15,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 from jdnn.kernels.llvm import prefetch
 from jdnn.kernels.llvm.arrays import Point, moved
+from jdnn.kernels.llvm.dots import Dots
 from jdnn.kernels.llvm.engines import panel_width
-from jdnn.kernels.llvm.grid import Block, Grid, Totals, clipped, share
+from jdnn.kernels.llvm.grid import Block, Grid, Tile, Totals, clipped, share
 from jdnn.kernels.llvm.index import Index, IndexLike, ceil_div, maximum, minimum
 from jdnn.kernels.llvm.ir import I8, Type, Value, Variable
-from jdnn.kernels.llvm.microkernel import Microkernel, Tile
+from jdnn.kernels.llvm.microkernel import Microkernel
 from jdnn.kernels.llvm.operands import Operands
 from jdnn.kernels.llvm.prefetch import Footprint, Prefetcher
 from jdnn.kernels.llvm.program import Program, Task
@@ -32,6 +34,8 @@ from jdnn.layouts import round_up
 
 _ZEROED_PER_TASK = 256 << 10
 _PACKED_PER_TASK = 64 << 10
+_TASKS_PER_WORKER = 32
+"""Beyond so many, a task takes several pieces: claiming one costs more than a tiny product of a batch."""
 _CACHED_RESULT = 512 << 10
 _SHORT_SUM = 128
 
@@ -52,14 +56,16 @@ class _Generator:
             (grid.batch * math.prod(tiles.parts), self._multiply),
             (min(tiles.workers, grid.batch * grid.m) * grid.splits_k, self._add_parts),
         ]
-        first = 0
-        for count, stage in stages:
+        first, tasks = 0, [min(count, _TASKS_PER_WORKER * tiles.workers) for count, _ in stages]
+        for own, (count, stage) in zip(tasks, stages, strict=True):
             if count:
-                with f.when(f.less(self.task.index, first + count)):
-                    stage(f.index(f.value(self.task.index) - first) if count > 1 else Index())
+                with f.when(f.less(self.task.index, first + own)):
+                    task = f.index(f.value(self.task.index) - first) if own > 1 else Index()
+                    with f.loop(*share(count, own, task)) as piece:
+                        stage(piece)
                     f.ret()
-            first += count
-        zeroing, packing, multiplying, adding = (count for count, _ in stages)
+            first += own
+        zeroing, packing, multiplying, adding = tasks
         return Program(self.task.module, (zeroing + packing, multiplying, adding), tiles.workers, grid.scratch_bytes)
 
     def _zero_result(self, index: Index) -> None:
@@ -93,11 +99,7 @@ class _Generator:
                 is_last=f.less(end_k - 2, k_block) if grid.k_blocks > 1 else None,
                 prefetchers=self._prefetchers(corner, k_block, n_block),
             )
-            kernel = Microkernel(grid, block)
-            if tiles.packs_b:
-                kernel.pack()
-            if self.x.a_zero_point is not None:
-                kernel.sum_columns()
+            kernel = Dots(grid, block) if tiles.b_source == "dots" else Microkernel(grid, block)
             totals = None
             if grid.splits_k:
                 totals = grid.part_totals(k_part, batch).starting(0, corner["n"])
@@ -109,6 +111,8 @@ class _Generator:
         """Panels that are read once are each fetched a fixed way ahead; else the next block is, during this one."""
         tiles, grid, data = self.tiles, self.grid, self.x.b.factor.data
         depth, calls = min(tiles.block_k, grid.k), grid.row_tiles // tiles.parts[0] * (tiles.block_n // tiles.columns)
+        if tiles.b_source == "dots" and grid.row_tiles == 1:
+            return []
         width = min(panel_width(self.x.view), tiles.block_n) if calls == 1 else tiles.block_n
         # The hardware alone keeps up with four streams, or one of 32-bit values, and a prefetch would only slow it.
         followed = tiles.block_n >= 4 * width or (grid.m <= 2 and data.bits == 32)
@@ -125,7 +129,7 @@ class _Generator:
         k, n = following % grid.k_blocks * tiles.block_k, (n_block + following // grid.k_blocks) * tiles.block_n
         return [Prefetcher(data.pointer({**corner, "k": k, "n": n}), footprint, calls)]
 
-    def _row_tiles(self, kernel: Microkernel, first_tile: Index, end_tile: Index, totals: Totals | None) -> None:
+    def _row_tiles(self, kernel: Microkernel | Dots, first_tile: Index, end_tile: Index, totals: Totals | None) -> None:
         f, tiles, grid, block = self.f, self.tiles, self.grid, kernel.block
         strip = tiles.strip if tiles.a_source == "strips" else 1
         with f.loop(first_tile, end_tile, strip) as first:
@@ -139,12 +143,9 @@ class _Generator:
                 row = grid.first_row(tile)
                 point = {**moved(block.corner, "n", column), "m": row}
                 call = (tile - first_tile) * (tiles.block_n // tiles.columns) + column // tiles.columns
-                self._prefetch_next(kernel, point, column)
-                if self._finishes_in_registers:
-                    for rows, applies in self._heights(tile):
-                        with f.when(applies):
-                            for (r, v), total in kernel.totals(Tile(point, column, rows, call, packed)):
-                                self.x.finish(total, moved(moved(point, "m", r), "n", v * self.lanes))
+                self._prefetch_next(block, point, column)
+                if isinstance(kernel, Microkernel) and self._finishes_in_registers:
+                    self._short_tile(kernel, tile, Tile(point, column, tiles.rows, call, packed))
                     return
                 own = grid.tile_totals() if totals is None else totals.starting(row, column)
                 for rows, applies in self._heights(tile):
@@ -154,7 +155,7 @@ class _Generator:
                     with f.when(block.is_last):
                         self._finish_tile(point, grid.first_row(tile + 1) - row, own)
 
-    def _prefetch_next(self, kernel: Microkernel, point: Point, column: Index) -> None:
+    def _prefetch_next(self, block: Block, point: Point, column: Index) -> None:
         """Before a tile: a share of the next rows of A, and the next tile's lines of a result too large for L2."""
         tiles, x, panels = self.tiles, self.x, self.tiles.block_n // self.tiles.columns
         if tiles.a_source != "shared" and tiles.strip == 1 and panels >= 4:
@@ -163,21 +164,45 @@ class _Generator:
                 following = x.a_in_place.pointer(moved(point, "m", tiles.rows))
                 Prefetcher(following, footprint, panels).fetch(column // tiles.columns)
         if x.dst.memory.nbytes > _CACHED_RESULT and x.dst.maps["n"].run() >= tiles.columns and not self.grid.splits_k:
-            ahead = tiles.columns * min(panels - 1, ceil_div(256, tiles.block_k))
-            with self.f.when(kernel.block.is_last):
+            ahead = tiles.columns * min(panels - 1, 4, ceil_div(256, tiles.block_k))
+            with self.f.when(block.is_last):
                 for row in range(tiles.rows):
                     prefetch.prefetch_vectors(x.dst, moved(moved(point, "m", row), "n", ahead), tiles.columns)
 
     @property
-    def _stores_whole_vectors(self) -> bool:
-        x = self.x
-        return self.grid.n == self.tiles.width and x.dst.maps["n"].run() >= self.lanes and not x.view.n.limits
+    def _whole_columns(self) -> int:
+        """The tiles that end at or before this column store whole vectors, and need no guards."""
+        x, n, columns = self.x, self.grid.n, self.tiles.columns
+        if x.dst.maps["n"].run() < self.lanes or x.view.n.limits:
+            return 0
+        return n if n == self.tiles.width else n - n % columns
+
+    def _is_edge(self, point: Point) -> Value | None:
+        whole = self._whole_columns
+        return self.f.less(whole - self.tiles.columns, point["n"]) if 0 < whole < self.grid.n else None
 
     @property
     def _finishes_in_registers(self) -> bool:
         """Whether the sum is so short, and the epilogue so small, that a copy of it for each accumulator pays."""
         short = self.grid.k <= min(_SHORT_SUM, self.tiles.run) and not self.x.run_scales
-        return short and self._stores_whole_vectors and all(step.name == "bias" for step in self.problem.steps)
+        return short and self._whole_columns > 0 and all(step.name == "bias" for step in self.problem.steps)
+
+    def _short_tile(self, kernel: Microkernel, index: Index, tile: Tile) -> None:
+        f, is_edge, spilled = self.f, self._is_edge(tile.point), self.grid.tile_totals()
+        for rows, applies in self._heights(index):
+            with f.when(applies):
+                totals = kernel.totals(replace(tile, rows=rows))
+                with f.when(None if is_edge is None else is_edge ^ 1):
+                    for (r, v), total in totals:
+                        at = moved(moved(tile.point, "m", r), "n", v * self.lanes)
+                        self.x.finish(total, at, self._whole_columns)
+                if is_edge is not None:
+                    with f.when(is_edge):
+                        for (r, v), total in totals:
+                            spilled.at(r, v * self.lanes).store(total)
+        if is_edge is not None:
+            with f.when(is_edge):
+                self._finish_vectors(tile.point, self.grid.first_row(index + 1) - tile.point["m"], spilled)
 
     def _heights(self, tile: Index) -> Iterator[tuple[int, Value | None]]:
         tall = self.grid.tall_tiles
@@ -189,12 +214,22 @@ class _Generator:
 
     def _finish_tile(self, point: Point, rows: IndexLike, totals: Totals) -> None:
         """A loop, so that the kernel has one copy of the epilogue; a row's vectors at a time, where that is short."""
-        f, x, tiles, n = self.f, self.x, self.tiles, self.grid.n
-        together = tiles.columns if self._stores_whole_vectors and len(self.problem.steps) <= 4 else self.lanes
-        columns = clipped(point["n"], tiles.columns, round_up(n, self.lanes))
-        with f.loop(0, rows) as row, f.loop(0, columns, together) as first:
-            for column in (first + i for i in range(0, together, self.lanes)):
-                x.finish(totals.at(row, column).load(x.total_type), moved(moved(point, "m", row), "n", column))
+        f, x, whole, is_edge = self.f, self.x, self._whole_columns, self._is_edge(point)
+        if not whole or len(self.problem.steps) > 4 or (is_edge is not None and self.grid.k > 4 * _SHORT_SUM):
+            self._finish_vectors(point, rows, totals)
+            return
+        with f.when(None if is_edge is None else is_edge ^ 1), f.loop(0, rows) as row:
+            for column in range(0, self.tiles.columns, self.lanes):
+                x.finish(totals.at(row, column).load(x.total_type), moved(moved(point, "m", row), "n", column), whole)
+        if is_edge is not None:
+            with f.when(is_edge):
+                self._finish_vectors(point, rows, totals)
+
+    def _finish_vectors(self, point: Point, rows: IndexLike, totals: Totals) -> None:
+        f, x = self.f, self.x
+        columns = clipped(point["n"], self.tiles.columns, round_up(self.grid.n, self.lanes))
+        with f.loop(0, rows) as row, f.loop(0, columns, self.lanes) as column:
+            x.finish(totals.at(row, column).load(x.total_type), moved(moved(point, "m", row), "n", column))
 
     def _add_parts(self, index: Index) -> None:
         f, x, grid = self.f, self.x, self.grid

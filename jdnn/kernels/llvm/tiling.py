@@ -27,6 +27,8 @@ _SHORTEST_PART = 512
 """Splitting k into shorter parts costs more in partial sums than it gains."""
 _WORK_PER_THREAD = 1 << 17
 """Multiply-adds, or their cost in bytes streamed, that pay for waking one more thread."""
+_RESULT_COST = 8
+"""Finishing and storing a value costs about so many multiply-adds."""
 _SMALL = 1 << 12
 """Below so many multiply-adds XLA's loop, fused with its neighbours, beats a call."""
 
@@ -38,14 +40,15 @@ class Tiles:
     Attributes:
         engine: The multiply-add, one of `DEPTHS`.
         b_source: How B is loaded: "words" (each lane holds successive k), "rows" (contiguous along k, and transposed
-            in registers) or "elements" (any layout).
+            in registers), "dots" (contiguous along k, and so are the vectors: see `dots`) or "elements" (any layout).
         packs_b: Whether each block of B is decoded into scratch once, and not in registers by each tile.
         top_byte: Whether codes become floats by way of a lane's top byte. That is quicker, and costs some of
             float32's range: see `factors.A_GAIN`.
         a_source: "memory" (read where it lies), "strips" (packed by each task) or "shared" (packed once).
         rows: The height of the register tile; some tiles have one row less.
         vectors: Its width.
-        step: The values along k in one trip of the innermost loop.
+        step: The values along k that are multiplied together; k is padded to whole steps.
+        unroll: The steps in one trip of the innermost loop.
         run: The values along k after which the accumulators are folded into the totals.
         scales_runs: Whether the scales that vary along k are applied then, and not to each value.
         block_k, block_n: The block of B that stays in cache.
@@ -65,6 +68,7 @@ class Tiles:
     rows: int
     vectors: int
     step: int
+    unroll: int
     run: int
     scales_runs: bool
     block_k: int
@@ -117,18 +121,20 @@ def _arranged(problem: Product) -> Product:
 
 def _swaps(problem: Product, isa: Isa) -> bool:
     view = View.of(problem, swapped=False)
-    m, n, weights = view.m.size, view.n.size, problem.weights
+    m, n, k, weights, columns = view.m.size, view.n.size, view.k.size, problem.weights, isa.lanes * isa.tile[1]
     if n < isa.lanes:
         return m > n
     if m < isa.lanes:
         return False
-    if view.m.map(problem.dst).run() > view.n.map(problem.dst).run() and view.k.size < 256:
+    if view.m.map(problem.dst).run() > view.n.map(problem.dst).run() and k < 256:
+        return True
+    # A swapped result is stored value by value, which only a long sum makes up for.
+    if m > n and k >= 256 and round_up(n, columns) > 1.25 * n and _takes_dots(problem, View.of(problem, True), isa):
         return True
     # Few rows by (out, in) weights: broadcasting the weights from where they lie saves transposing them.
-    in_place = view.k.map(weights.data).run() >= 16 and is_engine_type(
-        weights, engines.choose_engine(problem, view, isa)
-    )
-    padded = round_up(m, isa.lanes if m <= isa.lanes * isa.tile[1] else isa.lanes * isa.tile[1])
+    engine = engines.choose_engine(problem, view, isa)
+    in_place = min(view.k.map(weights.data).run(), k // 4) >= 16 and is_engine_type(weights, engine)
+    padded = round_up(m, isa.lanes if m <= columns and not _takes_dots(problem, view, isa) else columns)
     return in_place and m <= 8 * isa.lanes and n >= 4 * m and padded <= 1.1 * m
 
 
@@ -142,6 +148,7 @@ class _Inner(NamedTuple):
     rows: int
     vectors: int
     step: int
+    unroll: int
     run: int
     scales_runs: bool
 
@@ -152,7 +159,7 @@ def _tiles(problem: Product, swapped: bool, isa: Isa, machine: Machine) -> Tiles
     m, k, depth = view.m.size, view.k.size, DEPTHS[inner.engine]
     # With few rows A stays in cache while B passes once.
     streams = m <= inner.rows or (m <= _FEW_ROWS and m * k * 4 // depth <= machine.l2)
-    cost = view.batch.size * view.n.size * k * max(m if depth == 1 else m // 2, 2)
+    cost = view.batch.size * view.n.size * (k * max(m if depth == 1 else m // 2, 2) + m * _RESULT_COST)
     workers = max(1, min(machine.threads, cost // _WORK_PER_THREAD))
 
     block_k, block_n = _block(view, inner, isa, machine, streams)
@@ -213,9 +220,22 @@ def _register_tile(view: View, engine: str, isa: Isa, decodes: bool) -> tuple[in
     return ceil_div(m, tiles), vectors, decodes and tiles > 1
 
 
+def _takes_dots(problem: Product, view: View, isa: Isa) -> bool:
+    """Dot products win while rows are too few to pay for transposing B, and k is long enough to pay for the sums."""
+    data, m = view.b.data, view.m.size
+    floats = engines.choose_engine(problem, view, isa) == "fma" and data.dtype not in dtypes.PACKED
+    whole = not any(axis.limits for axis in (view.batch, view.m, view.n, view.k))
+    few = m <= (5 if is_engine_type(view.b, "fma") else 2) * isa.lanes
+    long = view.k.size >= (isa.lanes if view.n.size < isa.lanes else 4 * max(m, isa.lanes))
+    return floats and whole and few and long and view.k.map(data).run() == UNBOUNDED
+
+
 def _inner_loop(problem: Product, view: View, isa: Isa) -> _Inner:
     a, b = view.a, view.b
     engine = engines.choose_engine(problem, view, isa)
+    if _takes_dots(problem, view, isa):
+        rows = ceil_div(view.m.size, ceil_div(view.m.size, (isa.registers - 1) // 5))
+        return _Inner(engine, "dots", False, False, rows, 1, isa.lanes, 1, UNBOUNDED, False)
     source, as_stored = engines.choose_source(view, engine, isa), engines.takes_b_as_stored(view, engine, isa)
     rows, vectors, packs_b = _register_tile(view, engine, isa, decodes=not as_stored)
     packs_b |= view.m.size > rows and (_is_strided(view) or bool(view.k.limits))
@@ -235,14 +255,16 @@ def _inner_loop(problem: Product, view: View, isa: Isa) -> _Inner:
     words = 8 if engine == "int4" else 4 if packs_b or as_stored or source == "elements" else 1
     least = 1 if source == "elements" else word_depth(b.data) if packs_b else load_depth
     step = max(math.gcd(words * DEPTHS[engine], run), least)
-    if engine == "fma" and source == "elements" and is_engine_type(a, engine) and is_engine_type(b, engine):
-        step = math.gcd(step, view.k.size)  # with no last step to mask, A needs no packing
+    plain_b, unroll = packs_b or (source == "elements" and is_engine_type(b, engine)), 1
+    if engine == "fma" and plain_b and engines.takes_a_as_stored(view, engine, isa):
+        whole = math.gcd(step, view.k.size)  # with no last step to mask, A needs no packing
+        step, unroll = whole, max(1, min(step, 4) // whole)
 
     as_bytes = b.data.dtype in dtypes.PACKED or (b.data.dtype, b.zero_point) == (dtypes.S8, None)
     in_registers = engine == "fma" and as_bytes and source != "elements" and not packs_b
     by_word = scales_runs == scaled and view.constant_run(b.zero_point) % word_depth(b.data) == 0
     top_byte = in_registers and by_word and problem.precision != "highest"
-    return _Inner(engine, source, packs_b, top_byte, rows, vectors, step, run, scales_runs)
+    return _Inner(engine, source, packs_b, top_byte, rows, vectors, step, unroll, run, scales_runs)
 
 
 def _block(view: View, inner: _Inner, isa: Isa, machine: Machine, streams: bool) -> tuple[int, int]:
@@ -252,17 +274,20 @@ def _block(view: View, inner: _Inner, isa: Isa, machine: Machine, streams: bool)
     if streams and _is_strided(view) and view.n.map(data).run() >= 256:  # row-major: follow the rows for a while
         page = round_up(4096 * 8 // dtypes.bits(data.dtype), columns)
         return (16, 4 * page) if one_tile else (machine.l2 // (page * value_bytes), page // 4)
+    if inner.b_source == "dots":
+        return EXACT_TERMS if one_tile else machine.l1 // (4 * columns), columns
     if streams:
         panel = panel_width(view)
         width = math.lcm(columns, panel) if panel <= 128 else columns
         return (EXACT_TERMS if one_tile and width == columns else machine.l2 // 8 // (width * value_bytes)), width
     deep = machine.l1 // 8 // value_bytes
-    if not inner.packs_b and is_engine_type(view.a, inner.engine) and view.k.size >= deep:
+    transposes_a = view.k.map(view.a.data).run() < 4
+    if not inner.packs_b and is_engine_type(view.a, inner.engine) and not transposes_a and view.k.size >= deep:
         # Nothing is packed, so a narrow block costs nothing, and a deep one spares trips of the totals to memory.
         return deep, round_up(machine.l2 // 4 // (deep * value_bytes), columns)
     depth = min(deep // 2, round_up(view.k.size, PACK_DEPTH))
     # The next block arrives in L2 beside this one. But where A is converted anew for each block, width pays for that.
-    size = machine.l2 // (4 if dtypes.bits(view.a.data.dtype) == 8 * value_bytes else 2)
+    size = machine.l2 // (4 if dtypes.bits(view.a.data.dtype) == 8 * value_bytes and not transposes_a else 2)
     return depth, max(1, size // (depth * value_bytes) // (2 * columns)) * 2 * columns
 
 
@@ -303,8 +328,10 @@ def _a_source(
     data, (block_k, block_n) = view.a.data, block
     along_k = view.k.map(data)
     compact = along_k.run() >= 16 or along_k.bound(block_k) * dtypes.bits(data.dtype) // 8 <= machine.l1
-    whole_steps = view.k.size % inner.step == 0
-    if engines.takes_a_as_stored(view, inner.engine, isa) and compact and whole_steps and not inner.top_byte:
+    if inner.b_source == "dots" and along_k.run() == UNBOUNDED and is_engine_type(view.a, inner.engine):
+        return "memory", 1
+    whole_steps, converts = view.k.size % inner.step == 0, inner.top_byte or inner.b_source == "dots"
+    if engines.takes_a_as_stored(view, inner.engine, isa) and compact and whole_steps and not converts:
         return "memory", 1
     transposes = along_k.run() < 4
     reused = streams or (transposes and view.n.size > 2 * block_n)  # too dear to repeat for each block of columns

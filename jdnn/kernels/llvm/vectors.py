@@ -44,6 +44,15 @@ def total(x: Value) -> Value:
     return x.f.call(f"llvm.vector.reduce.add.{x.type.suffix}", Type(x.type.element), x)
 
 
+def totals_of_four(four: Sequence[Value]) -> Value:
+    """The sums of four vectors of floats, in four lanes."""
+    a, b, c, d = transpose_quads(four)
+    x = (a + b) + (c + d)
+    while (half := x.type.lanes // 2) >= 4:
+        x = x.shuffle(range(half)) + x.shuffle(range(half, 2 * half))
+    return x
+
+
 def all_true(mask: Value) -> Value:
     return mask.view(f"i{mask.type.lanes}", scalar=True) == -1
 

@@ -39,7 +39,7 @@ def product(problem: Product, arrays: Sequence[jax.Array], platform: str) -> jax
     dst = problem.dst
     extras = [read(extra, arrays) for extra in problem.extras]
     if problem.stays_integer:
-        return storage.store(_saturated(*_wide_sum([*_integer_sums(problem, arrays), *extras])), dst.layout, S32)
+        return storage.store(saturating_sum([*_integer_sums(problem, arrays), *extras]), dst.layout, S32)
     exact = dtypes.is_integer(dst.dtype)
     wide = dtypes.accumulator(*(memory.dtype for memory in problem.memories))
     if problem.is_integer and not any(problem.varies_along_k(x.scale) for x in (problem.src, problem.weights)):
@@ -158,18 +158,18 @@ def _wide_sum(terms: Sequence[jax.Array]) -> tuple[jax.Array, jax.Array]:
     low: Any = 0
     for term in terms:
         term = term.astype(S32)
-        axes = tuple(range(term.ndim - terms[-1].ndim))
-        high, low = high + (term >> 16).sum(axes, S32), low + (term & 0xFFFF).sum(axes, S32)
+        upper, lower = term >> 16, term & 0xFFFF
+        if axes := tuple(range(term.ndim - terms[-1].ndim)):  # XLA would not fuse a sum over no axis
+            upper, lower = upper.sum(axes, S32), lower.sum(axes, S32)
+        high, low = high + upper, low + lower
     return high + (low >> 16), low & 0xFFFF
 
 
 def saturating_sum(terms: Sequence[jax.Array]) -> jax.Array:
-    """The exact sum of integer arrays of one rank, saturated once to int32."""
-    return _saturated(*_wide_sum(terms))
-
-
-def _saturated(high: jax.Array, low: jax.Array) -> jax.Array:
-    least, most = dtypes.limits(S32)
+    """`_wide_sum`, saturated once to int32."""
+    if len(terms) == 1:
+        return terms[0].astype(S32)
+    (high, low), (least, most) = _wide_sum(terms), dtypes.limits(S32)
     return jnp.where(high > 0x7FFF, most, jnp.where(high < -0x8000, least, high << 16 | low))
 
 
