@@ -13,7 +13,7 @@ import jax
 
 from jdnn import dtypes
 from jdnn.dtypes import DType
-from jdnn.kernels.llvm import copy, isa, runtime, tiling
+from jdnn.kernels.llvm import copy_tiling, isa, runtime, tiling
 from jdnn.kernels.problem import Declined, Plan, Problem, Product, result_of
 from jdnn.layouts import Layout
 
@@ -56,14 +56,14 @@ def plan(problem: Problem) -> Plan | Declined:
         )
     if isinstance(problem, Product):
         return tiling.plan(problem, target, isa.machine())
-    return copy.plan(problem, target, isa.machine())
+    return copy_tiling.plan(problem, target, isa.machine())
 
 
 def run(plan: Plan, arrays: Sequence[jax.Array]) -> jax.Array:
     from jdnn.kernels.llvm import jit
 
     result = jit.call(plan, arrays)
-    if isinstance(plan.tiles, copy.CopyTiles) and plan.tiles.dtype != result_of(plan.problem).dtype:
+    if isinstance(plan.tiles, copy_tiling.CopyTiles) and plan.tiles.dtype != result_of(plan.problem).dtype:
         return dtypes.pack_nibbles(result, dtypes.U4)
     return result
 

@@ -13,7 +13,7 @@ from jdnn import dtypes
 from jdnn.kernels.addressing import IndexMap
 from jdnn.kernels.llvm import elements, vectors
 from jdnn.kernels.llvm.index import Index, IndexLike, minimum
-from jdnn.kernels.llvm.ir import I8, Function, Type, Value
+from jdnn.kernels.llvm.ir import Function, Type, Value
 from jdnn.kernels.problem import Memory
 
 Point: TypeAlias = Mapping[Any, IndexLike]
@@ -162,9 +162,12 @@ class Array:
     def integers(self, point: Point, axis: Any, lanes: int) -> Value:
         return elements.to_integers(self.read(point, axis, lanes), self.memory.dtype)
 
-    def read_transposed(self, point: Point, axis: Any, lanes: int, across: Any) -> list[Value]:
-        """`read` at four successive indices along `across`, which is the axis that is contiguous."""
-        return vectors.transpose([self.read(moved(point, axis, i), across, 4) for i in range(lanes)])
+    def read_transposed(
+        self, point: Point, axis: Any, lanes: int, across: Any, count: int | None = None
+    ) -> list[Value]:
+        """`read` at four successive indices along `across`, which is contiguous. Lanes from `count` on are zero."""
+        quads = [self.read(moved(point, axis, i), across, 4) for i in range(count or lanes)]
+        return vectors.transpose(quads + [quads[0].like(0)] * (lanes - len(quads)))
 
     def write(self, point: Point, axis: Any, bits: Value, extent: Extent) -> None:
         """Stores the lanes that are real in `extent`. A 4-bit type must lie in aligned pairs along `axis`."""
@@ -173,28 +176,43 @@ class Array:
         if self.bits == 4:
             pairs = (values & 15).view("i16")
             values = (pairs | pairs >> 4).convert("trunc", "i8")
-        real = extent.real(f, point[axis], lanes)
-        whole = None if real is None else vectors.all_true(real)
-        if extent.size >= lanes:
-            with f.when(whole):
-                run = self._run(point, axis, lanes)
-                for i in range(0, lanes, run):
-                    piece = values if run == lanes else values.shuffle(range(i // together, (i + run) // together))
-                    self._store(piece, self._bytes(self.offset(moved(point, axis, i))))
-        if whole is not None:
+        index, run = Index.of(point[axis]), self._run(point, axis, lanes)
+
+        def store_first(count: int) -> None:
+            for i in range(0, count, run):
+                piece = values.shuffle(range(i // together, min(i + run, count) // together))
+                self._store(piece, self._bytes(self.offset(moved(point, axis, i))))
+
+        if extent.reach <= extent.size and not extent.limits:
+            store_first(lanes)
+        elif index.alignment % lanes == 0 and not extent.limits and run > 1:  # the one partial vector is known
+            rest = extent.size % lanes
+            for count, is_it in ((lanes, operator.lt), (rest, operator.eq)):
+                if 0 < count <= extent.size:
+                    with f.when(is_it(f.value(index), extent.size - rest)):
+                        store_first(count)
+        else:
+            real = extent.real(f, index, lanes)
+            assert real is not None
+            whole = vectors.all_true(real)
+            if extent.size >= lanes:
+                with f.when(whole):
+                    store_first(lanes)
             with f.when(whole ^ 1):
-                spilled = f.allocate(str(values.type))
-                spilled.store(values)
-                count = minimum(extent.size - Index.of(point[axis]), lanes)
-                with f.loop(0, count, together) as lane:
-                    at = moved(point, axis, lane)
-                    with f.when(extent.real(f, at[axis]) if extent.limits else None):
-                        element = I8 if self.bits == 4 else Type(f"i{self.bits}")
-                        self.pointer(at).store(spilled.load(element, self._bytes(lane)))
+                self._store_each(values, point, axis, extent, min(lanes, extent.size))
+
+    def _store_each(self, values: Value, point: Point, axis: Any, extent: Extent, lanes: int) -> None:
+        f, element = self.f, Type(values.type.element)
+        spilled = f.allocate(str(values.type))
+        spilled.store(values)
+        with f.loop(0, minimum(extent.size - Index.of(point[axis]), lanes), 2 if self.bits == 4 else 1) as lane:
+            at = moved(point, axis, lane)
+            with f.when(extent.real(f, at[axis]) if extent.limits else None):
+                self.pointer(at).store(spilled.load(element, self._bytes(lane)))
 
     def _store(self, vector: Value, offset: Index) -> None:
         f, size = self.f, vector.type.lanes * vector.type.element_bits // 8
-        if not self.bypasses_cache or size < 16 or offset.alignment % size:
+        if not self.bypasses_cache or size < 16 or size.bit_count() > 1 or offset.alignment % size:
             self.base.store(vector, offset)
             return
         aligned = self.base.convert("ptrtoint", "i64") & size - 1 == 0  # XLA's buffers are, but it does not promise

@@ -1,96 +1,30 @@
-"""The CPU kernel of reorder and shuffle.
-
-Vectors run along dst's fastest axis. A tile spans that axis and a second one: src's fastest if that is another,
-and the tile is then transposed in registers; else dst's next.
-"""
+"""The CPU kernel of reorder and shuffle. `copy_tiling` says what a tile is."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from jdnn import dtypes
-from jdnn.dtypes import DType
-from jdnn.kernels.addressing import CopyAxis, IndexMap, copy_axes
 from jdnn.kernels.llvm import elements
 from jdnn.kernels.llvm.arrays import Array, Extent, Point, moved
+from jdnn.kernels.llvm.copy_tiling import LINE, CopyTiles, loops_of
 from jdnn.kernels.llvm.index import Index, ceil_div, maximum, minimum
-from jdnn.kernels.llvm.ir import Value, Variable
-from jdnn.kernels.llvm.isa import Isa, Machine
+from jdnn.kernels.llvm.ir import Type, Value, Variable
 from jdnn.kernels.llvm.prefetch import Footprint, Prefetcher
 from jdnn.kernels.llvm.program import Program, Task
-from jdnn.kernels.problem import Copy, Memory, Plan
+from jdnn.kernels.problem import Copy, Memory
 from jdnn.layouts import round_up
 
-_TILE_ELEMENTS = 4096
-_TASK_BYTES = 128 << 10
 _UNCACHED_BYTES = 16 << 20
-_LINE = 16
-"""Elements of 32 bits in a cache line."""
-_SMALL = 2048
-"""Below so many elements XLA's loop, fused with its neighbours, beats a call."""
-
-
-@dataclass(frozen=True)
-class CopyTiles:
-    """Tiles of `height` along the loop `across`, by `width` along the last loop.
-
-    Attributes:
-        dtype: What is converted to. Where 4-bit values do not pair up along one axis, the kernel's own result has
-            a byte for each, and they are packed afterwards.
-    """
-
-    isa: Isa
-    dtype: DType
-    lanes: int
-    across: int
-    height: int
-    width: int
-    transposes: bool
-    tasks: int
-    workers: int
-
-    def __str__(self) -> str:
-        how = "transposed" if self.transposes else "copied"
-        return f"{self.isa.name}, tiles of {self.height}x{self.width} {how}, {self.tasks} tasks"
-
-
-def _loops(problem: Copy) -> tuple[CopyAxis, ...]:
-    loops = copy_axes(problem)
-    return loops if len(loops) > 1 else (CopyAxis(1, 1, (IndexMap(),) * len(problem.memories)), *loops)
-
-
-def plan(problem: Copy, isa: Isa, machine: Machine) -> Plan:
-    src, dst = problem.src.data, problem.dst.data
-    dtype = dst.dtype
-    if dtype in dtypes.PACKED and dst.layout.blocks and dst.layout.blocks[-1][1] % 2:
-        problem = replace(problem, dst=replace(problem.dst, data=replace(dst, dtype=dtypes.U8)))
-    *others, last = loops = _loops(problem)
-    src_run, dst_run = last.maps[0].run(), last.maps[-1].run()
-    fastest = next((i for i, loop in enumerate(others) if loop.maps[0].run() % 4 == 0 and loop.size >= 4), None)
-    transposes = src_run == 1 and fastest is not None
-    across = fastest if transposes and fastest is not None else len(others) - 1
-    lanes = isa.lanes if src_run < 4 or dtypes.bits(dst.dtype) == 32 else max(isa.lanes, _LINE)
-    lanes = min(lanes, max(4, 1 << (last.padded - 1).bit_length()))
-    if transposes:
-        width = min(max(dst_run, _LINE), 4 * _LINE)
-    else:
-        # A gather reads each line of src several times, from all along the axis.
-        width = _TILE_ELEMENTS if min(src_run, dst_run) >= 4 * _LINE or src_run == 1 else 16 * _LINE
-    width = min(round_up(width, lanes), round_up(last.padded, lanes))
-    height = max(_TILE_ELEMENTS // width, _LINE if src_run == 1 else 1)
-    height = min(round_up(height, 4), round_up(loops[across].padded, 4 if transposes else 1))
-    tasks = min(ceil_div(src.nbytes + dst.nbytes, 2 * _TASK_BYTES), 16 * machine.threads)
-    tiles = CopyTiles(isa, dtype, lanes, across, height, width, transposes, tasks, min(tasks, machine.threads))
-    small = math.prod(problem.sizes) < _SMALL
-    return Plan(problem, tiles, "the copy is too small to be worth a call" if small else None)
+"""From this size on, a copy is taken to go through memory and not through the caches."""
 
 
 class _Generator:
     def __init__(self, problem: Copy, tiles: CopyTiles) -> None:
         self.problem, self.tiles, self.task = problem, tiles, Task(len(problem.inputs))
-        self.f, self.loops = self.task.f, _loops(problem)
+        self.f, self.loops = self.task.f, loops_of(problem)
         self.last = len(self.loops) - 1
         self.steps = {self.last: tiles.lanes, tiles.across: 4 if tiles.transposes else 1}
         reaches = [self._reach(axis) for axis in range(len(self.loops))]
@@ -107,22 +41,24 @@ class _Generator:
     def _streams_out(self) -> bool:
         """Whether the result is too large to stay in cache, and is written a whole cache line at a time."""
         dst, (*others, along) = self.problem.dst.data, (loop.maps[-1] for loop in self.loops)
-        line = 32 * _LINE // dtypes.bits(dst.dtype)
+        line = 32 * LINE // dtypes.bits(dst.dtype)
         strides = [term.stride for index_map in others for term in index_map.terms]
         lengths = [self.tiles.width, along.run(), *strides, *(term.stride for term in along.terms[1:])]
         src_run = self.loops[-1].maps[0].run()
-        in_order = self.tiles.transposes or src_run >= 4 * _LINE or (src_run >= self.tiles.lanes and line == _LINE)
+        in_order = self.tiles.transposes or src_run >= 4 * LINE or (src_run >= self.tiles.lanes and line == LINE)
         return dst.nbytes >= _UNCACHED_BYTES and in_order and all(length % line == 0 for length in lengths)
 
     def _overlaps(self, axis: int) -> bool:
         """Whether a short last step can instead start early, and write some elements twice."""
         loop = self.loops[axis]
         whole_bytes = not any(memory.dtype in dtypes.PACKED for memory in self.problem.memories)
-        return whole_bytes and loop.padded >= self.steps.get(axis, 1) and all(m.stride is not None for m in loop.maps)
+        fits = loop.size == loop.padded >= self.steps.get(axis, 1)
+        return whole_bytes and fits and all(m.stride is not None for m in loop.maps)
 
     def _reach(self, axis: int) -> int:
-        padded = self.loops[axis].padded
-        return padded if self._overlaps(axis) else round_up(padded, self.steps.get(axis, 1))
+        """How far values are read."""
+        size = self.loops[axis].size
+        return size if self._overlaps(axis) else round_up(size, self.steps.get(axis, 1))
 
     def _start(self, axis: int, index: Index) -> Index:
         padded, step = self.loops[axis].padded, self.steps[axis]
@@ -151,60 +87,95 @@ class _Generator:
         """For the next tile of both arrays, in memory order: a tile's own order defeats the hardware's prefetch."""
         steps = math.prod(ceil_div(span, self.steps[axis]) for axis, span in spans.items())
         found = []
+        if self.problem.src.data.nbytes + self.problem.dst.data.nbytes < _UNCACHED_BYTES:
+            return []
         for operand in (self.problem.src, self.problem.dst):
             array = self.arrays[operand.data]
             if self.problem.shuffle and spans[self.last] >= self.loops[self.last].size:  # the same lines, unshuffled
                 array = replace(array, maps={**array.maps, self.last: self.loops[self.last].maps[-1]})
-            if self.tiles.tasks > 4 and not array.bypasses_cache and (footprint := Footprint.of(array, spans)):
+            if not array.bypasses_cache and (footprint := Footprint.of(array, spans)):
                 found.append(Prefetcher(array.pointer(corner), footprint, steps))
         return found
 
     def _tile(self, corner: dict[int, Index], ends: dict[int, Index]) -> None:
+        """The rows that have values, and then those that are all padding."""
+        f, last, across, lanes = self.f, self.last, self.tiles.across, self.tiles.lanes
+        outer = [axis for axis in corner if axis not in ends and self.loops[axis].size < self.loops[axis].padded]
+        end, rows = ends[across], round_up(self.loops[across].size, self.steps[across])
+        if rows < self.loops[across].padded:
+            end = maximum(minimum(end, rows), corner[across])
+        for axis in outer:
+            end = f.index(f.less(corner[axis], self.loops[axis].size).select(f.value(end), f.value(corner[across])))
+        self._rows_with_values(corner, {**ends, across: end})
+        if outer or rows < self.loops[across].padded:
+            with f.loop(end, ends[across]) as row, f.loop(corner[last], ends[last], lanes) as column:
+                self._write(
+                    f.value(0, Type("i32", lanes)), {**corner, across: row, last: column}, self.loops[last].padded
+                )
+
+    def _rows_with_values(self, corner: dict[int, Index], ends: dict[int, Index]) -> None:
         """Rows are the outer loop, unless the vectors are gathered: then their offsets serve a whole column."""
         f, last, across, lanes = self.f, self.last, self.tiles.across, self.tiles.lanes
         src_run, dst_run = (self.loops[last].maps[i].run() for i in (0, -1))
-        by_rows = self.tiles.transposes or min(src_run, dst_run) >= 4 * _LINE
-        whole_lines = not by_rows and src_run >= lanes and self.loops[last].padded % _LINE == 0
-        together = max(lanes, _LINE) if whole_lines else lanes
-        whole = self.loops[last].size // together * together
-
-        def columns() -> Iterator[tuple[list[Index], int]]:
-            """Emits the loops over the columns that need no masks, and over the rest. Yields vectors and reach."""
-            if whole:
-                with f.loop(corner[last], minimum(ends[last], whole), together) as column:
-                    yield [column + i for i in range(0, together, lanes)], whole
-            if whole < self.loops[last].padded:
-                with f.loop(maximum(corner[last], whole), ends[last], lanes) as column:
-                    yield [self._start(last, column)], self.values[last].reach
-
-        if by_rows:
+        if self.tiles.transposes or min(src_run, dst_run) >= 4 * LINE or self.loops[last].padded <= LINE:
             with f.loop(corner[across], ends[across], self.steps[across]) as row:
-                for (vector,), reach in columns():
-                    self._step({**corner, across: self._start(across, row), last: vector}, reach)
+                for column, count in self._columns(corner[last], ends[last], lanes):
+                    self._step({**corner, across: self._start(across, row), last: column}, count)
             return
-        for vectors, reach in columns():
+        whole_lines = src_run >= lanes and self.loops[last].padded % LINE == 0
+        for first, count in self._columns(corner[last], ends[last], max(lanes, LINE) if whole_lines else lanes):
             with f.loop(corner[across], ends[across]) as row:
-                for vector in vectors:
-                    self._step({**corner, across: row, last: vector}, reach)
+                for i in range(0, max(count, 1), lanes):
+                    self._step({**corner, across: row, last: first + i}, min(count, lanes))
 
-    def _step(self, point: Point, reach: int) -> None:
-        """One vector, or four if transposing, in code that stays below `reach` along the last loop."""
-        last, across, lanes = self.last, self.tiles.across, self.tiles.lanes
-        src, dst = (self.arrays[x.data].within(last, reach) for x in (self.problem.src, self.problem.dst))
-        taken, transposes = self.steps_taken.get(), self.tiles.transposes
+    def _columns(self, start: Index, end: Index, together: int) -> Iterator[tuple[Index, int]]:
+        """Emits the code for a range of the last loop. Yields each place in it, and how many values start there."""
+        f, lanes, loop = self.f, self.tiles.lanes, self.loops[self.last]
+        whole, filled = loop.size // together * together, round_up(loop.size, lanes)
+        if whole:
+            with f.loop(start, minimum(end, whole), together) as column:
+                yield column, together
+        for first in range(whole, loop.size, lanes):
+            with f.when(f.less(start, first + 1) & f.less(first, end)):
+                if self._overlaps(self.last):
+                    yield Index.of(min(first, loop.size - lanes)), lanes
+                else:
+                    yield Index.of(first), min(lanes, loop.size - first)
+        if filled < loop.padded:
+            with f.loop(maximum(start, filled), end, lanes) as column:
+                yield column, 0
+
+    def _step(self, point: Point, count: int) -> None:
+        """One vector, or four if transposing, whose first `count` lanes have values."""
+        f, last, across, lanes = self.f, self.last, self.tiles.across, self.tiles.lanes
+        loop, taken = self.loops[last], self.steps_taken.get()
         self.steps_taken.set(taken + 1)
         for prefetcher in self.prefetchers:
-            prefetcher.fetch(self.f.index(taken))
-        rows = src.read_transposed(point, last, lanes, across) if transposes else [src.read(point, last, lanes)]
-        for i, bits in enumerate(rows):
+            prefetcher.fetch(f.index(taken))
+        for i, bits in enumerate(self._read(point, count)):
             at = moved(point, across, i)
-            bits = self._convert(bits, at)
-            for axis, extent in src.extents.items():
-                if extent.size < self.loops[axis].padded:
-                    real = extent.real(self.f, at[axis], lanes if axis == last else 0)
+            if count:
+                bits = (f.vector("i32", range(lanes)) < count).select(self._convert(bits, at), 0)
+                if i and self.loops[across].size < self.loops[across].padded:
+                    real = self.values[across].real(f, at[across])
                     bits = bits if real is None else real.select(bits, 0)
-            with self.f.when(self.stored[across].real(self.f, at[across]) if i else None):
-                dst.write(at, last, bits, replace(self.stored[last], reach=reach))
+            with f.when(self.stored[across].real(f, at[across]) if i else None):
+                self._write(bits, at, 0 if count == lanes else loop.padded)
+
+    def _read(self, point: Point, count: int) -> list[Value]:
+        src, last, lanes = self.arrays[self.problem.src.data], self.last, self.tiles.lanes
+        if not count:
+            return [self.f.value(0, Type("i32", lanes))] * self.steps[self.tiles.across]
+        if self.tiles.transposes or count == lanes:
+            src = src.within(last, self.loops[last].size)
+        if self.tiles.transposes:
+            return src.read_transposed(point, last, lanes, self.tiles.across, count)
+        return [src.read(point, last, lanes)]
+
+    def _write(self, bits: Value, point: Point, reach: int) -> None:
+        """Stores a vector that ends by `reach`, rounded up to whole vectors."""
+        extent = replace(self.stored[self.last], reach=round_up(reach, self.tiles.lanes))
+        self.arrays[self.problem.dst.data].write(point, self.last, bits, extent)
 
     def _convert(self, bits: Value, point: Point) -> Value:
         src, dst, dtype = self.problem.src, self.problem.dst, self.tiles.dtype

@@ -19,7 +19,7 @@ from llvmlite import binding
 from jdnn import codec
 from jdnn.epilogue import Step
 from jdnn.kernels import problem as problems
-from jdnn.kernels.llvm import copy, isa, product, runtime, tiling
+from jdnn.kernels.llvm import copy, copy_tiling, isa, product, runtime, tiling
 from jdnn.kernels.llvm.ir import Module
 from jdnn.kernels.llvm.isa import Isa
 from jdnn.kernels.llvm.program import Program
@@ -30,7 +30,7 @@ TARGET = "jdnn_cpu"
 
 _PLAN_CLASSES = (
     *(Plan, problems.Product, problems.Copy, problems.Operand, problems.Memory, Layout, Step),
-    *(Isa, tiling.Tiles, copy.CopyTiles),
+    *(Isa, tiling.Tiles, copy_tiling.CopyTiles),
 )
 _LIBC = ("calloc", "free", "madvise", "sched_yield", "memcpy", "memset")
 
