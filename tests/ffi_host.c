@@ -2,9 +2,12 @@
  *
  *   host POOL PHASE0 PHASE1 PHASE2 WORKERS ARGUMENT_BYTES... RESULT_BYTES SCRATCH_BYTES < arguments > result
  *
- * POOL is "threads", "empty" (it reports no threads), "uncounted" (counting fails) or "full" (scheduling fails). */
+ * POOL is "threads", "empty" (it reports no threads), "uncounted" (counting fails), "full" (scheduling fails) or
+ * "inline" (each worker runs at once, and so on the caller's CPU). */
+#define _GNU_SOURCE
 #include <assert.h>
 #include <pthread.h>
+#include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -31,6 +34,13 @@ static XLA_FFI_Error *count_threads(XLA_FFI_ThreadPool_NumThreads_Args *args) {
 static XLA_FFI_Error *schedule(XLA_FFI_ThreadPool_Schedule_Args *args) {
   pthread_t thread;
   if (!strcmp(pool, "full")) return fail();
+  if (!strcmp(pool, "inline")) {
+    cpu_set_t before, after;
+    assert(!sched_getaffinity(0, sizeof before, &before));
+    args->task(args->data);
+    assert(!sched_getaffinity(0, sizeof after, &after) && CPU_EQUAL(&before, &after));
+    return NULL;
+  }
   assert(!pthread_create(&thread, NULL, (void *(*)(void *))args->task, args->data));
   return NULL;
 }

@@ -32,7 +32,10 @@ _PLAN_CLASSES = (
     *(Plan, problems.Product, problems.Copy, problems.Operand, problems.Memory, Layout, Step),
     *(Isa, tiling.Tiles, copy_tiling.CopyTiles),
 )
-_LIBC = ("calloc", "free", "madvise", "sched_yield", "memcpy", "memset")
+_LIBC = (
+    *("calloc", "free", "madvise", "memcpy", "memset"),
+    *("sched_yield", "sched_getcpu", "sched_getaffinity", "sched_setaffinity"),
+)
 
 _lock = threading.RLock()
 _scratch_bytes: dict[int, int] = {}

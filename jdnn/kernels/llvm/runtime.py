@@ -41,10 +41,11 @@ _MADV_HUGEPAGE, _HUGE_PAGE = 14, 2 << 20
 _FRESH_MAPPING = 32 << 20
 """From this size on malloc maps new pages for each result, and faulting them in can cost more than the kernel."""
 _SPINS = 4096
+_MOST_CPUS = 1024
 _MISSING = "jdnn could not build a CPU kernel of this executable: it needs the jdnn and the CPU that compiled it"
 
 # A job's counters each have a cache line.
-_NEXT, _DONE, _REFERENCES, _WORKERS, _KERNEL, _BUFFERS = 0, 64, 128, 136, 192, 200
+_NEXT, _DONE, _REFERENCES, _WORKERS, _KERNEL, _CALLER_CPU, _BUFFERS = 0, 64, 128, 136, 192, 200, 208
 
 
 class Kernel(ctypes.Structure):
@@ -146,8 +147,29 @@ def _work(module: Module, arch: str) -> None:
 
     f = module.function("worker", VOID, PTR)
     (job,) = f.arguments
+    _leave_cpu(job.load(I32, _CALLER_CPU))
     f.call("drain", VOID, job, _add_atomic(job.at(_WORKERS), 1) + 1)
     f.call("release", VOID, job)
+
+
+def _leave_cpu(cpu: Value) -> None:
+    """Moves this thread off `cpu` if it is there, by leaving that out of its affinity for a moment.
+
+    Linux wakes a worker on the caller's CPU if no other is idle just then, as when Python's thread has yet to block.
+    The two would then take turns for milliseconds beside an idle core.
+    """
+    f = cpu.f
+    mask, size, own = f.allocate(f"[{_MOST_CPUS // 8} x i8]"), f.value(_MOST_CPUS // 8), f.value(0, I32)
+    with (
+        f.when((cpu >= 0) & (cpu < _MOST_CPUS) & (f.call("sched_getcpu", I32) == cpu)),
+        f.when(f.call("sched_getaffinity", I32, own, size, mask) == 0),
+    ):
+        place = mask.at(f.index((cpu >> 5).convert("zext", "i64")) * 4)
+        allowed = place.load(I32)
+        place.store(allowed & (cpu.like(1) << (cpu & 31) ^ -1))
+        with f.when(f.call("sched_setaffinity", I32, own, size, mask) == 0):
+            place.store(allowed)
+            f.call("sched_setaffinity", I32, own, size, mask)
 
 
 def _answer_metadata_query(frame: Value) -> None:
@@ -198,6 +220,7 @@ def _new_job(frame: Value, kernel: Value) -> Value:
 
 def _wake_workers(frame: Value, job: Value, wanted: Value) -> None:
     f, context = frame.f, _member(frame, "CallFrame.ctx")
+    job.store(f.call("sched_getcpu", I32), _CALLER_CPU)
     threads = Variable(f.value(1))
     error = _call_api(frame, "ThreadPool_NumThreads", context, threads.slot)
     with f.when(error != 0):
