@@ -33,7 +33,7 @@ def calibrate(
     """
     counts = storage.group_counts(x.shape, groups)
     x, within = _grouped(x.astype(dtypes.F32), groups)
-    low, high = x.min(within, keepdims=True, initial=0.0), x.max(within, keepdims=True, initial=0.0)
+    low, high = _range(x, within, mirrored=symmetric and dtype not in dtypes.PACKED)
     least, most = dtypes.limits(dtype)
     unsigned = least == 0
     middle = (most + 1) // 2 if unsigned else 0
@@ -64,9 +64,16 @@ def calibrate(
     scale, zero_point = candidate(knob)
     offset = 0.0 if zero_point is None else zero_point
     scale = _without_overflow(scale, jnp.maximum(most - offset, offset - least), scale_dtype)
-    finite = jnp.isfinite(x).all(within, keepdims=True)
+    # Before JAX 0.12 the maximum of a large array drops NaN on the CPU. A sum keeps it, and is quicker than `all`.
+    finite = jnp.isfinite(low) & jnp.isfinite(high) & ~jnp.isnan((x * x).sum(within, keepdims=True))
     scale = jnp.where(finite, scale, jnp.nan).astype(scale_dtype).reshape(counts)
     return scale, None if zero_point is None else dtypes.cast(jnp.where(finite, zero_point, 0.0), dtype).reshape(counts)
+
+
+def _range(x: jax.Array, within: tuple[int, ...], *, mirrored: bool) -> tuple[jax.Array, jax.Array]:
+    """The least and the greatest of each group and zero. A `mirrored` range takes one reduction less."""
+    high = (jnp.abs(x) if mirrored else x).max(within, keepdims=True, initial=0.0)
+    return -high if mirrored else x.min(within, keepdims=True, initial=0.0), high
 
 
 def _grouped(x: jax.Array, groups: tuple[int, ...]) -> tuple[jax.Array, tuple[int, ...]]:

@@ -102,10 +102,12 @@ def cast(x: jax.Array, dtype: DType) -> jax.Array:
         x = x.astype(carrier(x.dtype))
         return jnp.clip(x, max(low, own_low), min(high, own_high)).astype(carrier(dtype))
     x = x.astype(accumulator(x.dtype))
-    if is_integer(dtype) or dtype == E2M1:
-        x = jnp.where(x == x, x, 0.0)
-    if is_integer(dtype):  # the conversion itself saturates where `high` is no float
+    if is_integer(dtype):
+        # XLA's conversion makes 0 of NaN, and saturates where `high` is no float. Testing for NaN here would be a
+        # second use of `x`, and XLA stores a quotient that has two.
         return jnp.clip(round_even(x), float(low), float(high)).astype(carrier(dtype))
+    if dtype == E2M1:
+        x = jnp.where(x == x, x, 0.0)
     return _round_small_float(jnp.clip(x, low, high), dtype).astype(carrier(dtype))
 
 

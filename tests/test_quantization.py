@@ -202,3 +202,12 @@ def test_an_empty_sum_of_scale_groups_requantizes_to_the_bias():
     w = jdnn.as_quantized(np.zeros((0, 3), np.int8), np.ones((0, 3), np.float32), group_shape=(32, 1))
     y = jdnn.matmul(np.zeros((2, 0), np.uint8), w, np.float32([4, -6, 8]), out_dtype="int8", out_scale=2.0)
     np.testing.assert_array_equal(y.codes(), [[2, -3, 4]] * 2)
+
+
+@pytest.mark.parametrize("name, symmetric", [("s8", True), ("u8", False), ("s4", True)])
+def test_nan_is_found_in_a_large_array(name, symmetric):
+    x = np.ones((64, 4096), f32)
+    x[3, 5] = np.nan
+    t = jdnn.quantize(x, TYPES[name], group_shape=(-1,), symmetric=symmetric)
+    assert_array_equal(np.isnan(t.scale[:, 0]), np.arange(64) == 3)
+    assert_array_equal(jdnn.quantize(x, TYPES[name], scale=1.0).codes(), np.nan_to_num(x))
