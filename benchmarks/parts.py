@@ -81,7 +81,8 @@ def scaling_pairs():
     """Workloads, each with one of ten times the work."""
     products = (Matmul(128, 1024, 1024, "f32"), Matmul(16, 2048, 2048, "f32w4"))
     pairs = [(w, replace(w, **{axis: 10 * getattr(w, axis)})) for w in products for axis in "mkn"]
-    return [*pairs, (Copy(IMAGES[0], "nchw", "nChw16c"), Copy((320, *IMAGES[0][1:]), "nchw", "nChw16c"))]
+    images = Copy(IMAGES[0], "nchw", "nChw16c", streaming=True)  # else only the smaller would come from the cache
+    return [*pairs, (images, replace(images, shape=(10 * images.shape[0], *images.shape[1:])))]
 
 
 def _builds():

@@ -173,14 +173,15 @@ class Matmul(Workload):
         return 2 * max(self.batch, 1) * self.m * self.k * self.n
 
     @property
-    def weights_nbytes(self):
+    def rotated_nbytes(self):
+        """Those of the weights, which are what a streaming workload rotates."""
         codes = max(self.batch, 1) * self.k * self.n * (0.5 if self.types[1] in (S4, FP4) else self.types[1].itemsize)
         return int(codes) + self.scaled * 4 * self.k // self.group * self.n
 
     @property
     def nbytes(self):
         src, _, dst = self.types
-        return self.weights_nbytes + max(self.batch, 1) * self.m * (self.k * src.itemsize + self.n * dst.itemsize)
+        return self.rotated_nbytes + max(self.batch, 1) * self.m * (self.k * src.itemsize + self.n * dst.itemsize)
 
     @property
     def src(self):
@@ -314,6 +315,7 @@ class Copy(Workload):
     source: str
     target: str
     group_size: int = 0
+    streaming: bool = False
     op = "copy"
     kind = "f32"
     flops = 0
@@ -322,11 +324,15 @@ class Copy(Workload):
     def name(self):
         if self.group_size:
             return f"shuffle {dims(self.shape)} {self.source} by {self.group_size}"
-        return f"reorder {dims(self.shape)} {self.source} to {self.target}"
+        return f"reorder {dims(self.shape)} {self.source} to {self.target}" + " streaming" * self.streaming
 
     @property
     def nbytes(self):
         return sum(4 * math.prod(self.physical_shape(tag)) for tag in (self.source, self.target))
+
+    @property
+    def rotated_nbytes(self):
+        return 4 * math.prod(self.physical_shape(self.source))
 
     def physical_shape(self, tag):
         return jdnn.Layout.parse(tag).physical_shape(self.shape)

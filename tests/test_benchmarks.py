@@ -70,7 +70,7 @@ def test_a_missing_peer_is_reported(monkeypatch):
 def test_streaming_rotates_through_more_than_the_cache():
     w = Matmul(1, 576, 1536, "f32w4", streaming=True)
     supply = contenders.rotation(w, object(), lambda _: object())
-    assert len({next(supply) for _ in range(10_000)}) * w.weights_nbytes >= machine.rotation_bytes()
+    assert len({next(supply) for _ in range(10_000)}) * w.rotated_nbytes >= machine.rotation_bytes()
 
 
 def made_up(known, seconds):

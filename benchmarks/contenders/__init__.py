@@ -27,5 +27,5 @@ def load(name):
 
 def rotation(workload, weights, duplicate):
     """An endless supply of `weights`: for a streaming workload, of more duplicates than the cache holds."""
-    count = math.ceil(machine.rotation_bytes() / workload.weights_nbytes) if workload.streaming else 1
+    count = math.ceil(machine.rotation_bytes() / workload.rotated_nbytes) if workload.streaming else 1
     return itertools.cycle([weights, *(duplicate(weights) for _ in range(count - 1))])

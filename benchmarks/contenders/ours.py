@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jdnn
-from benchmarks.contenders import jitted
+from benchmarks.contenders import jitted, rotation
 from benchmarks.workloads import S4, S8
 from jdnn import post
 
@@ -91,7 +91,10 @@ def copy(w):
         t = as_tensor(data, w.shape, w.source)
         return (jdnn.shuffle(t, group_size=w.group_size) if w.group_size else jdnn.reorder(t, w.target)).data
 
-    return {"": lambda: _runner(fn, w.src)}
+    def build():
+        return _explained(jitted.runner(fn, supply=rotation(w, jax.device_put(w.src), jnp.copy)), fn, w.src)
+
+    return {"": build}
 
 
 def mlp(w):
