@@ -37,7 +37,7 @@ def every_engine(rows):
     rng = np.random.default_rng(rows)
     x, w = rng.integers(-4, 5, (rows, 64)), rng.integers(-2, 3, (64, 40))
     pairs = [("bfloat16", "bfloat16"), ("int8", "int8"), ("uint8", "int4"), ("int8", "int4"), ("uint8", "int8")]
-    pairs += [("float32", "float4_e2m1fn"), ("float16", "float8_e4m3fn")]
+    pairs += [("float32", "float4_e2m1fn"), ("float32", "int4"), ("float16", "float8_e4m3fn")]
     for src, weights in pairs:
         values = np.abs(x) if src == "uint8" else x
         packed = jdnn.prepack(w.astype(weights))

@@ -95,6 +95,11 @@ def source_depth(source: str, b: Memory, engine: str) -> int:
     return {"words": word_depth(b), "rows": 4 * word_depth(b), "elements": DEPTHS[engine], "dots": 1}[source]
 
 
+def looks_up(b: Operand, engine: str, isa: Isa) -> bool:
+    """Whether one vector holds the values of all of B's codes, so that one permutation decodes them."""
+    return isa.lanes == 16 and not engine.startswith("int") and b.data.dtype in dtypes.PACKED and b.zero_point is None
+
+
 def signs_fit(view: View, engine: str, isa: Isa) -> bool:
     """Whether bytes can be multiplied as they are: see `vectors.partner_is_signed`."""
     return engine != "int8" or (view.a.data.dtype == view.b.data.dtype) == (isa.byte_dot == "dotprod")

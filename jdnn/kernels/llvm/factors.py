@@ -23,6 +23,11 @@ from jdnn.kernels.llvm.ir import I32, Type, Value, Variable
 from jdnn.kernels.llvm.tiling import Tiles
 
 _E2M1_DOUBLED = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
+_NIBBLE_VALUES = {
+    dtypes.U4: tuple(range(16)),
+    dtypes.S4: (*range(8), *range(-8, 0)),
+    dtypes.E2M1: tuple(x / 2 for x in _E2M1_DOUBLED),
+}
 
 A_GAIN = 2.0**-12
 """Where B's codes come out 2**24 or more too large, packing A takes back this much, and the epilogue the rest: the
@@ -64,7 +69,10 @@ class Factor:
         else:
             x = elements.to_floats(words, self.dtype, shift)
             x = x if zero_point is None else x - zero_point.floats(point, axis, lanes)
-        return x if self.scale is None else x * self.scale.floats(point, axis, lanes)
+        return self.scaled(x, point, axis)
+
+    def scaled(self, x: Value, point: Point, axis: str) -> Value:
+        return x if self.scale is None else x * self.scale.floats(point, axis, x.type.lanes)
 
 
 @dataclass(frozen=True)
@@ -73,11 +81,13 @@ class Columns:
 
     Attributes:
         flips: Whether the byte engines get each code with its top bit inverted, which changes its signedness.
+        looks_up: See `engines.looks_up`.
     """
 
     factor: Factor
     tiles: Tiles
     flips: bool
+    looks_up: bool
 
     def below(self, k: int) -> Columns:
         return replace(self, factor=self.factor.within("k", k))
@@ -161,10 +171,18 @@ class Columns:
         ]
         return word & functools.reduce(operator.or_, masks).splat(word.type.lanes) if masks else word
 
+    def _value(self, bits: Value, point: Point, shift: int) -> Value:
+        factor = self.factor
+        if not self.looks_up:
+            return factor.values(self.tiles.engine, bits, point, "n", shift)
+        return factor.scaled(
+            vectors.look_up_floats(self.tiles.isa, _NIBBLE_VALUES[factor.dtype], bits >> shift), point, "n"
+        )
+
     def _joined(self, fields: list[tuple[Value, Point, int]]) -> Value:
         """One word from the stored bits of each of its values."""
         engine, width = self.tiles.engine, 32 // len(fields)
-        values = [self.factor.values(engine, bits, point, "n", shift) for bits, point, shift in fields]
+        values = [self._value(*field) for field in fields]
         if engine == "fma":
             return values[0].view("i32")
         if engine == "bf16":  # the values are exact in bfloat16

@@ -8,7 +8,7 @@ from jdnn import dtypes, epilogue
 from jdnn.kernels.addressing import IndexMap, Term, layer_stride
 from jdnn.kernels.llvm import elements, math, vectors
 from jdnn.kernels.llvm.arrays import Array, Extent, Point
-from jdnn.kernels.llvm.engines import PACK_DEPTH, View, source_depth
+from jdnn.kernels.llvm.engines import PACK_DEPTH, View, looks_up, source_depth
 from jdnn.kernels.llvm.factors import A_GAIN, Columns, Factor, Rows
 from jdnn.kernels.llvm.ir import I32, Type, Value
 from jdnn.kernels.llvm.program import Task
@@ -56,7 +56,8 @@ class Operands:
         self.a_is_signed = elements.is_signed(view.a.data.dtype)
         wants_signed = view.b.data.dtype not in dtypes.PACKED and vectors.partner_is_signed(tiles.isa, self.a_is_signed)
         b = factor(view.b)
-        self.b = Columns(b, tiles, corrects and elements.is_signed(b.dtype) != wants_signed)
+        flips = corrects and elements.is_signed(b.dtype) != wants_signed
+        self.b = Columns(b, tiles, flips, looks_up(view.b, tiles.engine, tiles.isa))
         self.a_zero_point, self.b_zero_point = (
             self.array(x.zero_point) if corrects and x.zero_point else None for x in (view.a, view.b)
         )

@@ -253,7 +253,9 @@ def _inner_loop(problem: Product, view: View, isa: Isa) -> _Inner:
         run = math.gcd(run, EXACT_TERMS)
 
     words = 8 if engine == "int4" else 4 if packs_b or as_stored or source == "elements" else 1
-    least = 1 if source == "elements" else word_depth(b.data) if packs_b else load_depth
+    least = (
+        1 if source == "elements" or (packs_b and engine == "fma") else word_depth(b.data) if packs_b else load_depth
+    )
     step = max(math.gcd(words * DEPTHS[engine], run), least)
     plain_b, unroll = packs_b or (source == "elements" and is_engine_type(b, engine)), 1
     if engine == "fma" and plain_b and engines.takes_a_as_stored(view, engine, isa):
@@ -261,6 +263,7 @@ def _inner_loop(problem: Product, view: View, isa: Isa) -> _Inner:
         step, unroll = whole, max(1, min(step, 4) // whole)
 
     as_bytes = b.data.dtype in dtypes.PACKED or (b.data.dtype, b.zero_point) == (dtypes.S8, None)
+    as_bytes &= not engines.looks_up(b, engine, isa)
     in_registers = engine == "fma" and as_bytes and source != "elements" and not packs_b
     by_word = scales_runs == scaled and view.constant_run(b.zero_point) % word_depth(b.data) == 0
     top_byte = in_registers and by_word and problem.precision != "highest"
@@ -294,7 +297,7 @@ def _block(view: View, inner: _Inner, isa: Isa, machine: Machine, streams: bool)
 def _evened_width(view: View, width: int, columns: int, workers: int) -> int:
     """Makes wide blocks equal, and as many as the workers can share evenly."""
     n = view.n.size
-    if width > 128:
+    if width > max(128, columns):
         blocks = ceil_div(n, width)
         if view.batch.size * view.m.size < 256 * workers and n >= 128 * workers:  # too few rows to share out instead
             blocks = round_up(blocks, workers)

@@ -132,3 +132,12 @@ def look_up_bytes(isa: Isa, table: Sequence[int], indices: Value) -> Value:
         return functools.reduce(lambda x, i: (indices == i).select(table[i], x), range(16), indices)
     name = "llvm.aarch64.neon.tbl1.v16i8" if isa.arch == "aarch64" else _x86(isa, "pshuf.b")
     return f.call(name, indices.type, f.vector("i8", [*table] * (isa.lanes // 4)), indices)
+
+
+def look_up_floats(isa: Isa, table: Sequence[float], indices: Value) -> Value:
+    """``table[i % 16]`` for each of 16 lanes ``i``."""
+    f, type = indices.f, Type("float", isa.lanes)
+    if isa.model:
+        low = indices & 15
+        return functools.reduce(lambda x, i: (low == i).select(table[i], x), range(16), f.value(0, type))
+    return f.call(_x86(isa, "permvar.sf"), type, f.vector("float", table), indices)
