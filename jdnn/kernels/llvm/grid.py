@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from jdnn.kernels.llvm.arrays import Point
@@ -105,6 +106,15 @@ class Grid:
         """The `tall_tiles` have `rows` rows, and those after them one less."""
         short = 0 if self.tall_tiles == self.row_tiles else maximum(Index.of(tile) - self.tall_tiles, 0)
         return Index.of(tile) * self.tiles.rows - short
+
+    def heights(self, tile: Index) -> Iterator[tuple[int, Value | None]]:
+        """Each height that a row tile can have, with the condition under which this one has it."""
+        f, rows, tall = self.x.task.f, self.tiles.rows, self.tall_tiles
+        if tall == self.row_tiles:
+            yield rows, None
+        else:
+            yield rows, f.less(tile, tall)
+            yield rows - 1, f.less(tall - 1, tile)
 
     def first_column(self, block: Index) -> Index:
         tiles = self.tiles

@@ -14,16 +14,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+from collections.abc import Callable
 
 from jdnn.kernels.llvm import prefetch
 from jdnn.kernels.llvm.arrays import Point, moved
 from jdnn.kernels.llvm.dots import Dots
 from jdnn.kernels.llvm.engines import panel_width
+from jdnn.kernels.llvm.finishing import Finisher
 from jdnn.kernels.llvm.grid import Block, Grid, Tile, Totals, clipped, share
-from jdnn.kernels.llvm.index import Index, IndexLike, ceil_div, maximum, minimum
-from jdnn.kernels.llvm.ir import I8, Type, Value, Variable
+from jdnn.kernels.llvm.index import Index, ceil_div, maximum, minimum
+from jdnn.kernels.llvm.ir import I8, Type, Variable
 from jdnn.kernels.llvm.microkernel import Microkernel
 from jdnn.kernels.llvm.operands import Operands
 from jdnn.kernels.llvm.prefetch import Footprint, Prefetcher
@@ -37,7 +37,6 @@ _PACKED_PER_TASK = 64 << 10
 _TASKS_PER_WORKER = 32
 """Beyond so many, a task takes several pieces: claiming one costs more than a tiny product of a batch."""
 _CACHED_RESULT = 512 << 10
-_SHORT_SUM = 128
 
 
 class _Generator:
@@ -144,16 +143,17 @@ class _Generator:
                 point = {**moved(block.corner, "n", column), "m": row}
                 call = (tile - first_tile) * (tiles.block_n // tiles.columns) + column // tiles.columns
                 self._prefetch_next(block, point, column)
-                if isinstance(kernel, Microkernel) and self._finishes_in_registers:
-                    self._short_tile(kernel, tile, Tile(point, column, tiles.rows, call, packed))
-                    return
                 own = grid.tile_totals() if totals is None else totals.starting(row, column)
-                for rows, applies in self._heights(tile):
+                finisher = Finisher(grid, point, own)
+                for rows, applies in grid.heights(tile):
                     with f.when(applies):
-                        kernel.multiply(Tile(point, column, rows, call, packed), own)
+                        if isinstance(kernel, Microkernel) and finisher.takes_registers:
+                            finisher.from_registers(kernel.totals(Tile(point, column, rows, call, packed)))
+                        else:
+                            kernel.multiply(Tile(point, column, rows, call, packed), own)
                 if not grid.splits_k:
                     with f.when(block.is_last):
-                        self._finish_tile(point, grid.first_row(tile + 1) - row, own)
+                        finisher.from_memory(grid.first_row(tile + 1) - row)
 
     def _prefetch_next(self, block: Block, point: Point, column: Index) -> None:
         """Before a tile: a share of the next rows of A, and the next tile's lines of a result too large for L2."""
@@ -168,68 +168,6 @@ class _Generator:
             with self.f.when(block.is_last):
                 for row in range(tiles.rows):
                     prefetch.prefetch_vectors(x.dst, moved(moved(point, "m", row), "n", ahead), tiles.columns)
-
-    @property
-    def _whole_columns(self) -> int:
-        """The tiles that end at or before this column store whole vectors, and need no guards."""
-        x, n, columns = self.x, self.grid.n, self.tiles.columns
-        if x.dst.maps["n"].run() < self.lanes or x.view.n.limits:
-            return 0
-        return n if n == self.tiles.width else n - n % columns
-
-    def _is_edge(self, point: Point) -> Value | None:
-        whole = self._whole_columns
-        return self.f.less(whole - self.tiles.columns, point["n"]) if 0 < whole < self.grid.n else None
-
-    @property
-    def _finishes_in_registers(self) -> bool:
-        """Whether the sum is so short, and the epilogue so small, that a copy of it for each accumulator pays."""
-        short = self.grid.k <= min(_SHORT_SUM, self.tiles.run) and not self.x.run_scales
-        return short and self._whole_columns > 0 and all(step.name == "bias" for step in self.problem.steps)
-
-    def _short_tile(self, kernel: Microkernel, index: Index, tile: Tile) -> None:
-        f, is_edge, spilled = self.f, self._is_edge(tile.point), self.grid.tile_totals()
-        for rows, applies in self._heights(index):
-            with f.when(applies):
-                totals = kernel.totals(replace(tile, rows=rows))
-                with f.when(None if is_edge is None else is_edge ^ 1):
-                    for (r, v), total in totals:
-                        at = moved(moved(tile.point, "m", r), "n", v * self.lanes)
-                        self.x.finish(total, at, self._whole_columns)
-                if is_edge is not None:
-                    with f.when(is_edge):
-                        for (r, v), total in totals:
-                            spilled.at(r, v * self.lanes).store(total)
-        if is_edge is not None:
-            with f.when(is_edge):
-                self._finish_vectors(tile.point, self.grid.first_row(index + 1) - tile.point["m"], spilled)
-
-    def _heights(self, tile: Index) -> Iterator[tuple[int, Value | None]]:
-        tall = self.grid.tall_tiles
-        if tall == self.grid.row_tiles:
-            yield self.tiles.rows, None
-        else:
-            yield self.tiles.rows, self.f.less(tile, tall)
-            yield self.tiles.rows - 1, self.f.less(tall - 1, tile)
-
-    def _finish_tile(self, point: Point, rows: IndexLike, totals: Totals) -> None:
-        """A loop, so that the kernel has one copy of the epilogue; a row's vectors at a time, where that is short."""
-        f, x, whole, is_edge = self.f, self.x, self._whole_columns, self._is_edge(point)
-        if not whole or len(self.problem.steps) > 4 or (is_edge is not None and self.grid.k > 4 * _SHORT_SUM):
-            self._finish_vectors(point, rows, totals)
-            return
-        with f.when(None if is_edge is None else is_edge ^ 1), f.loop(0, rows) as row:
-            for column in range(0, self.tiles.columns, self.lanes):
-                x.finish(totals.at(row, column).load(x.total_type), moved(moved(point, "m", row), "n", column), whole)
-        if is_edge is not None:
-            with f.when(is_edge):
-                self._finish_vectors(point, rows, totals)
-
-    def _finish_vectors(self, point: Point, rows: IndexLike, totals: Totals) -> None:
-        f, x = self.f, self.x
-        columns = clipped(point["n"], self.tiles.columns, round_up(self.grid.n, self.lanes))
-        with f.loop(0, rows) as row, f.loop(0, columns, self.lanes) as column:
-            x.finish(totals.at(row, column).load(x.total_type), moved(moved(point, "m", row), "n", column))
 
     def _add_parts(self, index: Index) -> None:
         f, x, grid = self.f, self.x, self.grid

@@ -1,4 +1,4 @@
-"""Chooses the register tile, the blocks and the tasks of a product on the CPU.
+"""Chooses the blocks and the tasks of a product on the CPU, round the loop that `inner_loops` chooses.
 
 Every size follows by rule from the cache sizes, the instruction set and the shape. `engines` says what A and B are.
 """
@@ -7,13 +7,13 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 from jdnn import dtypes
 from jdnn.kernels.addressing import UNBOUNDED, Axis, following, product_axes
 from jdnn.kernels.llvm import engines
-from jdnn.kernels.llvm.engines import DEPTHS, PACK_DEPTH, View, is_engine_type, panel_width, word_depth
+from jdnn.kernels.llvm.engines import DEPTHS, PACK_DEPTH, View, is_engine_type, panel_width
 from jdnn.kernels.llvm.index import ceil_div
+from jdnn.kernels.llvm.inner_loops import InnerLoop, inner_loop, is_strided, takes_dots
 from jdnn.kernels.llvm.isa import Isa, Machine
 from jdnn.kernels.problem import EXACT_TERMS, LAYER, Operand, Plan, Product
 from jdnn.layouts import round_up
@@ -129,33 +129,18 @@ def _swaps(problem: Product, isa: Isa) -> bool:
     if view.m.map(problem.dst).run() > view.n.map(problem.dst).run() and k < 256:
         return True
     # A swapped result is stored value by value, which only a long sum makes up for.
-    if m > n and k >= 256 and round_up(n, columns) > 1.25 * n and _takes_dots(problem, View.of(problem, True), isa):
+    if m > n and k >= 256 and round_up(n, columns) > 1.25 * n and takes_dots(problem, View.of(problem, True), isa):
         return True
     # Few rows by (out, in) weights: broadcasting the weights from where they lie saves transposing them.
     engine = engines.choose_engine(problem, view, isa)
     in_place = min(view.k.map(weights.data).run(), k // 4) >= 16 and is_engine_type(weights, engine)
-    padded = round_up(m, isa.lanes if m <= columns and not _takes_dots(problem, view, isa) else columns)
+    padded = round_up(m, isa.lanes if m <= columns and not takes_dots(problem, view, isa) else columns)
     return in_place and m <= 8 * isa.lanes and n >= 4 * m and padded <= 1.1 * m
-
-
-class _Inner(NamedTuple):
-    """The innermost loop. The fields are those of `Tiles`, with `run` `UNBOUNDED` if nothing ends one."""
-
-    engine: str
-    b_source: str
-    packs_b: bool
-    top_byte: bool
-    rows: int
-    vectors: int
-    step: int
-    unroll: int
-    run: int
-    scales_runs: bool
 
 
 def _tiles(problem: Product, swapped: bool, isa: Isa, machine: Machine) -> Tiles:
     view = View.of(problem, swapped)
-    inner = _inner_loop(problem, view, isa)
+    inner = inner_loop(problem, view, isa)
     m, k, depth = view.m.size, view.k.size, DEPTHS[inner.engine]
     # With few rows A stays in cache while B passes once.
     streams = m <= inner.rows or (m <= _FEW_ROWS and m * k * 4 // depth <= machine.l2)
@@ -186,95 +171,11 @@ def _tiles(problem: Product, swapped: bool, isa: Isa, machine: Machine) -> Tiles
     )
 
 
-def _is_strided(view: View) -> bool:
-    """Whether B's lines along k lie so far apart that they share few cache sets, and are gone before reuse."""
-    return view.k.map(view.b.data)(64) * dtypes.bits(view.b.data.dtype) // 8 > 64 * 512
-
-
-def _decodes_slowly(view: View, engine: str) -> bool:
-    """Whether decoding B takes longer than reading it from memory."""
-    return engine == "fma" and view.b.data.dtype in (*dtypes.PACKED, dtypes.E4M3)
-
-
-def _register_tile(view: View, engine: str, isa: Isa, decodes: bool) -> tuple[int, int, bool]:
-    """Rows, vectors, and whether B is packed. Decoding in registers pays only if one tile has all the rows."""
-    m, (rows, vectors), needed = view.m.size, isa.tile, ceil_div(view.n.size, isa.lanes)
-    if decodes and m <= isa.registers // 4:
-        rows, vectors = m, 4 if 4 * m <= isa.registers // 2 else 2
-    elif 4 * m <= rows * vectors:
-        rows, vectors = m, 4
-    elif engine == "int4":  # each cell has a 16-bit sum too
-        rows -= 2
-    if rows == m and view.k.map(view.b.data).run() >= 16:  # each column is a stream, and few streams fit the caches
-        vectors = 1
-    panel = panel_width(view)
-    in_place = rows >= m or not decodes  # a packed block has panels of its own
-    if in_place and isa.lanes <= panel <= vectors * isa.lanes and panel % isa.lanes == 0:
-        # Memory serves several streams faster than one, so a tile with registers to spare takes several panels.
-        vectors, most = panel // isa.lanes, 4 if _decodes_slowly(view, engine) else 4 * isa.tile[1]
-        while 2 * vectors <= min(most, isa.registers // 2 // m) and 2 * vectors <= max(4, needed // 8):
-            vectors *= 2
-    if needed < vectors:
-        rows, vectors = min(rows * vectors // needed, 8), needed
-    tiles = ceil_div(m, rows)
-    return ceil_div(m, tiles), vectors, decodes and tiles > 1
-
-
-def _takes_dots(problem: Product, view: View, isa: Isa) -> bool:
-    """Dot products win while rows are too few to pay for transposing B, and k is long enough to pay for the sums."""
-    data, m = view.b.data, view.m.size
-    floats = engines.choose_engine(problem, view, isa) == "fma" and data.dtype not in dtypes.PACKED
-    whole = not any(axis.limits for axis in (view.batch, view.m, view.n, view.k))
-    few = m <= (5 if is_engine_type(view.b, "fma") else 2) * isa.lanes
-    long = view.k.size >= (isa.lanes if view.n.size < isa.lanes else 4 * max(m, isa.lanes))
-    return floats and whole and few and long and view.k.map(data).run() == UNBOUNDED
-
-
-def _inner_loop(problem: Product, view: View, isa: Isa) -> _Inner:
-    a, b = view.a, view.b
-    engine = engines.choose_engine(problem, view, isa)
-    if _takes_dots(problem, view, isa):
-        rows = ceil_div(view.m.size, ceil_div(view.m.size, (isa.registers - 1) // 5))
-        return _Inner(engine, "dots", False, False, rows, 1, isa.lanes, 1, UNBOUNDED, False)
-    source, as_stored = engines.choose_source(view, engine, isa), engines.takes_b_as_stored(view, engine, isa)
-    rows, vectors, packs_b = _register_tile(view, engine, isa, decodes=not as_stored)
-    packs_b |= view.m.size > rows and (_is_strided(view) or bool(view.k.limits))
-
-    # A run ends wherever something changes that is applied to its sum and not to each value.
-    load_depth = engines.source_depth(source, b.data, engine)
-    scales = (b.scale,) if engine == "fma" else (a.scale, b.scale)
-    run = view.constant_run(*scales, *(a.zero_point, b.zero_point) * (engine in ("int8", "int4")))
-    if engine == "fma" and (packs_b or run % max(load_depth, 8)):
-        run = UNBOUNDED  # each value is scaled as it is decoded
-    scaled = view.constant_run(*scales) != UNBOUNDED
-    scales_runs = scaled and run != UNBOUNDED
-    packs_b |= run % load_depth != 0
-    if EXACT_TERMS < run < UNBOUNDED:
-        run = math.gcd(run, EXACT_TERMS)
-
-    words = 8 if engine == "int4" else 4 if packs_b or as_stored or source == "elements" else 1
-    least = (
-        1 if source == "elements" or (packs_b and engine == "fma") else word_depth(b.data) if packs_b else load_depth
-    )
-    step = max(math.gcd(words * DEPTHS[engine], run), least)
-    plain_b, unroll = packs_b or (source == "elements" and is_engine_type(b, engine)), 1
-    if engine == "fma" and plain_b and engines.takes_a_as_stored(view, engine, isa):
-        whole = math.gcd(step, view.k.size)  # with no last step to mask, A needs no packing
-        step, unroll = whole, max(1, min(step, 4) // whole)
-
-    as_bytes = b.data.dtype in dtypes.PACKED or (b.data.dtype, b.zero_point) == (dtypes.S8, None)
-    as_bytes &= not engines.looks_up(b, engine, isa)
-    in_registers = engine == "fma" and as_bytes and source != "elements" and not packs_b
-    by_word = scales_runs == scaled and view.constant_run(b.zero_point) % word_depth(b.data) == 0
-    top_byte = in_registers and by_word and problem.precision != "highest"
-    return _Inner(engine, source, packs_b, top_byte, rows, vectors, step, unroll, run, scales_runs)
-
-
-def _block(view: View, inner: _Inner, isa: Isa, machine: Machine, streams: bool) -> tuple[int, int]:
+def _block(view: View, inner: InnerLoop, isa: Isa, machine: Machine, streams: bool) -> tuple[int, int]:
     """The depth and the width of a block of B."""
     data, columns, value_bytes = view.b.data, inner.vectors * isa.lanes, 4 // DEPTHS[inner.engine]
     one_tile = view.m.size <= inner.rows
-    if streams and _is_strided(view) and view.n.map(data).run() >= 256:  # row-major: follow the rows for a while
+    if streams and is_strided(view) and view.n.map(data).run() >= 256:  # row-major: follow the rows for a while
         page = round_up(4096 * 8 // dtypes.bits(data.dtype), columns)
         return (16, 4 * page) if one_tile else (machine.l2 // (page * value_bytes), page // 4)
     if inner.b_source == "dots":
@@ -311,7 +212,9 @@ def _covered_width(view: View, columns: int, block_n: int, isa: Isa) -> int:
     return round_up(view.n.size, panel if overlaps else columns)
 
 
-def _parts(view: View, inner: _Inner, block_n: int, keeps_totals: bool, streams: bool, workers: int) -> tuple[int, int]:
+def _parts(
+    view: View, inner: InnerLoop, block_n: int, keeps_totals: bool, streams: bool, workers: int
+) -> tuple[int, int]:
     """The tasks along m and n: several for each worker, as one may start late. Dividing m repeats the work on B."""
     batch, row_tiles = view.batch.size, ceil_div(view.m.size, inner.rows)
     wanted = ceil_div(8 * workers if workers > 1 else 1, batch)
@@ -325,7 +228,7 @@ def _parts(view: View, inner: _Inner, block_n: int, keeps_totals: bool, streams:
 
 
 def _a_source(
-    view: View, inner: _Inner, isa: Isa, machine: Machine, block: tuple[int, int], streams: bool
+    view: View, inner: InnerLoop, isa: Isa, machine: Machine, block: tuple[int, int], streams: bool
 ) -> tuple[str, int]:
     """Where A is read from, and the row tiles in a strip."""
     data, (block_k, block_n) = view.a.data, block
