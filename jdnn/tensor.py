@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jdnn import buffers, codec, dtypes, storage
+from jdnn import buffers, codec, dtypes, eager, storage
 from jdnn.dtypes import DType
 from jdnn.formats import Format, Grouping
 from jdnn.layouts import Layout, Shape, as_integers, as_layout, as_shape
@@ -358,6 +358,7 @@ def with_data(t: Tensor, data: jax.Array, layout: Layout, dtype: DType) -> Tenso
     return Tensor(data, *t.leaves[1:], format=format)
 
 
+@eager.cached("x")
 def pack(x: TensorLike, layout: str | Layout) -> Tensor:
     """Lays `x` out: pad with zeros, reshape, transpose. A quantized `Tensor` keeps its scales."""
     t = as_tensor(x, "x")
@@ -365,6 +366,7 @@ def pack(x: TensorLike, layout: str | Layout) -> Tensor:
     return with_data(t, storage.store(logical_values(t), target, t.dtype), target, t.dtype)
 
 
+@eager.cached("t")
 def unpack(t: TensorLike) -> jax.Array:
     """The values of an unquantized `Tensor` as a plain array."""
     t = as_tensor(t, "t")

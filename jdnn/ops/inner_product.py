@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jdnn import dtypes
+from jdnn import dtypes, eager
 from jdnn.epilogue import PostOp
 from jdnn.kernels.problem import Dims
 from jdnn.layouts import Layout, Shape, as_layout
@@ -22,6 +22,7 @@ class WeightGradients(NamedTuple):
     diff_bias: jax.Array | None
 
 
+@eager.cached("src", "weights", "bias", "post_ops", "out_scale")
 def inner_product(
     src: TensorLike,
     weights: TensorLike,
@@ -60,6 +61,7 @@ def inner_product(
     )
 
 
+@eager.cached("diff_dst", "weights")
 def inner_product_backward_data(
     diff_dst: TensorLike,
     weights: TensorLike,
@@ -84,6 +86,7 @@ def inner_product_backward_data(
     return diff_src.data if out_layout is None else diff_src
 
 
+@eager.cached("src", "diff_dst")
 def inner_product_backward_weights(
     src: TensorLike,
     diff_dst: TensorLike,

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from jdnn import eager
 from jdnn.epilogue import PostOp
 from jdnn.kernels.problem import Dims
 from jdnn.layouts import Layout, Shape
@@ -12,6 +13,7 @@ from jdnn.ops import product
 from jdnn.tensor import TensorLike
 
 
+@eager.cached("src", "weights", "bias", "post_ops", "out_scale")
 def matmul(
     src: TensorLike,
     weights: TensorLike,

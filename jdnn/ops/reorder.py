@@ -7,7 +7,7 @@ from typing import Any
 
 from jax import lax
 
-from jdnn import dtypes, settings
+from jdnn import dtypes, eager, settings
 from jdnn.groups import PerGroup, as_scale, as_zero_point, check_range
 from jdnn.layouts import Layout, as_layout
 from jdnn.primitives import partitioning
@@ -18,6 +18,7 @@ from jdnn.tensor import Tensor, TensorLike, as_tensor, codes_of, real_values, wi
 _TYPES = (*dtypes.FLOATS, *dtypes.CODES, dtypes.S32, dtypes.WIDE[0])
 
 
+@eager.cached("x", "scale", reads_zero_points=True)
 def reorder(
     x: TensorLike,
     layout: str | Layout | None = None,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from typing import Any
 
-from jdnn import settings, storage
+from jdnn import eager, settings, storage
 from jdnn.formats import Format
 from jdnn.groups import PerGroup, grouping_of
 from jdnn.primitives import partitioning
@@ -13,6 +13,7 @@ from jdnn.primitives.copy import Source, Transfer
 from jdnn.tensor import Tensor, TensorLike, as_axis, as_tensor, codes_of
 
 
+@eager.cached("x")
 def shuffle(
     x: TensorLike,
     *,
