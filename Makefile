@@ -28,6 +28,7 @@ bench: $(VENV)/installed-benchmarks
 
 fuzz: $(VENV)/installed-test
 	$(BIN)/python -m tests.fuzz --count 10000 --isa all --guard
+	$(BIN)/python -m tests.fuzz --count 1000 --seed 10000 --threads 64
 	$(BIN)/python -m tests.fuzz --count 1000 --implementation interpret
 
 gpu: $(VENV)/installed-test

@@ -9,9 +9,11 @@ and the run goes on; after a crash, ``--verbose`` names the problem.
 import argparse
 import collections
 import contextlib
+import dataclasses
 import faulthandler
 import sys
 import time
+from unittest import mock
 
 import jax
 import numpy as np
@@ -54,6 +56,7 @@ def _parse(argv):
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--implementation", choices=("llvm", "interpret", "triton", "xla"), default="llvm")
     parser.add_argument("--isa", help="an instruction set of llvm, or 'all' to take the runnable ones in turn")
+    parser.add_argument("--threads", type=int, help="have llvm divide its work for so many cores")
     parser.add_argument("--kind", choices=problems.KINDS, help="only this operation")
     parser.add_argument("--fast", action="store_true", help="run XLA only where the bits must agree; NumPy always runs")
     parser.add_argument("--guard", action="store_true", help="run llvm with each buffer against a guard page")
@@ -65,13 +68,16 @@ def _parse(argv):
 def main(argv=None):
     args, tally, start = _parse(argv), collections.Counter(), time.monotonic()
     names = list(isa.runnable()) if args.isa == "all" else [args.isa]
+    machine = dataclasses.replace(isa.machine(), threads=args.threads or isa.machine().threads)
     for seed in range(args.seed, args.seed + args.count):
         name, case = names[seed % len(names)], None
         options = f"--implementation {args.implementation}" + f" --isa {name}" * bool(name)
+        options += f" --threads {args.threads}" * bool(args.threads)
         command = f"python -m tests.fuzz --count 1 --seed {seed} {options}" + f" --kind {args.kind}" * bool(args.kind)
         try:
             with (
                 isa.using(name) if name else contextlib.nullcontext(),
+                mock.patch.object(isa, "machine", return_value=machine),
                 llvm_hosts.guard_pages() if args.guard else contextlib.nullcontext(),
             ):
                 case = problem(seed, args.implementation, (args.kind,) if args.kind else problems.KINDS)

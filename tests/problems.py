@@ -6,6 +6,7 @@ import string
 
 import numpy as np
 
+from jdnn import dtypes
 from tests import reference
 from tests.cases import Backward, Of, Product, Reorder, Shuffle
 from tests.reference import FLOATS, INTEGERS, SMALL_FLOATS
@@ -101,6 +102,9 @@ def _operand(r, shape, type, k, *, weights=False):
     scale_type = "f32" if scale is None else r.choice(["f32"] * 6 + ["bf16", "f16", "f8_e4m3", "e8m0"])
     view = r.choice([None] * 7 + ["T", "stack" if weights else None]) if len(shape) == 2 else None
     layout = "any" if weights and len(shape) > 1 and r.random() < 0.45 else _maybe_tag(r, shape, 0.4 + 0.2 * weights)
+    if weights and len(shape) == 2 and view is None and r.random() < 0.15:  # as another CPU would prepack a matrix
+        depth = r.choice([1, 32 // dtypes.bits(reference.TYPES[type])])
+        layout = f"BA{r.choice([4, 8, 16, 32, 64])}b{depth}a"
     return Of(shape, type, layout, scale, zero_point, scale_type, view)
 
 

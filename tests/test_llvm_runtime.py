@@ -161,6 +161,17 @@ def test_blocks_and_tasks_of_other_machines(machine):
             fuzz.check(problems.problem(seed, large=1.0), "llvm", xla=False)
 
 
+def test_tasks_that_split_k_share_no_totals():
+    """Three panels in tiles of two, on more threads than tiles. A race would show as results that differ."""
+    rng = np.random.default_rng(0)
+    x, codes = rng.integers(-9, 9, (1, 16384)), rng.integers(-8, 8, (16384, 3 * isa.current().lanes * 2))
+    w = jdnn.prepack(jdnn.as_quantized(codes, np.ones((512, 1), np.float32), dtype="int4"))
+    with mock.patch.object(isa, "machine", lambda: isa.Machine(8)):
+        product = jax.jit(lambda x, w: jdnn.matmul(x, w, implementation="llvm"))
+        results = np.stack([product(x.astype(np.float32), w) for _ in range(300)])
+    np.testing.assert_array_equal(results, np.broadcast_to(x @ codes, results.shape))
+
+
 def test_rows_of_a_padded_result_are_not_read_from_src():
     x, w = np.ones((2, 3, 256), np.float32), np.ones((256, 256), np.float32)
     with llvm_hosts.guard_pages():

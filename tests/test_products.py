@@ -113,6 +113,7 @@ WEIGHT_ONLY = {
     "uint8 dots": weight_only("u8", (20, 1), (-1, 1), m=2, tag="ba"),
     "int8 by row": weight_only("s8", (1, -1), (1, -1)),
     "e4m3 blocks": weight_only("f8_e4m3", (32, 32), src="bf16", grad=True),
+    **{f"e4m3, five panels of {n}": Product(Of((1, 64)), Of((64, 5 * n), "f8_e4m3", f"Ba{n}b")) for n in (4, 8, 16)},
     "e5m2": weight_only("f8_e5m2", None),
     "mxfp4": weight_only("f4_e2m1", (32, 1), scale_type="e8m0", src="bf16"),
     "nvfp4": weight_only("f4_e2m1", (16, 1), scale_type="f8_e4m3"),

@@ -151,11 +151,13 @@ class Columns:
         """e4m3 takes several steps on 16-bit lanes, of which a register holds two vectors' worth."""
         tiles, factor = self.tiles, self.factor
         in_stream = (tiles.engine, tiles.b_source, tiles.packs_b, tiles.vectors % 2) == ("fma", "elements", False, 0)
-        return in_stream and factor.dtype == dtypes.E4M3 and factor.scale is None
+        aligned = tiles.width % (2 * tiles.isa.lanes) == 0  # else the last tile starts within a pair
+        return in_stream and aligned and factor.dtype == dtypes.E4M3 and factor.scale is None
 
     def _half_of_pair(self, point: Point) -> Value:
         data, lanes = self.factor.data, self.tiles.isa.lanes
         half = Index.of(point["n"]) % (2 * lanes)
+        assert not half.terms
         first = moved(point, "n", 0 - half)
         pair = data.f.once((data.memory, first["k"], first["n"]), lambda: data.floats(first, "n", 2 * lanes))
         return pair.shuffle(range(half.constant, half.constant + lanes))

@@ -155,6 +155,7 @@ def _tiles(problem: Product, swapped: bool, isa: Isa, machine: Machine) -> Tiles
     load_depth = engines.source_depth(inner.b_source, view.b.data, inner.engine)
     unit = math.lcm(inner.step, load_depth, PACK_DEPTH, 1 if inner.run == UNBOUNDED else inner.run)
     block_k = round_up(ceil_div(k, round_up(ceil_div(k, min(block_k, EXACT_TERMS // 2)), k_parts)), unit)
+    k_parts = min(k_parts, ceil_div(k, block_k))
 
     a_source, strip = _a_source(view, inner, isa, machine, (block_k, block_n), streams)
     return Tiles(
@@ -163,9 +164,9 @@ def _tiles(problem: Product, swapped: bool, isa: Isa, machine: Machine) -> Tiles
         a_source=a_source,
         block_k=block_k,
         block_n=block_n,
-        width=_covered_width(view, inner.vectors * isa.lanes, block_n, isa),
+        width=_covered_width(view, inner.vectors * isa.lanes, block_n, k_parts, isa),
         strip=strip,
-        parts=(m_parts, n_parts, min(k_parts, ceil_div(k, block_k))),
+        parts=(m_parts, n_parts, k_parts),
         workers=workers,
         **inner._replace(run=min(inner.run, block_k))._asdict(),
     )
@@ -206,9 +207,10 @@ def _evened_width(view: View, width: int, columns: int, workers: int) -> int:
     return min(width, round_up(n, columns))
 
 
-def _covered_width(view: View, columns: int, block_n: int, isa: Isa) -> int:
+def _covered_width(view: View, columns: int, block_n: int, k_parts: int, isa: Isa) -> int:
+    """Tasks that overlap store the same results twice. With k split they would add to the same totals, and must not."""
     panel = panel_width(view)
-    overlaps = block_n == columns <= view.n.size and columns % panel == 0 and panel % isa.lanes == 0
+    overlaps = block_n == columns <= view.n.size and columns % panel == 0 and panel % isa.lanes == 0 and k_parts == 1
     return round_up(view.n.size, panel if overlaps else columns)
 
 
