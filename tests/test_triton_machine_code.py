@@ -185,6 +185,27 @@ def test_other_gpus_compile(build, capability, kind):
     assert "MMA" in built[0][1].sass
 
 
+@pytest.mark.parametrize("capability", [90, 100])
+def test_integer_results_fuse_no_multiplication(build, capability):
+    def layer(x, w, scale, bias):
+        return jdnn.matmul(x, jdnn.as_quantized(w, scale), bias, post_ops=[post.linear(0.3, 0.7)], out_dtype=jnp.int32)
+
+    codes, floats = array((64, 64), jnp.int8), array((1, 64), jnp.float32)
+    _, [(_, code)] = build(capability, layer, codes, codes, floats, floats)
+    assert "FMUL" in code.sass and "FFMA" not in code.sass
+
+
+@pytest.mark.parametrize("capability", [89, 90])
+def test_fp8_steps_are_added_outside_the_tensor_cores(build, capability):
+    _, [(_, code)] = build(capability, *matmul("fp8", 64, 384, 64))
+    assert "FADD" in code.main_loop
+
+
+def test_a_float32_result_fits_beside_the_stages(build):
+    x = array((4096, 4096), BF16)
+    check_fits(*build(90, lambda x, w: jdnn.matmul(x, w, out_dtype=jnp.float32), x, x))
+
+
 def test_reorder_moves_16_bytes_a_thread(build):
     plan, built = build(90, lambda x: jdnn.reorder(x, "nChw16c"), array((32, 64, 56, 56), jnp.float32))
     check_fits(plan, built)

@@ -8,11 +8,12 @@ from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import jdnn
 from jdnn.kernels import triton as kernels
-from jdnn.kernels.triton import hardware, program, tiles, tuning
+from jdnn.kernels.triton import hardware, product, program, tiles, tuning
 from jdnn.kernels.triton.hardware import Target
 
 needs_launcher = pytest.mark.skipif(kernels.unavailable() is not None, reason=str(kernels.unavailable()))
@@ -70,12 +71,51 @@ def test_an_old_gpu_gets_xla_and_a_reason(monkeypatch):
     assert "this one has 7.5" in dict(chosen.declined)["triton"]
 
 
+@needs_launcher
+def test_more_programs_than_a_grid_holds_go_to_xla():
+    def batched(batch):
+        return decision(array(batch, 1, 2, dtype=jnp.int8), array(batch, 2, 1, dtype=jnp.int8))
+
+    assert batched(2**31 - 1).implementation == "triton"
+    assert "2147483648 programs" in dict(batched(2**31).declined)["triton"]
+
+
+@needs_launcher
+@pytest.mark.parametrize(("k", "group"), [(17 * 2**27, 17), (2**31 - 2**21, 2**29 - 2**20 + 1)])
+def test_the_last_run_of_a_long_sum_does_not_wrap(planned, k, group):
+    from jdnn.kernels.triton.evaluator import evaluate
+
+    leaves = array(k, 1, dtype=jnp.int8), array(-(-k // group), 1, dtype=jnp.float32)
+    plan = planned(array(1, k), jax.eval_shape(lambda *x: jdnn.as_quantized(*x, group_shape=(group, 1)), *leaves))
+    writer = product._Writer(plan.problem, plan.tiles)
+    code, last, steps = writer.code, plan.tiles.splits * writer.runs - 1, -(-writer.run // plan.tiles.k)
+    start = writer._terms(code.full((), last, "tl.int32"), code.full((), steps - 1, "tl.int32"), 0).start()
+    code.do("tl.store", code.pointer(None, "tl.int64"), start)
+    expected = last * writer.run + (steps - 1) * plan.tiles.k
+    assert evaluate(code.kernel("start", (1,), np.dtype(np.int64), 1)) == expected >= 2**31
+
+
+@needs_launcher
+def test_types_that_xla_packs_itself_go_to_xla():
+    shuffled = jax.jit(lambda x: jdnn.shuffle(x, group_size=2)).trace(array(6, 6, dtype=jnp.int2))
+    assert "triton_kernel_call" not in shuffled.lower(lowering_platforms=("cuda",)).as_text()
+
+
 def test_offsets_widen_only_past_32_bits(planned):
     def source(m):
         return program.kernels(planned(array(m, 64), array(64, 32768)))[0].source
 
     assert "int64" not in source(32768)
     assert "int64" in source(65537)
+
+
+def test_a_persistent_kernel_has_room_for_its_whole_result(planned):
+    x = array(4096, 4096)
+    problem = planned(x, x).problem
+    problem = replace(problem, dst=replace(problem.dst, dtype=np.dtype(np.float32)))
+    chosen = tiles.choose(problem, Target(descriptors=True))
+    stages = chosen.stages * (chosen.m + chosen.n) * chosen.k * 2
+    assert chosen.persistent and stages + chosen.m * chosen.n * 4 <= chosen.target.shared_bytes
 
 
 @pytest.mark.parametrize("capability", [80, 86, 89, 90, 100, 120])

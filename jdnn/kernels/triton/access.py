@@ -44,8 +44,8 @@ class Span:
     spacing: int = 1
 
     def start(self, wide: bool = False) -> Any:
-        wide = wide or (self.size or 0) >= INT32_LIMIT
-        return (_widened(self.code, self.block) if wide else self.block) * self.unit
+        wide = wide or (self.size or 0) * self.spacing >= INT32_LIMIT
+        return (widened(self.code, self.block) if wide else self.block) * self.unit
 
     def lanes(self, wide: bool = False) -> Any:
         if self.axis is None:
@@ -85,7 +85,7 @@ class Span:
         return outer(self.start(wide)), inner(self.lanes(wide)) if inner else 0
 
 
-def _widened(code: Source, x: Any) -> Value:
+def widened(code: Source, x: Any) -> Value:
     return x.to(INT64) if isinstance(x, Value) else code.full((), x, INT64)
 
 

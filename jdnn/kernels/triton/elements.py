@@ -85,7 +85,8 @@ def _from_e4m3(raw: Value) -> Value:
     """As float16, whose exponent's bias is greater by 8."""
     bits = raw.to(INT16)
     size = bits & 0x7F
-    return (raw.code.where(size == 0x7F, size << 8, size << 7) | bits & -0x8000).viewed(FLOAT_TYPES[F16]) * 256.0
+    half = raw.code.where(size == 0x7F, size << 8, size << 7) | bits & -0x8000
+    return half.viewed(FLOAT_TYPES[F16]).times(256.0)
 
 
 def from_integer(x: Value, dtype: DType) -> Value:

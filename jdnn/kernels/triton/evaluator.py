@@ -21,7 +21,7 @@ from triton.runtime.interpreter import InterpreterBuilder, TensorHandle, _get_np
 
 from jdnn import dtypes
 from jdnn.kernels.triton import words
-from jdnn.kernels.triton.source import Kernel
+from jdnn.kernels.triton.source import ROUNDED_PRODUCT, Kernel
 
 _HELD_AS_BITS = {"bf16": dtypes.BF16, "fp8e4nv": dtypes.E4M3, "fp8e5": dtypes.E5M2}
 _UNWRITTEN = 0x7F
@@ -139,9 +139,12 @@ class _Language(_Bound):
         return self.tensor(total, x.dtype, total.shape)
 
     def inline_asm_elementwise(self, asm: str, constraints: str, args: Any, *types: Any, **options: Any) -> _Bound:
-        if asm != words.AND_XOR:
-            raise NotImplementedError(f"the interpreter does not know the instruction {asm}")
-        return args[0] & args[1] ^ args[2]
+        elements = {x.dtype.name for x in args}
+        if (asm, elements) == (words.AND_XOR, {"int32"}):
+            return args[0] & args[1] ^ args[2]
+        if (asm, elements) == (ROUNDED_PRODUCT, {"fp32"}):
+            return args[0] * args[1]
+        raise NotImplementedError(f"the interpreter does not know the instruction {asm} on {sorted(elements)}")
 
     def elementwise(self, name: str, *args: _Bound) -> _Bound:
         numbers = _LIBDEVICE[name](*(x.handle.data.astype(np.float64) for x in args))

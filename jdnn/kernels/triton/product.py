@@ -47,13 +47,13 @@ class _Writer:
     """Writes one kernel."""
 
     def __init__(self, problem: Product, tiles: Tiles) -> None:
-        self.problem, self.tiles, self.code = problem, tiles, Source()
+        self.problem, self.tiles = problem, tiles
+        self.code = Source(fused=not dtypes.is_integer(problem.dst.dtype))
         self.axes = product_axes(problem)
         self.sums = arithmetic(problem, self.axes.k, tiles.target)
         self.shape = (tiles.n, tiles.m) if tiles.swapped else (tiles.m, tiles.n)
         self.factors = (problem.weights, problem.src) if tiles.swapped else (problem.src, problem.weights)
         self.counts = (self.axes.batch.size, cdiv(self.axes.m.size, tiles.m), cdiv(self.axes.n.size, tiles.n))
-        self.fused = not dtypes.is_integer(problem.dst.dtype)
         self.descriptors: list[tuple[Value, bool]] = []
 
         # K is cut into runs, of which each split takes as many. Without scales a run is as long as it can be.
@@ -76,7 +76,7 @@ class _Writer:
             self.descriptors = [self._descriptor(side) for side in (0, 1)]
             work = code.loop("tile", programs, start=program, step=tiles.target.processors, flatten=True)
             programs = min(programs, tiles.target.processors)
-        options: dict[str, Any] = {"warps": tiles.warps, "stages": tiles.stages, "fused": self.fused}
+        options: dict[str, Any] = {"warps": tiles.warps, "stages": tiles.stages}
         with work as index:
             split, tile = access.digits(index, (tiles.splits, math.prod(self.counts)))
             place = self._place(tile)
@@ -98,9 +98,7 @@ class _Writer:
             total = total + access.load(code, *self._parts(place, split), whole=True)
         self._store(place, total)
         programs = math.prod(self.counts)
-        return code.kernel(
-            "jdnn_product_sum", dst.stored_shape, dst.dtype, programs, zeroed=dst.is_padded, fused=self.fused
-        )
+        return code.kernel("jdnn_product_sum", dst.stored_shape, dst.dtype, programs, zeroed=dst.is_padded)
 
     # Where things lie.
 
@@ -128,7 +126,10 @@ class _Writer:
         """The indices of K in one step of one run."""
         k, length = self.axes.k, self.tiles.k
         unit = math.gcd(self.run, length)
-        overhangs = self.tiles.splits * self.runs * self.run > k.size or k.size >= INT32_LIMIT
+        reach = self.tiles.splits * self.runs * self.run
+        overhangs = reach > k.size or k.size >= INT32_LIMIT
+        if reach >= INT32_LIMIT:
+            run, step = access.widened(self.code, run), access.widened(self.code, step)
         block = run * (self.run // unit) + step * (length // unit)
         room = self.run - step * length if self.run % length else None
         return Span(self.code, block, unit, length, position, 2, k.size if overhangs else None, k.limits, room)
@@ -200,8 +201,8 @@ class _Writer:
                 x_sum.set(x_sum + code.call("tl.sum", shifted, 1, keep_dims=True))
             if y_sum is not None:
                 y_sum.set(y_sum + code.call("tl.sum", y.to(INT32), 0, keep_dims=True))
-        result: Value = part if y_sum is None else part - y_sum * p
-        return result if x_sum is None else result - x_sum * q
+        result: Value = part if y_sum is None else part - y_sum.times(p)
+        return result if x_sum is None else result - x_sum.times(q)
 
     def _shift(self, operand: Operand, place: _Place) -> Any:
         """The zero point of the int8 that stands for an 8-bit operand; None if it has none."""
@@ -217,7 +218,9 @@ class _Writer:
         if sums.exact:
             return part + code.call("tl.dot", x, y).to(INT32)
         if sums.is_fp8:  # tensor cores sum these in fewer bits than float32 has, so the steps are added outside them
-            return part + code.call("tl.dot", x, y)
+            # Triton folds the addition into a dot that allows no imprecise terms, its default except on Hopper.
+            imprecise = None if self.tiles.target.capability == 90 else self.tiles.k
+            return part + code.call("tl.dot", x, y, max_num_imprecise_acc=imprecise)
         return code.call("tl.dot", x, y, part, input_precision=sums.precision and repr(sums.precision))
 
     def _operands(self, place: _Place, across: Span, down: Span) -> tuple[Value, Value]:

@@ -14,14 +14,23 @@ from jdnn.kernels.triton.source import PREVIOUS, Kernel
 
 Launcher = Callable[[Kernel, Target, Sequence[jax.Array]], jax.Array]
 
+_MOST_PROGRAMS = 2**31 - 1
+"""CUDA's limit on the first axis of a grid, the only one in use."""
+
 
 def plan(problem: Problem, target: Target) -> Plan | Declined:
     if target.unsupported:
         return Declined(target.unsupported)
     if isinstance(problem, Copy):
-        return Plan(problem, copy.choose(problem, target))
-    problem = tiles.with_fast_layouts(problem, target)
-    return Plan(problem, tiles.choose(problem, target))
+        if jax.dtypes.itemsize_bits(stored := problem.src.data.stored_dtype) < 8:
+            return Declined(f"only XLA knows how a GPU stores {stored}")
+        made = Plan(problem, copy.choose(problem, target))
+    else:
+        problem = tiles.with_fast_layouts(problem, target)
+        made = Plan(problem, tiles.choose(problem, target))
+    if (programs := max(kernel.programs for kernel in kernels(made))) > _MOST_PROGRAMS:
+        return Declined(f"it takes {programs} programs, and a launch has at most {_MOST_PROGRAMS}")
+    return made
 
 
 @functools.lru_cache(maxsize=1024)

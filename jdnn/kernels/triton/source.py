@@ -16,6 +16,9 @@ from jdnn.dtypes import DType
 PREVIOUS = -2
 """The slot of what the kernel before this one wrote."""
 
+ROUNDED_PRODUCT = "mul.rn.f32 $0, $1, $2;"
+"""Never fused with an addition. From sm_100 on LLVM pairs plain products, and ptxas fuses pairs whatever it is told."""
+
 
 @dataclass(frozen=True)
 class Kernel:
@@ -76,7 +79,18 @@ class Value:
         return self.code.call("tl.cast", self, element, bitcast=True)
 
     def __neg__(self) -> Value:
-        return self * -1.0
+        return self.times(-1.0)
+
+    def __mul__(self, other: Any) -> Value:
+        """With a Python integer, index arithmetic. With anything else, a product of float32."""
+        code = self.code
+        if code.fused or isinstance(other, int):
+            return self.times(other)
+        return code.assembly(ROUNDED_PRODUCT, "=f,f,f", (self, code.as_float(other)), "tl.float32")
+
+    def times(self, other: Any) -> Value:
+        """A product that is exact, in any type."""
+        return _operator("*", neutral=1)(self, other)
 
     def __truediv__(self, other: Any) -> Value:
         return self.code.call("tl.div_rn", self, self.code.as_float(other))
@@ -85,7 +99,7 @@ class Value:
         return self.code.as_float(other) / self
 
     __add__, __radd__ = _operator("+", neutral=0), _operator("+", neutral=0, swapped=True)
-    __mul__, __rmul__ = _operator("*", neutral=1), _operator("*", neutral=1, swapped=True)
+    __rmul__ = __mul__
     __sub__, __rsub__ = _operator("-", neutral=0), _operator("-", swapped=True)
     __floordiv__, __mod__ = _operator("//", neutral=1), _operator("%")
     __and__, __or__, __xor__ = _operator("&"), _operator("|"), _operator("^", neutral=0)
@@ -105,7 +119,8 @@ class Variable(Value):
 class Source:
     """The body of one kernel. An expression that is already at hand is not written again."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, fused: bool = False) -> None:
+        self.fused = fused
         self._lines: list[str] = []
         self._casts: list[str] = []
         self._parameters: dict[int, str] = {}
@@ -130,6 +145,12 @@ class Source:
 
     def do(self, function: str, *args: Any, **options: Any) -> None:
         self.line(_call(function, args, options))
+
+    def assembly(self, instruction: str, constraints: str, args: Sequence[Value], element: str) -> Value:
+        """One PTX instruction on each element."""
+        return self.call(
+            "tl.inline_asm_elementwise", repr(instruction), repr(constraints), args, element, is_pure=True, pack=1
+        )
 
     def where(self, condition: Value | None, x: Any, y: Any) -> Value:
         """`x` where `condition` holds; None holds everywhere."""
@@ -186,7 +207,7 @@ class Source:
     def kernel(self, name: str, shape: Sequence[int], dtype: DType, programs: int, **options: Any) -> Kernel:
         header = f"def {name}({', '.join([*self._parameters.values(), 'result'])}):"
         source = "\n".join([header, *self._casts, *self._lines, ""])
-        return Kernel(name, source, tuple(self._parameters), tuple(shape), dtype, programs, **options)
+        return Kernel(name, source, tuple(self._parameters), tuple(shape), dtype, programs, fused=self.fused, **options)
 
 
 def _call(function: str, args: Sequence[Any], options: dict[str, Any]) -> str:

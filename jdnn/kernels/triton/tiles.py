@@ -132,7 +132,15 @@ def shared_bytes(problem: Product, sums: Arithmetic, tiles: Tiles) -> int:
         total += tiles.stages * count * dtypes.bits(operand.data.dtype) // 8
         if not sums.takes_as_stored(operand) or sums.dtype == F32:
             total += count * sums.dtype.itemsize * (2 if sums.precision == "tf32x3" else 1)
-    return total + tiles.persistent * tiles.m * tiles.n * min(problem.dst.dtype.itemsize, 2)
+    if not tiles.persistent:  # the result leaves through the stages, which are free by then
+        return total
+    width = F32.itemsize if _has_whole_extras(problem, product_axes(problem)) else problem.dst.dtype.itemsize
+    return total + tiles.m * tiles.n * width
+
+
+def _has_whole_extras(problem: Product, axes: ProductAxes) -> bool:
+    """Whether the epilogue reads a whole tile, to meet which the sums may change threads while still float32."""
+    return any(axes.m.map(extra) and axes.n.map(extra) for extra in problem.extras)
 
 
 def _can_split(problem: Product, sums: Arithmetic, k: int) -> bool:
@@ -227,7 +235,7 @@ def _largest_area(problem: Product, sums: Arithmetic, axes: ProductAxes, target:
         return 64 * 64
     area = 128 * 256 // _power_of_two(_accumulators(problem, sums, axes.k.size))
     direct = sums.takes_as_stored(problem.src) and sums.takes_as_stored(problem.weights) and sums.dtype != F32
-    whole_extras = any(axes.m.map(extra) and axes.n.map(extra) for extra in problem.extras)
+    whole_extras = _has_whole_extras(problem, axes)
     plain_store = problem.dst.dtype in dtypes.FLOATS and _vector_bits(problem.dst, axes.n, axes) == 8 * VECTOR_BYTES
     roomy = target.shared_bytes > 128 * 1024
     return area if direct and plain_store and roomy and not whole_extras else min(area, 128 * 128)

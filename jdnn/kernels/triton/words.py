@@ -71,15 +71,14 @@ def decode(
 
     def masked(mask: int, flipped: int) -> Value:
         constants = [code.full((), _twice(half), INT32) for half in (mask, flipped)]
-        asm = ("tl.inline_asm_elementwise", repr(AND_XOR), repr("=r,r,r,r"))
-        return floats([code.call(*asm, (x, *constants), INT32, is_pure=True, pack=1) for x in shifted])
+        return floats([code.assembly(AND_XOR, "=r,r,r,r", (x, *constants), INT32) for x in shifted])
 
     def constant(value: float) -> Value:
         return code.full((), value, FLOAT32).to(element)
 
     if dtype == E2M1:  # its fields go to the low end of the exponent and the high end of the mantissa
         x = floats([(x & _twice(7)) << mantissa - 1 | (x & _twice(8)) << 12 for x in shifted])
-        return x * constant(2.0 ** -int(jnp.finfo(wanted).minexp))
+        return x.times(constant(2.0 ** -int(jnp.finfo(wanted).minexp)))
     if width <= mantissa:
         sign = 1 << width - 1 if dtype in (S4, S8) else 0
         x, excess = masked((1 << width) - 1, one | sign), (1 << mantissa) + sign
