@@ -28,6 +28,15 @@ def _trimmed(items: tuple[T, ...], fill: T) -> tuple[T, ...]:
     return items[next((i for i, item in enumerate(items) if item != fill), len(items)) :]
 
 
+def _refuse_4_bits(leaf: Any, name: str) -> None:
+    """JAX's own 4-bit arrays do not lie in memory as jdnn's pairs do."""
+    if leaf.dtype in dtypes.PACKED:
+        raise TypeError(
+            f"the {name} of a Tensor must have a type of 8 bits or more, got {leaf.dtype}: "
+            "`pack` and `as_quantized` take 4-bit arrays"
+        )
+
+
 @dataclass(frozen=True)
 class Grouping:
     """How a scale or zero-point leaf covers its tensor.
@@ -43,6 +52,7 @@ class Grouping:
 
     def resolve(self, shape: Shape, leaf: Any, name: str) -> tuple[int, ...]:
         """The group size along every axis of a tensor of `shape`, checked against the leaf."""
+        _refuse_4_bits(leaf, name)
         rank = len(shape)
         if len(leaf.shape) != rank:
             raise ValueError(f"{name} must have the rank of its Tensor of shape {shape}, got shape {leaf.shape}")
@@ -108,6 +118,7 @@ class Format:
 
     def dtype(self, data: Any) -> DType:
         if self.packed is None:
+            _refuse_4_bits(data, "data")
             return data.dtype
         if data.dtype != dtypes.U8:
             raise TypeError(f"the data of a Tensor of {self.packed} must be uint8, got {data.dtype}")

@@ -96,6 +96,14 @@ def test_the_gradient_of_a_reorder_is_the_reorder_back(implementation):
     assert_array_equal(reference.load(dx), dy.real)
 
 
+@pytest.mark.parametrize("dtype", ["int2", "uint2"])
+def test_types_that_xla_packs_are_copied_by_xla(dtype):
+    x = (np.arange(64 * 64).reshape(64, 64) // 3 % 2).astype(dtype)
+    assert_array_equal(jdnn.shuffle(x, group_size=2), x.reshape(64, 32, 2).swapaxes(1, 2).reshape(64, 64))
+    with pytest.raises(NotImplementedError, match=f"only XLA knows how it stores {dtype}|needs the platform"):
+        jdnn.reorder(x, "ba", implementation="llvm")
+
+
 def test_shuffle_takes_onednns_and_pytorchs_parameter():
     x = np.arange(6)[None]
     assert jdnn.shuffle(x, group_size=2).tolist() == jdnn.shuffle(x, groups=3).tolist() == [[0, 2, 4, 1, 3, 5]]

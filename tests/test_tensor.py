@@ -143,3 +143,12 @@ def test_from_buffer_copies():
     t = Tensor.from_buffer(flat, flat.shape)
     flat += 1
     assert not np.asarray(t).any()
+
+
+@pytest.mark.parametrize(("leaf", "name"), [(0, "data"), (2, "zero_point")])
+def test_a_leaf_of_a_native_4_bit_type_is_refused(leaf, name):
+    codes = np.ones((4, 1), np.int8)
+    leaves, tree = jax.tree.flatten(jdnn.as_quantized(codes, np.ones((4, 1), np.float32), codes))
+    leaves[leaf] = codes.astype("int4")
+    with pytest.raises(TypeError, match=f"the {name} of a Tensor must have a type of 8 bits or more, got int4"):
+        jdnn.matmul(tree.unflatten(leaves), np.ones((1, 3), np.float32))

@@ -123,6 +123,8 @@ def _ask(name: str, problem: Problem, site: Site, *, warn: bool) -> Plan | Decli
 def _beyond_kernels(problem: Problem) -> str | None:
     if any(jax.export.is_symbolic_dim(extent) for memory in problem.memories for extent in memory.shape):
         return "kernels need fixed sizes"
+    if narrow := next((m.dtype for m in problem.memories if jax.dtypes.itemsize_bits(m.stored_dtype) < 8), None):
+        return f"only XLA knows how it stores {narrow}"
     if isinstance(problem, Copy) and problem.moves_bits and problem.src.data.dtype.itemsize <= 4:
         return None
     if foreign := next((m.dtype for m in problem.memories if m.dtype not in KERNEL_TYPES), None):

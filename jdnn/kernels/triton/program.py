@@ -22,8 +22,6 @@ def plan(problem: Problem, target: Target) -> Plan | Declined:
     if target.unsupported:
         return Declined(target.unsupported)
     if isinstance(problem, Copy):
-        if jax.dtypes.itemsize_bits(stored := problem.src.data.stored_dtype) < 8:
-            return Declined(f"only XLA knows how a GPU stores {stored}")
         made = Plan(problem, copy.choose(problem, target))
     else:
         problem = tiles.with_fast_layouts(problem, target)
