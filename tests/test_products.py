@@ -109,6 +109,7 @@ WEIGHT_ONLY = {
     "int4 stack": weight_only("u4", (32, 1), (32, 1), view="stack"),
     "int8 one row": weight_only("s8", (-1, 1), m=1),
     "int8 groups, two rows": weight_only("s8", (32, 1), m=2, src="bf16"),
+    "int4 nine rows": weight_only("s4", (32, 1), m=9),
     "int4 highest": weight_only("s4", (32, 1), m=1, precision="highest"),
     "uint8 dots": weight_only("u8", (20, 1), (-1, 1), m=2, tag="ba"),
     "int8 by row": weight_only("s8", (1, -1), (1, -1)),

@@ -13,6 +13,9 @@ from jdnn.kernels.llvm.index import ceil_div
 from jdnn.kernels.llvm.isa import Isa
 from jdnn.kernels.problem import EXACT_TERMS, Product
 
+_DECODED_AGAIN = 12
+"""Up to so many rows, it is quicker for each tile to decode words of B anew than for all to share a packed block."""
+
 
 class InnerLoop(NamedTuple):
     """The innermost loop. The fields are those of `Tiles`, with `run` `UNBOUNDED` if nothing ends one."""
@@ -40,7 +43,7 @@ def _decodes_slowly(view: View, engine: str) -> bool:
 
 
 def _register_tile(view: View, engine: str, isa: Isa, decodes: bool) -> tuple[int, int, bool]:
-    """Rows, vectors, and whether B is packed. Decoding in registers pays only if one tile has all the rows."""
+    """Rows, vectors, and whether B is packed. Decoding in registers pays only for few rows."""
     m, (rows, vectors), needed = view.m.size, isa.tile, ceil_div(view.n.size, isa.lanes)
     if decodes and m <= isa.registers // 4:
         rows, vectors = m, 4 if 4 * m <= isa.registers // 2 else 2
@@ -48,6 +51,9 @@ def _register_tile(view: View, engine: str, isa: Isa, decodes: bool) -> tuple[in
         rows, vectors = m, 4
     elif engine == "int4":  # each cell has a 16-bit sum too
         rows -= 2
+    cheap = engine != "bf16" and engines.choose_source(view, engine, isa) == "words"
+    if repeats := decodes and cheap and rows < m <= _DECODED_AGAIN:
+        rows, vectors = isa.registers // 4, 2
     if rows == m and view.k.map(view.b.data).run() >= 16:  # each column is a stream, and few streams fit the caches
         vectors = 1
     panel = panel_width(view)
@@ -60,7 +66,7 @@ def _register_tile(view: View, engine: str, isa: Isa, decodes: bool) -> tuple[in
     if needed < vectors:
         rows, vectors = min(rows * vectors // needed, 8), needed
     tiles = ceil_div(m, rows)
-    return ceil_div(m, tiles), vectors, decodes and tiles > 1
+    return ceil_div(m, tiles), vectors, decodes and tiles > 1 and not repeats
 
 
 def takes_dots(problem: Product, view: View, isa: Isa) -> bool:
