@@ -18,6 +18,7 @@ import numpy as np
 
 THREADS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 _CHAINS = 12  # independent sums: more than the latency of an FMA times its ports
+_STREAMS = (1, 2, 4, 6)
 
 
 def on_gpu():
@@ -116,31 +117,49 @@ def _best(fn, repeats):
     return min(once() for _ in range(repeats))
 
 
-def cpu_roofline():
-    """float32 FMA operations, bytes read, and bytes read and written by a copy, each per second on all cores."""
-    lanes = _lanes()
-    steps = {f"read{streams}": _read(streams) for streams in (1, 2, 4, 6)}
+@functools.cache
+def _loops():
+    """The engine that holds the loops of `_STREAMS` and of the FMA."""
+    steps = {f"read{streams}": _read(streams) for streams in _STREAMS}
     steps["fma"] = lambda c: f"%m{c} = fmul contract VECTOR %s{c}, %v0\n%t{c} = fadd contract VECTOR %m{c}, %v1"
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    module = llvm.parse_assembly("\n".join(_loop(name, lanes, step) for name, step in steps.items()))
+    module = llvm.parse_assembly("\n".join(_loop(name, _lanes(), step) for name, step in steps.items()))
     module.verify()
     target = llvm.Target.from_default_triple().create_target_machine(
         llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
     )
     engine = llvm.create_mcjit_compiler(module, target)
     engine.finalize_object()
-    data = np.ones((THREADS, 2 * rotation_bytes() // 4 // THREADS), np.float32)
+    return engine
 
-    def seconds(name, count):
-        fn = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(engine.get_function_address(name))
-        return _best(lambda: list(_pool().map(lambda row: fn(row.ctypes.data, count), data)), 5)
 
-    count, spare = data.shape[1] // (lanes * _CHAINS), np.empty(data.size, np.float32)
+@functools.cache
+def _uncached_data():
+    return np.ones((THREADS, 2 * rotation_bytes() // 4 // THREADS), np.float32)
+
+
+def _on_all_cores(name, count):
+    fn = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(_loops().get_function_address(name))
+    return lambda: list(_pool().map(lambda row: fn(row.ctypes.data, count), _uncached_data()))
+
+
+@functools.cache
+def plain_read():
+    """The quickest function that reads more than the caches hold, on all cores; and how many bytes it reads."""
+    data = _uncached_data()
+    reads = [_on_all_cores(f"read{streams}", data.shape[1] // (_lanes() * _CHAINS)) for streams in _STREAMS]
+    return min(reads, key=lambda read: _best(read, 5)), data.nbytes
+
+
+def cpu_roofline():
+    """float32 FMA operations, bytes read, and bytes read and written by a copy, each per second on all cores."""
+    (read, nbytes), data = plain_read(), _uncached_data().ravel()
+    spare = np.empty_like(data)
     return {
-        "flops": THREADS * 10**7 * _CHAINS * lanes * 2 / seconds("fma", 10**7),
-        "read": data.nbytes / min(seconds(name, count) for name in steps if name != "fma"),
-        "copy": 2 * data.nbytes / _best(lambda: copy_in_parallel(spare, data.ravel()), 4),
+        "flops": THREADS * 10**7 * _CHAINS * _lanes() * 2 / _best(_on_all_cores("fma", 10**7), 5),
+        "read": nbytes / _best(read, 5),
+        "copy": 2 * nbytes / _best(lambda: copy_in_parallel(spare, data), 4),
     }
 
 

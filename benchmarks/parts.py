@@ -103,7 +103,7 @@ def cpu_parts():
         "w4": Part(_weight_only("f32w4", "bf16w4")),
         "a8w4": Part(_decoding("a8w4"), ("onnxruntime",)),
         "streaming": Part(_decoding(*streamed, rows=[1], streaming=True)),
-        "streaming_floats": Part(_decoding(*FLOAT_WEIGHTS, rows=[1], streaming=True), ()),
+        "streaming_floats": Part(_decoding(*FLOAT_WEIGHTS, rows=[1], streaming=True), ("copy",)),
         "prefill": Part(
             _decoding("f32w8", "bf16w8", "f32w4", "bf16w4", shapes=prefill, rows=[512], against=("dense",)), ()
         ),

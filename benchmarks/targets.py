@@ -101,7 +101,7 @@ def cpu_targets(roofline, machine):
     ]
     long = _against(DENSE, ["onednn"], lambda row: best(row, "jdnn") > 2e-4)
     one, many = (_against(["a8w4"], ["onnxruntime"], f) for f in (lambda r: r["m"] == 1, lambda r: r["m"] >= 16))
-    bandwidth = _each(["streaming", "streaming_floats"], lambda row, ours: row["nbytes"] / ours / roofline["read"])
+    bandwidth = _against(["streaming", "streaming_floats"], ["copy"])
     memory = _growth(lambda row: row["nbytes"] + row["details"]["jdnn"].get("temporary_bytes", 0))
     return [
         Target("f32 and bf16 on three shapes against plain JAX", 1.3, _against(DENSE[:2], ["jax"], training)),

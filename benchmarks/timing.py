@@ -37,7 +37,7 @@ class Runner:
     call: Callable[[], Any]
     read: Callable[[Any], np.ndarray] = np.asarray
     wait: Callable[[Any], Any] = lambda result: None
-    repeats: int = 1
+    repeats: float = 1
     details: dict[str, Any] = field(default_factory=dict)
     chained: Callable[[], Runner] | None = None
 

@@ -1,4 +1,4 @@
-"""A plain copy of as many bytes: the limit for a reorder or a shuffle."""
+"""A plain copy of as many bytes: the limit for a reorder or a shuffle. For streamed weights, a plain read."""
 
 from __future__ import annotations
 
@@ -19,3 +19,11 @@ def copy(w):
         return Runner(lambda: machine.copy_in_parallel(dst, src))
 
     return {"": build}
+
+
+def matmul(w):
+    def build():
+        read, nbytes = machine.plain_read()
+        return Runner(read, repeats=nbytes / w.nbytes)
+
+    return {"read": build} if w.streaming and not machine.on_gpu() else {}
