@@ -22,6 +22,7 @@ _SHRINK = (1.0, 1.04, 0.97, 0.94, 0.91, 0.88, 0.85, 0.81, 0.76)
 _INT4_LEVELS = (7.0, -8.0, -7.5, -7.75, -8.25, -8.5, -8.8, -9.2, -9.7)
 """The code of a symmetric group's extreme value. A negative one lets the extreme use -8, whatever its sign."""
 _E2M1_LEVELS = (6.0, 4.0, 4.5, 5.0, 5.5, 6.5, 7.0, 7.9)
+_SMALL = 1 << 16
 
 
 def calibrate(
@@ -33,7 +34,7 @@ def calibrate(
     """
     counts = storage.group_counts(x.shape, groups)
     x, within = _grouped(x.astype(dtypes.F32), groups)
-    low, high = _range(x, within, mirrored=symmetric and dtype not in dtypes.PACKED)
+    low, high, finite = _range(x, within, mirrored=symmetric and dtype not in dtypes.PACKED)
     least, most = dtypes.limits(dtype)
     unsigned = least == 0
     middle = (most + 1) // 2 if unsigned else 0
@@ -64,16 +65,22 @@ def calibrate(
     scale, zero_point = candidate(knob)
     offset = 0.0 if zero_point is None else zero_point
     scale = _without_overflow(scale, jnp.maximum(most - offset, offset - least), scale_dtype)
-    # Before JAX 0.12 the maximum of a large array drops NaN on the CPU. A sum keeps it, and is quicker than `all`.
-    finite = jnp.isfinite(low) & jnp.isfinite(high) & ~jnp.isnan((x * x).sum(within, keepdims=True))
     scale = jnp.where(finite, scale, jnp.nan).astype(scale_dtype).reshape(counts)
     return scale, None if zero_point is None else dtypes.cast(jnp.where(finite, zero_point, 0.0), dtype).reshape(counts)
 
 
-def _range(x: jax.Array, within: tuple[int, ...], *, mirrored: bool) -> tuple[jax.Array, jax.Array]:
-    """The least and the greatest of each group and zero. A `mirrored` range takes one reduction less."""
+def _range(x: jax.Array, within: tuple[int, ...], *, mirrored: bool) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The least and the greatest of each group and zero, and whether it is all finite.
+
+    A `mirrored` range takes one reduction less. Before JAX 0.12 a maximum on the CPU may drop NaN, so a small array
+    has it replaced first, and a large one, which is dear to store again, has it found by a sum.
+    """
+    small = isinstance(x.size, int) and x.size <= _SMALL
+    x = jnp.where(x == x, x, jnp.inf) if small else x
     high = (jnp.abs(x) if mirrored else x).max(within, keepdims=True, initial=0.0)
-    return -high if mirrored else x.min(within, keepdims=True, initial=0.0), high
+    low = -high if mirrored else x.min(within, keepdims=True, initial=0.0)
+    finite = jnp.isfinite(low) & jnp.isfinite(high)
+    return low, high, finite if small else finite & ~jnp.isnan((x * x).sum(within, keepdims=True))
 
 
 def _grouped(x: jax.Array, groups: tuple[int, ...]) -> tuple[jax.Array, tuple[int, ...]]:

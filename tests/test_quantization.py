@@ -205,8 +205,9 @@ def test_an_empty_sum_of_scale_groups_requantizes_to_the_bias():
 
 
 @pytest.mark.parametrize("name, symmetric", [("s8", True), ("u8", False), ("s4", True)])
-def test_nan_is_found_in_a_large_array(name, symmetric):
-    x = np.ones((64, 4096), f32)
+@pytest.mark.parametrize("length", [1024, 4096])
+def test_nan_is_found_in_a_large_array(name, symmetric, length):
+    x = np.ones((64, length), f32)
     x[3, 5] = np.nan
     t = jdnn.quantize(x, TYPES[name], group_shape=(-1,), symmetric=symmetric)
     assert_array_equal(np.isnan(t.scale[:, 0]), np.arange(64) == 3)
