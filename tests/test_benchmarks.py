@@ -84,7 +84,7 @@ def made_up(known, seconds):
 
 def test_every_target_is_judged_against_each_peers_best_form(tmp_path):
     seconds = {"jdnn": 1e-3, "jax/dot": 6e-2, "jax/sum": 4e-3, "onednn": 1e-3, "onnxruntime": 2e-3, "dense": 1e-3}
-    report.write(made_up(parts.cpu_parts(), seconds), tmp_path)
+    report.write(made_up(parts.cpu_parts(), seconds | {"copy/read": 9e-4}), tmp_path)
     verdicts = {v["target"]: v for v in json.loads((tmp_path / "results.json").read_text())["targets"]}
     assert all(verdict["rows"] for verdict in verdicts.values())
     for target, measured, status in [

@@ -29,7 +29,7 @@ _WORK_PER_THREAD = 1 << 17
 """Multiply-adds, or their cost in bytes streamed, that pay for waking one more thread."""
 _RESULT_COST = 8
 """Finishing and storing a value costs about so many multiply-adds."""
-_SMALL = 1 << 9
+_SMALL = 1 << 11
 """Below so many multiply-adds XLA's loop, fused with its neighbours, beats a call."""
 
 
@@ -96,7 +96,7 @@ def plan(problem: Product, isa: Isa, machine: Machine) -> Plan:
     arranged = _arranged(problem)
     tiles = _tiles(arranged, _swaps(arranged, isa), isa, machine)
     decodes = any(memory.dtype in dtypes.PACKED for memory in problem.inputs)
-    if math.prod(problem.sizes) < _SMALL:
+    if math.prod(problem.sizes) < _SMALL // (4 if decodes else 1):
         return Plan(arranged, tiles, "the product is too small to be worth a call")
     if problem.extent(problem.k_dims) == 1 and not decodes and problem.dst.layout.is_plain:
         return Plan(arranged, tiles, "with nothing to sum, the product is one elementwise loop for XLA")
