@@ -85,10 +85,10 @@ class _Generator:
 
     def _prefetchers(self, corner: dict[int, Index], spans: dict[int, int]) -> list[Prefetcher]:
         """For the next tile of both arrays, in memory order: a tile's own order defeats the hardware's prefetch."""
-        steps = math.prod(ceil_div(span, self.steps[axis]) for axis, span in spans.items())
-        found = []
         if self.problem.src.data.nbytes + self.problem.dst.data.nbytes < _UNCACHED_BYTES:
             return []
+        steps = math.prod(ceil_div(span, self.steps[axis]) for axis, span in spans.items())
+        found = []
         for operand in (self.problem.src, self.problem.dst):
             array = self.arrays[operand.data]
             if self.problem.shuffle and spans[self.last] >= self.loops[self.last].size:  # the same lines, unshuffled
@@ -109,9 +109,8 @@ class _Generator:
         self._rows_with_values(corner, {**ends, across: end})
         if outer or rows < self.loops[across].padded:
             with f.loop(end, ends[across]) as row, f.loop(corner[last], ends[last], lanes) as column:
-                self._write(
-                    f.value(0, Type("i32", lanes)), {**corner, across: row, last: column}, self.loops[last].padded
-                )
+                point = {**corner, across: row, last: column}
+                self._write(f.value(0, Type("i32", lanes)), point, self.loops[last].padded)
 
     def _rows_with_values(self, corner: dict[int, Index], ends: dict[int, Index]) -> None:
         """Rows are the outer loop, unless the vectors are gathered: then their offsets serve a whole column."""
