@@ -23,6 +23,7 @@ _INT4_LEVELS = (7.0, -8.0, -7.5, -7.75, -8.25, -8.5, -8.8, -9.2, -9.7)
 """The code of a symmetric group's extreme value. A negative one lets the extreme use -8, whatever its sign."""
 _E2M1_LEVELS = (6.0, 4.0, 4.5, 5.0, 5.5, 6.5, 7.0, 7.9)
 _SMALL = 1 << 16
+"""Up to so many values, one more pass over them is quicker than a second reduction."""
 
 
 def calibrate(

@@ -26,14 +26,8 @@ class Accumulators:
         sets = 2 if latency_bound else 1
         self._sets = [{cell: Variable(f.value(0, self.type)) for cell in self.cells} for _ in range(sets)]
 
-    def add(self, a_word: Callable[[int, int], Value], groups: Iterable[Words]) -> None:
-        """Adds one step, a group of vectors at a time. ``a_word(row, number)`` gives A's words."""
-        first = 0
-        for words in groups:
-            first += self._add_group(a_word, words, first)
-
-    def _add_group(self, a_word: Callable[[int, int], Value], b_words: Words, first: int) -> int:
-        """Gives the number of vectors that it took."""
+    def add(self, a_word: Callable[[int, int], Value], first: int, b_words: Words) -> None:
+        """Adds one step for the vectors from `first` on. ``a_word(row, number)`` gives A's words."""
         isa = self.tiles.isa
         values = [{cell: variable.get() for cell, variable in variables.items()} for variables in self._sets]
         # A 16-bit sum holds so many pairs of products of a byte and a 4-bit code.
@@ -62,7 +56,6 @@ class Accumulators:
         for variables, sums in zip(self._sets, values, strict=True):
             for cell, variable in variables.items():
                 variable.set(sums[cell])
-        return len(columns)
 
     def _multiply_add(self, total: Value, a: Value, b: Value) -> Value:
         isa, engine = self.tiles.isa, self.tiles.engine

@@ -109,8 +109,7 @@ class _Generator:
         self._rows_with_values(corner, {**ends, across: end})
         if outer or rows < self.loops[across].padded:
             with f.loop(end, ends[across]) as row, f.loop(corner[last], ends[last], lanes) as column:
-                point = {**corner, across: row, last: column}
-                self._write(f.value(0, Type("i32", lanes)), point, self.loops[last].padded)
+                self._write(f.value(0, Type("i32", lanes)), {**corner, across: row, last: column}, fits=False)
 
     def _rows_with_values(self, corner: dict[int, Index], ends: dict[int, Index]) -> None:
         """Rows are the outer loop, unless the vectors are gathered: then their offsets serve a whole column."""
@@ -146,8 +145,8 @@ class _Generator:
 
     def _step(self, point: Point, count: int) -> None:
         """One vector, or four if transposing, whose first `count` lanes have values."""
-        f, last, across, lanes = self.f, self.last, self.tiles.across, self.tiles.lanes
-        loop, taken = self.loops[last], self.steps_taken.get()
+        f, across, lanes = self.f, self.tiles.across, self.tiles.lanes
+        taken = self.steps_taken.get()
         self.steps_taken.set(taken + 1)
         for prefetcher in self.prefetchers:
             prefetcher.fetch(f.index(taken))
@@ -159,7 +158,7 @@ class _Generator:
                     real = self.values[across].real(f, at[across])
                     bits = bits if real is None else real.select(bits, 0)
             with f.when(self.stored[across].real(f, at[across]) if i else None):
-                self._write(bits, at, 0 if count == lanes else loop.padded)
+                self._write(bits, at, fits=count == lanes)
 
     def _read(self, point: Point, count: int) -> list[Value]:
         src, last, lanes = self.arrays[self.problem.src.data], self.last, self.tiles.lanes
@@ -171,9 +170,10 @@ class _Generator:
             return src.read_transposed(point, last, lanes, self.tiles.across, count)
         return [src.read(point, last, lanes)]
 
-    def _write(self, bits: Value, point: Point, reach: int) -> None:
-        """Stores a vector that ends by `reach`, rounded up to whole vectors."""
-        extent = replace(self.stored[self.last], reach=round_up(reach, self.tiles.lanes))
+    def _write(self, bits: Value, point: Point, *, fits: bool) -> None:
+        """Stores a vector, guarded against the end of the last loop unless it `fits` for certain."""
+        size = self.loops[self.last].padded
+        extent = Extent(size, size if fits else round_up(size, self.tiles.lanes))
         self.arrays[self.problem.dst.data].write(point, self.last, bits, extent)
 
     def _convert(self, bits: Value, point: Point) -> Value:

@@ -44,7 +44,8 @@ def to_floats(words: Value, dtype: DType, shift: int = 0) -> Value:
         half = half << 8
     elif dtype == dtypes.E4M3:
         half, factor = field(half, 8, signed=True) << 7, 2.0**8
-        half = half ^ (half + 0x80 & 0x4000)  # the exponent's top bit: zero, unless all ones, its only NaN, carry
+        # The exponent's top bit now copies the sign. This clears it, or sets it for all ones: the only NaN.
+        half = half ^ (half + 0x80 & 0x4000)
     elif dtype == dtypes.E2M1:
         half, factor = (half << 12).shift_signed(3) & 0x8E00, 2.0**14
     value = half.view("half").convert("fpext", "float")

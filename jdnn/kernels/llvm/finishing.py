@@ -16,7 +16,9 @@ from jdnn.kernels.llvm.ir import Value
 from jdnn.layouts import round_up
 
 _SHORT_SUM = 128
+"""Up to so many terms, the totals' trip through memory shows in the time."""
 _LONG_SUM = 512
+"""Beyond so many, a second copy of the epilogue for a ragged result is not worth building."""
 
 
 class Finisher:
@@ -34,7 +36,8 @@ class Finisher:
         self.lanes, ragged = tiles.isa.lanes, grid.n != tiles.width
         stores_vectors = x.dst.maps["n"].run() >= self.lanes and not x.view.n.limits
         pays = stores_vectors and len(steps) <= 4 and not (ragged and grid.k > _LONG_SUM)
-        self.whole = (grid.n - grid.n % tiles.columns * ragged) * pays
+        inside = grid.n // tiles.columns * tiles.columns if ragged else grid.n
+        self.whole = inside if pays else 0
         self.is_edge = self.f.less(self.whole - tiles.columns, point["n"]) if ragged and self.whole else None
         short = grid.k <= min(_SHORT_SUM, tiles.run) and not x.run_scales and tiles.b_source != "dots"
         self.takes_registers = short and self.whole > 0 and all(step.name == "bias" for step in steps)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from jdnn import dtypes
 from jdnn.kernels.addressing import UNBOUNDED
@@ -17,8 +17,25 @@ _DECODED_AGAIN = 12
 """Up to so many rows, it is quicker for each tile to decode words of B anew than for all to share a packed block."""
 
 
-class InnerLoop(NamedTuple):
-    """The innermost loop. The fields are those of `Tiles`, with `run` `UNBOUNDED` if nothing ends one."""
+@dataclass(frozen=True)
+class InnerLoop:
+    """The choices for the innermost loop.
+
+    Attributes:
+        engine: The multiply-add, one of `DEPTHS`.
+        b_source: How B is loaded: "words" (each lane holds successive k), "rows" (contiguous along k, and transposed
+            in registers), "dots" (contiguous along k, and so are the vectors: see `dots`) or "elements" (any layout).
+        packs_b: Whether each block of B is decoded into scratch once, and not in registers by each tile.
+        top_byte: Whether codes become floats by way of a lane's top byte. That is quicker, and costs some of
+            float32's range: see `factors.A_GAIN`.
+        rows: The height of the register tile; some tiles have one row less.
+        vectors: Its width.
+        step: The values along k that are multiplied together; k is padded to whole steps.
+        unroll: The steps in one trip.
+        run: The values along k after which the accumulators are folded into the totals; `UNBOUNDED` if nothing ends
+            a run.
+        scales_runs: Whether the scales that vary along k are applied then, and not to each value.
+    """
 
     engine: str
     b_source: str

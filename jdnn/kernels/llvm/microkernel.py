@@ -67,8 +67,8 @@ class Microkernel:
                     for number, word in b.words(moved(moved(block.corner, "n", column), "k", k), unit):
                         self.grid.packed_b(column, k + number * self.depth).store(word)
 
-    def _steps(self, column: Index, start: Index) -> Iterator[tuple[Index, list[Words]]]:
-        """Emits the loops over the run from `start`, and yields each one's k and words for the caller to multiply."""
+    def _steps(self, column: Index, start: Index) -> Iterator[tuple[Index, dict[int, Words]]]:
+        """Emits the loops over the run from `start`, and yields each one's k, and its words by their first vector."""
         f, tiles, corner = self.f, self.tiles, self.block.corner
         columns = [column + i * self.lanes for i in range(tiles.vectors)]
         end = start + tiles.run
@@ -77,7 +77,7 @@ class Microkernel:
         if tiles.packs_b:
             for k in self._unrolled(start, end):
                 ks = enumerate(k + i for i in range(0, tiles.step, self.depth))
-                yield k, [((j, [self.grid.packed_b(c, at).load(self.word_type) for c in columns]) for j, at in ks)]
+                yield k, {0: ((j, [self.grid.packed_b(c, at).load(self.word_type) for c in columns]) for j, at in ks)}
             return
         corners = [moved(corner, "n", c) for c in columns]
         for b, first, last in self._inside_and_edge(start, end):
@@ -85,7 +85,7 @@ class Microkernel:
                 readers = [b.for_run(moved(at, "k", start)) for at in corners]
                 for k in self._unrolled(first, last):
                     streams = [r.words(moved(at, "k", k), tiles.step) for r, at in zip(readers, corners, strict=True)]
-                    yield k, [_side_by_side(streams[i : i + _DECODED]) for i in range(0, len(streams), _DECODED)]
+                    yield k, {i: _side_by_side(streams[i : i + _DECODED]) for i in range(0, len(streams), _DECODED)}
 
     def _unrolled(self, start: Index, end: Index) -> Iterator[Index]:
         """Emits a loop of several steps a trip, and one of single steps for the rest."""
@@ -103,8 +103,9 @@ class Microkernel:
         f, tiles, block = self.f, self.tiles, self.block
         with f.loop(0, block.width, tiles.columns) as column, f.loop(0, block.depth, tiles.run) as start:
             sums = Accumulators(f, tiles, 1, self.x.a_is_signed)
-            for _, words in self._steps(column, start):
-                sums.add(lambda row, number: f.value(0x01010101, self.word_type), words)
+            for _, groups in self._steps(column, start):
+                for first, words in groups.items():
+                    sums.add(lambda row, number: f.value(0x01010101, self.word_type), first, words)
             for cell in sums.cells:
                 self.grid.column_sums(column + cell[1] * self.lanes, start).store(sums[cell])
 
@@ -146,10 +147,11 @@ class Microkernel:
         by_step = [
             replace(p, shares=p.shares * self.grid.block_steps) for p in self.block.prefetchers if p.pace > _BURST
         ]
-        for k, words in self._steps(tile.column, start):
+        for k, groups in self._steps(tile.column, start):
             for prefetcher in by_step:
                 prefetcher.fetch(tile.call * self.grid.block_steps + k // self.tiles.step)
-            sums.add(functools.partial(self._a_word, tile, k), words)
+            for first, words in groups.items():
+                sums.add(functools.partial(self._a_word, tile, k), first, words)
         return self._corrected(sums, tile, start)
 
     def _a_word(self, tile: Tile, k: Index, row: int, number: int) -> Value:

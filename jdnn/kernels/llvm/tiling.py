@@ -6,7 +6,7 @@ Every size follows by rule from the cache sizes, the instruction set and the sha
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 
 from jdnn import dtypes
 from jdnn.kernels.addressing import UNBOUNDED, Axis, following, product_axes
@@ -34,23 +34,11 @@ _SMALL = 1 << 11
 
 
 @dataclass(frozen=True)
-class Tiles:
-    """The choices for one product.
+class Tiles(InnerLoop):
+    """The choices for one product: its innermost loop, whose `run` ends with the block at the latest, and the rest.
 
     Attributes:
-        engine: The multiply-add, one of `DEPTHS`.
-        b_source: How B is loaded: "words" (each lane holds successive k), "rows" (contiguous along k, and transposed
-            in registers), "dots" (contiguous along k, and so are the vectors: see `dots`) or "elements" (any layout).
-        packs_b: Whether each block of B is decoded into scratch once, and not in registers by each tile.
-        top_byte: Whether codes become floats by way of a lane's top byte. That is quicker, and costs some of
-            float32's range: see `factors.A_GAIN`.
         a_source: "memory" (read where it lies), "strips" (packed by each task) or "shared" (packed once).
-        rows: The height of the register tile; some tiles have one row less.
-        vectors: Its width.
-        step: The values along k that are multiplied together; k is padded to whole steps.
-        unroll: The steps in one trip of the innermost loop.
-        run: The values along k after which the accumulators are folded into the totals.
-        scales_runs: Whether the scales that vary along k are applied then, and not to each value.
         block_k, block_n: The block of B that stays in cache.
         width: The columns that the tiles cover. If they are no whole number of blocks of one tile each, the last
             tile starts early, which spares guarding every load.
@@ -60,17 +48,7 @@ class Tiles:
 
     isa: Isa
     swapped: bool
-    engine: str
-    b_source: str
-    packs_b: bool
-    top_byte: bool
     a_source: str
-    rows: int
-    vectors: int
-    step: int
-    unroll: int
-    run: int
-    scales_runs: bool
     block_k: int
     block_n: int
     width: int
@@ -168,7 +146,7 @@ def _tiles(problem: Product, swapped: bool, isa: Isa, machine: Machine) -> Tiles
         strip=strip,
         parts=(m_parts, n_parts, k_parts),
         workers=workers,
-        **inner._replace(run=min(inner.run, block_k))._asdict(),
+        **asdict(replace(inner, run=min(inner.run, block_k))),
     )
 
 
@@ -235,11 +213,13 @@ def _a_source(
     """Where A is read from, and the row tiles in a strip."""
     data, (block_k, block_n) = view.a.data, block
     along_k = view.k.map(data)
-    compact = along_k.run() >= 16 or along_k.bound(block_k) * dtypes.bits(data.dtype) // 8 <= machine.l1
-    if inner.b_source == "dots" and along_k.run() == UNBOUNDED and is_engine_type(view.a, inner.engine):
-        return "memory", 1
-    whole_steps, converts = view.k.size % inner.step == 0, inner.top_byte or inner.b_source == "dots"
-    if engines.takes_a_as_stored(view, inner.engine, isa) and compact and whole_steps and not converts:
+    if inner.b_source == "dots":
+        in_place = along_k.run() == UNBOUNDED and is_engine_type(view.a, inner.engine)
+    else:
+        compact = along_k.run() >= 16 or along_k.bound(block_k) * dtypes.bits(data.dtype) // 8 <= machine.l1
+        whole_steps = view.k.size % inner.step == 0
+        in_place = engines.takes_a_as_stored(view, inner.engine, isa) and compact and whole_steps and not inner.top_byte
+    if in_place:
         return "memory", 1
     transposes = along_k.run() < 4
     reused = streams or (transposes and view.n.size > 2 * block_n)  # too dear to repeat for each block of columns
