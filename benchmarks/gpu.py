@@ -52,8 +52,10 @@ def run_step(command, log, seconds):
 
 def tests_command():
     """The tests that force the Triton kernels, starting with those of each kernel variant."""
-    first = "tests/test_triton_values.py"
-    others = [f"tests/{path.name}" for path in sorted(ROOT.glob("tests/test_*.py")) if "triton" not in path.name]
+    first = "tests/kernels/triton/test_values.py"
+    others = [
+        str(path.relative_to(ROOT)) for path in sorted(ROOT.glob("tests/**/test_*.py")) if path.parent.name != "triton"
+    ]
     # The tests spend their time compiling, so several processes share the GPU.
     workers = ["-n", "auto", "--maxprocesses", "12"] if importlib.util.find_spec("xdist") else []
     options = ["-q", "--tb=short", *workers, "-k", "triton and not interpret"]

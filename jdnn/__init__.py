@@ -1,9 +1,12 @@
 """oneDNN's primitives as native JAX operations: blocked layouts, quantized products and fused post-ops."""
 
 import importlib
+import sys
 from types import ModuleType
 
-from jdnn import post
+from jdnn import display, post
+from jdnn.checkpoints.serialization import load, save
+from jdnn.core.settings import config
 from jdnn.explanation import explain
 from jdnn.kernels import llvm as _llvm
 from jdnn.layouts import Layout
@@ -11,17 +14,26 @@ from jdnn.ops.einsum import dot_general, einsum
 from jdnn.ops.inner_product import inner_product, inner_product_backward_data, inner_product_backward_weights
 from jdnn.ops.matmul import matmul
 from jdnn.ops.prepack import prepack
+from jdnn.ops.quantization import as_quantized, dequantize, fake_quantize, quantize
 from jdnn.ops.reorder import reorder
 from jdnn.ops.shuffle import shuffle
 from jdnn.ops.take import take
 from jdnn.primitives.contraction import checkpoint_policy
-from jdnn.quantization import as_quantized, dequantize, fake_quantize, quantize
-from jdnn.serialization import load, save
-from jdnn.settings import config
-from jdnn.sharding import partition_specs
+from jdnn.primitives.sharding import partition_specs
 from jdnn.tensor import Tensor, pack, unpack
 
 _llvm.register_early()
+
+# A pickle names each class and function by the module that held it when it was written.
+for _module in (
+    "core.epilogue",
+    "core.settings",
+    "primitives.sharding",
+    "ops.quantization",
+    "checkpoints.serialization",
+):
+    _former = _module.partition(".")[2]
+    sys.modules[f"jdnn.{_former}"] = globals()[_former] = sys.modules[f"jdnn.{_module}"]
 
 __version__ = "0.1.0"
 
@@ -32,6 +44,7 @@ __all__ = [
     "checkpoint_policy",
     "config",
     "dequantize",
+    "display",
     "dot_general",
     "einsum",
     "explain",
@@ -56,6 +69,6 @@ __all__ = [
 
 def __getattr__(name: str) -> ModuleType:
     """Imports a submodule on first use, so that Flax and Equinox stay optional."""
-    if name in ("nnx", "equinox", "display"):
+    if name in ("nnx", "equinox"):
         return importlib.import_module(f"jdnn.{name}")
     raise AttributeError(f"module 'jdnn' has no attribute {name!r}")

@@ -11,13 +11,11 @@ import string
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from html import escape
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
+from jdnn.explanation import Decision, Explanation
 from jdnn.layouts import Layout, Shape, as_layout, as_shape
-
-if TYPE_CHECKING:
-    from jdnn.explanation import Decision
-    from jdnn.tensor import Tensor
+from jdnn.tensor import Tensor
 
 __all__ = ["Diagram", "diagram"]
 
@@ -211,3 +209,8 @@ class _Canvas:
             f'font-family="DejaVu Sans Mono, Menlo, monospace" font-size="10" text-anchor="middle" fill="{_INK}">'
             f'<rect width="100%" height="100%" fill="white"/>{"".join(self._parts)}</svg>'
         )
+
+
+Layout._repr_svg_ = lambda self: diagram(self)._repr_svg_()  # type: ignore[attr-defined]
+Tensor._repr_svg_ = tensor_svg  # type: ignore[attr-defined]
+Explanation._repr_html_ = decisions_html  # type: ignore[attr-defined]

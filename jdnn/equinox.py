@@ -15,12 +15,13 @@ try:
 except ImportError as error:
     raise ImportError(f"jdnn.equinox needs Equinox: pip install 'jdnn[equinox]' ({error})") from error
 
-from jdnn import conversion, dtypes
-from jdnn.dtypes import DType
-from jdnn.epilogue import PostOp, Step
+from jdnn.core import dtypes
+from jdnn.core.dtypes import DType
+from jdnn.core.epilogue import PostOp, Step
 from jdnn.ops.matmul import matmul
+from jdnn.ops.quantization import dequantize
 from jdnn.ops.take import take
-from jdnn.quantization import dequantize
+from jdnn.rewrite import conversion
 from jdnn.tensor import Tensor, as_array, as_tensor
 
 __all__ = ["Embedding", "Frozen", "Linear", "convert", "restore", "state"]

@@ -11,7 +11,7 @@ import numpy as np
 from jax.extend.core import jaxprs_in_params
 from jax.interpreters import partial_eval
 
-from jdnn import meshes
+from jdnn.core import meshes
 from jdnn.kernels import dispatch
 from jdnn.primitives import base, lowering, partitioning
 
@@ -50,11 +50,6 @@ class Explanation(tuple[Decision, ...]):
 
     def __repr__(self) -> str:
         return "\n".join(map(str, self)) or "no jdnn calls"
-
-    def _repr_html_(self) -> str | None:
-        from jdnn.display import decisions_html
-
-        return decisions_html(self)
 
 
 def explain(fn: Callable[..., Any], *args: Any, platform: str | None = None, **kwargs: Any) -> Explanation:

@@ -9,10 +9,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from jdnn import dtypes, storage
-from jdnn.dtypes import DType
+from jdnn.core import dtypes, storage
+from jdnn.core.dtypes import DType
+from jdnn.core.storage import WHOLE
 from jdnn.layouts import Layout, Shape
-from jdnn.storage import WHOLE
 
 T = TypeVar("T")
 

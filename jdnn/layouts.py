@@ -168,11 +168,6 @@ class Layout:
     def __repr__(self) -> str:
         return f"Layout({str(self)!r})"
 
-    def _repr_svg_(self) -> str:
-        from jdnn.display import diagram
-
-        return diagram(self)._repr_svg_()
-
 
 def round_up(extent: Any, multiple: int) -> Any:
     return (extent + multiple - 1) // multiple * multiple

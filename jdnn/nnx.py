@@ -15,11 +15,12 @@ try:
 except ImportError as error:
     raise ImportError(f"jdnn.nnx needs Flax: pip install 'jdnn[nnx]' ({error})") from error
 
-from jdnn import conversion, dtypes
-from jdnn.epilogue import PostOp
+from jdnn.core import dtypes
+from jdnn.core.epilogue import PostOp
 from jdnn.ops.matmul import matmul
+from jdnn.ops.quantization import dequantize
 from jdnn.ops.take import take
-from jdnn.quantization import dequantize
+from jdnn.rewrite import conversion
 from jdnn.tensor import Tensor, as_array, as_tensor
 
 __all__ = ["Embed", "Frozen", "Linear", "LinearGeneral", "convert", "restore", "state", "weights"]

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from jdnn.epilogue import Formula, Math, PostOp, binary, eltwise
+from jdnn.core.epilogue import Formula, Math, PostOp, binary, eltwise
 
 __all__ = [
     "PostOp", "abs", "add", "clip", "clip_v2", "div", "elu", "eq", "exp", "ge", "gelu_erf", "gelu_tanh", "gt",

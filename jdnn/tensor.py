@@ -6,15 +6,15 @@ import math
 import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jdnn import buffers, codec, dtypes, eager, storage
-from jdnn.dtypes import DType
+from jdnn.core import buffers, codec, dtypes, eager, storage
+from jdnn.core.dtypes import DType
 from jdnn.formats import Format, Grouping
 from jdnn.layouts import Layout, Shape, as_integers, as_layout, as_shape
 
@@ -173,15 +173,10 @@ class Tensor:
     def __iter__(self) -> Iterator[Tensor]:
         return (self[i] for i in range(len(self)))
 
-    def __matmul__(self, other: TensorLike) -> Any:
-        from jdnn.ops.matmul import matmul
+    if TYPE_CHECKING:  # `ops.matmul` attaches these
 
-        return matmul(self, other)
-
-    def __rmatmul__(self, other: TensorLike) -> Any:
-        from jdnn.ops.matmul import matmul
-
-        return matmul(other, self)
+        def __matmul__(self, other: TensorLike) -> Any: ...
+        def __rmatmul__(self, other: TensorLike) -> Any: ...
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.array(unpack(self), dtype)
@@ -221,11 +216,6 @@ class Tensor:
         except (AttributeError, TypeError, ValueError):  # the leaves are no arrays, or do not fit together
             parts = [f"{name}={leaf!r}" for name, leaf in zip(_LEAVES, self._leaves, strict=True) if leaf is not None]
         return f"Tensor({', '.join(parts)})"
-
-    def _repr_svg_(self) -> str | None:
-        from jdnn.display import tensor_svg
-
-        return tensor_svg(self)
 
 
 class Layer(NamedTuple):

@@ -8,7 +8,7 @@ import jax
 import pytest
 
 import jdnn
-from jdnn.kernels.llvm import isa
+from jdnn.kernels.llvm.plan import isa
 
 jax.config.update("jax_num_cpu_devices", 4)
 

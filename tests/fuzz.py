@@ -19,8 +19,8 @@ import jax
 import numpy as np
 
 import jdnn
-from jdnn.kernels.llvm import isa
-from tests import llvm_hosts, problems, reference
+from jdnn.kernels.llvm.plan import isa
+from tests.support import llvm_hosts, problems, reference
 
 _QUICK_BUILD = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
 

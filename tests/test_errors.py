@@ -11,7 +11,7 @@ import pytest
 
 import jdnn
 from jdnn import Layout, Tensor, post
-from tests import cases
+from tests.support import cases
 
 X, W, IMAGE = (np.ones(shape, np.float32) for shape in ((4, 8), (8, 6), (2, 6, 3, 3)))
 CODES, FLAT = W.astype(np.int8), np.ones(48, np.float32)

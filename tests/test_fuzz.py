@@ -6,7 +6,8 @@ import string
 import pytest
 
 from jdnn import Layout
-from tests import fuzz, problems
+from tests import fuzz
+from tests.support import problems
 
 
 @pytest.mark.rotating

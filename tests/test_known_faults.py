@@ -8,7 +8,7 @@ from numpy.testing import assert_array_equal
 
 import jdnn
 from jdnn import post
-from tests import cases, reference
+from tests.support import cases, reference
 
 f32 = np.float32
 

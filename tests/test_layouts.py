@@ -10,7 +10,7 @@ from numpy.testing import assert_array_equal
 
 import jdnn
 from jdnn import Layout
-from tests import problems, reference
+from tests.support import problems, reference
 
 pytestmark = pytest.mark.quick
 

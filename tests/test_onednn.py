@@ -13,13 +13,13 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import jdnn
-import onednn_ref as dnnl
 from jdnn import Layout, Tensor, layouts, post
-from onednn_ref import Attributes, Desc, Memory
-from tests import problems, reference
-from tests.cases import random_codes, random_scales
-from tests.reference import FLOATS, INTEGERS, TYPES
-from tests.test_products import LAYOUTS
+from tests.ops.test_products import LAYOUTS
+from tests.support import onednn as dnnl
+from tests.support import problems, reference
+from tests.support.cases import random_codes, random_scales
+from tests.support.onednn import Attributes, Desc, Memory
+from tests.support.reference import FLOATS, INTEGERS, TYPES
 
 f32 = np.float32
 REFUSED = {"gIOhw2i8o16i2o": "aBCde2c8b16c2b", "gIOdhw2i8o16i2o": "aBCdef2c8b16c2b"}

@@ -19,7 +19,7 @@ from jax.sharding import PartitionSpec as P
 
 import jdnn
 from jdnn import post
-from tests.programs import KERNEL, assert_close, calls_a_kernel, normal, on_cpu
+from tests.support.programs import KERNEL, assert_close, calls_a_kernel, normal, on_cpu
 
 pytestmark = pytest.mark.usefixtures("strict")
 

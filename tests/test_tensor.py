@@ -11,8 +11,8 @@ from numpy.testing import assert_array_equal
 
 import jdnn
 from jdnn import Tensor
-from tests import cases, reference
-from tests.cases import Of
+from tests.support import cases, reference
+from tests.support.cases import Of
 
 X = np.arange(1, 31, dtype=np.float32).reshape(3, 10)
 

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-import onednn_ref
 from benchmarks.contenders import rotation
 from benchmarks.timing import Runner, Unsupported
 from benchmarks.workloads import S4
-from onednn_ref import Attributes, Desc, Memory
+from tests.support import onednn
+from tests.support.onednn import Attributes, Desc, Memory
 
-if reason := onednn_ref.unavailable():
+if reason := onednn.unavailable():
     raise ImportError(reason)
 
 
 def _create(make, *args, **kwargs):
     try:
         return make(*args, **kwargs)
-    except onednn_ref.Unimplemented:
+    except onednn.Unimplemented:
         raise Unsupported("no kernel on this processor") from None
 
 
@@ -26,7 +26,7 @@ def _details(primitive):
 def _matmul(w, weights):
     attributes = Attributes(scales={"weights": w.scale_t.T}, fpmath="strict") if w.scaled else None
     dst = Desc((*w.src.shape[:-1], w.n), w.types[2])
-    primitive = _create(onednn_ref.matmul, w.src, weights, dst=dst, attributes=attributes, weights_tag="any")
+    primitive = _create(onednn.matmul, w.src, weights, dst=dst, attributes=attributes, weights_tag="any")
     if primitive.implementation.startswith("ref"):
         raise Unsupported("only its reference loop, which is not meant to be timed")
     return primitive
@@ -54,14 +54,14 @@ def inner_product(w):
 
         if w.direction == "forward":
             dst, result = Desc((w.batch, w.oc), w.dtype), "dst"
-            primitive = _create(onednn_ref.inner_product, Memory(src, w.src), given(), w.bias, dst=dst, weights_tag=tag)
+            primitive = _create(onednn.inner_product, Memory(src, w.src), given(), w.bias, dst=dst, weights_tag=tag)
         elif w.direction == "backward_data":
             dst, result = src, "diff_src"
-            make = onednn_ref.inner_product_backward_data
+            make = onednn.inner_product_backward_data
             primitive = _create(make, w.diff_dst, given(), diff_src=dst, weights_tag=tag)
         else:
             dst, result = weights, "diff_weights"
-            make = onednn_ref.inner_product_backward_weights
+            make = onednn.inner_product_backward_weights
             primitive = _create(make, Memory(src, w.src), w.diff_dst, diff_weights=Desc(dst.shape, w.dtype, tag))
         if primitive.implementation.startswith("ref"):
             raise Unsupported("only its reference loop, which is not meant to be timed")
@@ -74,9 +74,9 @@ def copy(w):
     def build():
         src = Memory(Desc(w.shape, "f32", w.source), w.src)
         if w.group_size:
-            primitive = _create(onednn_ref.shuffle, src, group_size=w.group_size)
+            primitive = _create(onednn.shuffle, src, group_size=w.group_size)
         else:
-            primitive = _create(onednn_ref.reorder, src, Desc(w.shape, "f32", w.target))
+            primitive = _create(onednn.reorder, src, Desc(w.shape, "f32", w.target))
         return Runner(primitive, lambda _: primitive["dst"].buffer.view("float32"), details=_details(primitive))
 
     return {"": build}

@@ -18,12 +18,12 @@ import jax.numpy as jnp
 import numpy as np
 
 import jdnn
-from jdnn import dtypes, storage
 from jdnn.cli import notation
-from jdnn.dtypes import DType
+from jdnn.core import dtypes, storage
+from jdnn.core.dtypes import DType
+from jdnn.core.settings import IMPLEMENTATIONS
 from jdnn.layouts import Layout, as_layout
 from jdnn.ops.product import FACTOR_TYPES, RESULT_TYPES
-from jdnn.settings import IMPLEMENTATIONS
 from jdnn.tensor import Tensor, as_tensor, logical_values
 
 _ROUNDS = 5

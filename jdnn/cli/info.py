@@ -11,8 +11,8 @@ import jax
 
 import jdnn
 from jdnn.cli import notation
+from jdnn.core.settings import IMPLEMENTATIONS
 from jdnn.kernels import dispatch
-from jdnn.settings import IMPLEMENTATIONS
 
 _PACKAGES = ("jax", "jaxlib", "numpy", "llvmlite", "triton", "jax-triton", "flax", "equinox")
 
@@ -58,7 +58,7 @@ def _version(package: str) -> str | None:
 
 
 def _instruction_set() -> str | None:
-    from jdnn.kernels.llvm import isa
+    from jdnn.kernels.llvm.plan import isa
 
     current = isa.current()
     return None if current is None else current.name

@@ -6,8 +6,8 @@ import argparse
 import math
 from typing import Any
 
-from jdnn import dtypes
 from jdnn.cli import notation
+from jdnn.core import dtypes
 from jdnn.display import diagram
 from jdnn.layouts import as_layout
 

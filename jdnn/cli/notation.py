@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from jdnn import dtypes
-from jdnn.dtypes import DType
+from jdnn.core import dtypes
+from jdnn.core.dtypes import DType
 
 _EXTENT = "[0-9]{1,18}"
 _FIELD = rf"(mb|ic|id|ih|iw|oc)({_EXTENT})_?"

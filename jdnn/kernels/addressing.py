@@ -12,7 +12,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from jdnn import dtypes
+from jdnn.core import dtypes
 from jdnn.kernels.problem import LAYER, Copy, Memory, Product
 from jdnn.layouts import Layout
 

@@ -15,8 +15,8 @@ from typing import Protocol
 
 import jax
 
-from jdnn import dtypes
-from jdnn.dtypes import DType
+from jdnn.core import dtypes
+from jdnn.core.dtypes import DType
 from jdnn.kernels import xla
 from jdnn.kernels.problem import RESULT, Copy, Declined, Memory, Operand, Plan, Problem, Product
 from jdnn.layouts import Layout

@@ -10,9 +10,9 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from jdnn import dtypes, storage
-from jdnn.dtypes import DType
-from jdnn.epilogue import Step
+from jdnn.core import dtypes, storage
+from jdnn.core.dtypes import DType
+from jdnn.core.epilogue import Step
 from jdnn.layouts import Layout, Shape
 
 Dims = tuple[int | None, ...]

@@ -10,12 +10,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jdnn import dtypes, settings
-from jdnn.dtypes import DType
+from jdnn.core import dtypes, settings
+from jdnn.core.dtypes import DType
 from jdnn.kernels.problem import Dims
 from jdnn.layouts import Shape
 from jdnn.ops import product
-from jdnn.quantization import dequantize
+from jdnn.ops.quantization import dequantize
 from jdnn.tensor import Tensor, TensorLike, as_tensor, unpack
 
 Labels = Sequence[Hashable]

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jdnn import dtypes, eager
-from jdnn.epilogue import PostOp
+from jdnn.core import dtypes, eager
+from jdnn.core.epilogue import PostOp
 from jdnn.kernels.problem import Dims
 from jdnn.layouts import Layout, Shape, as_layout
 from jdnn.ops import product

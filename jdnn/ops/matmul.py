@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from jdnn import eager
-from jdnn.epilogue import PostOp
+from jdnn.core import eager
+from jdnn.core.epilogue import PostOp
 from jdnn.kernels.problem import Dims
 from jdnn.layouts import Layout, Shape
 from jdnn.ops import product
-from jdnn.tensor import TensorLike
+from jdnn.tensor import Tensor, TensorLike
 
 
 @eager.cached("src", "weights", "bias", "post_ops", "out_scale")
@@ -65,6 +65,10 @@ def matmul(
         precision=precision,
         implementation=implementation,
     )
+
+
+Tensor.__matmul__ = lambda self, other: matmul(self, other)  # type: ignore[method-assign]
+Tensor.__rmatmul__ = lambda self, other: matmul(other, self)  # type: ignore[method-assign]
 
 
 def _dims(src: Shape, weights: Shape) -> tuple[Dims, Dims, Dims]:

@@ -9,13 +9,15 @@ from typing import Any
 
 import jax
 
-from jdnn import dtypes, layouts, meshes, sharding
-from jdnn.dtypes import DType
+from jdnn import layouts
+from jdnn.core import dtypes, meshes
+from jdnn.core.dtypes import DType
 from jdnn.formats import Format
 from jdnn.kernels import dispatch
 from jdnn.layouts import Layout
 from jdnn.ops.product import FACTOR_TYPES
-from jdnn.quantization import dequantize, quantize
+from jdnn.ops.quantization import dequantize, quantize
+from jdnn.primitives import sharding
 from jdnn.tensor import Tensor, TensorLike, as_tensor, from_values, pack
 
 _PLATFORMS = ("cpu", "cuda", "gpu", "rocm", "tpu")

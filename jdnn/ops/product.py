@@ -9,14 +9,14 @@ from typing import Any
 import jax
 from jax import lax
 
-from jdnn import dtypes, epilogue, settings, storage
-from jdnn.dtypes import DType
-from jdnn.epilogue import MAX_POST_OPS, PostOp
+from jdnn.core import dtypes, epilogue, settings, storage
+from jdnn.core.dtypes import DType
+from jdnn.core.epilogue import MAX_POST_OPS, PostOp
 from jdnn.formats import Format
-from jdnn.groups import PerGroup, as_scale, as_zero_point
 from jdnn.kernels.dispatch import KERNEL_TYPES
 from jdnn.kernels.problem import Dims
 from jdnn.layouts import Layout, Shape, as_layout
+from jdnn.ops.groups import PerGroup, as_scale, as_zero_point
 from jdnn.primitives import partitioning
 from jdnn.primitives.contraction import Contraction, Factors
 from jdnn.tensor import Tensor, as_array, as_tensor, codes_of, logical_values, real_values

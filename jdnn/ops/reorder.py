@@ -7,12 +7,12 @@ from typing import Any
 
 from jax import lax
 
-from jdnn import dtypes, eager, settings
-from jdnn.groups import PerGroup, as_scale, as_zero_point, check_range
+from jdnn.core import dtypes, eager, settings
 from jdnn.layouts import Layout, as_layout
+from jdnn.ops.groups import PerGroup, as_scale, as_zero_point, check_range
+from jdnn.ops.quantization import computed_groups
 from jdnn.primitives import partitioning
 from jdnn.primitives.copy import Source, Transfer
-from jdnn.quantization import computed_groups
 from jdnn.tensor import Tensor, TensorLike, as_tensor, codes_of, real_values, with_data
 
 _TYPES = (*dtypes.FLOATS, *dtypes.CODES, dtypes.S32, dtypes.WIDE[0])

@@ -5,9 +5,9 @@ from __future__ import annotations
 import operator
 from typing import Any
 
-from jdnn import eager, settings, storage
+from jdnn.core import eager, settings, storage
 from jdnn.formats import Format
-from jdnn.groups import PerGroup, grouping_of
+from jdnn.ops.groups import PerGroup, grouping_of
 from jdnn.primitives import partitioning
 from jdnn.primitives.copy import Source, Transfer
 from jdnn.tensor import Tensor, TensorLike, as_axis, as_tensor, codes_of

@@ -10,9 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jdnn import dtypes, meshes, sharding, storage
-from jdnn.dtypes import DType
+from jdnn.core import dtypes, meshes, storage
+from jdnn.core.dtypes import DType
 from jdnn.layouts import Layout
+from jdnn.primitives import sharding
 from jdnn.tensor import Tensor, TensorLike, as_array, as_axis, as_tensor
 
 _REALS = (*dtypes.FLOATS, *dtypes.WIDE)

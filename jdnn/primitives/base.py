@@ -13,8 +13,8 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad
 from jax.sharding import NamedSharding
 
-from jdnn import meshes, storage
-from jdnn.dtypes import DType
+from jdnn.core import meshes, storage
+from jdnn.core.dtypes import DType
 from jdnn.formats import Format
 from jdnn.kernels.problem import RESULT, Dims, Memory, Operand, Problem, result_of
 from jdnn.layouts import Layout, Shape

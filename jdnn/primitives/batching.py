@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import batching
 
-from jdnn import meshes
+from jdnn.core import meshes
 from jdnn.kernels.problem import result_of
 from jdnn.primitives import base, contraction, copy
 from jdnn.primitives.contraction import Contraction, Factors

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jdnn.dtypes import DType
-from jdnn.epilogue import Step
+from jdnn.core.dtypes import DType
+from jdnn.core.epilogue import Step
+from jdnn.core.meshes import Split
 from jdnn.kernels.problem import LAYER, Dims, Product
 from jdnn.layouts import Layout, Shape
-from jdnn.meshes import Split
 from jdnn.primitives import base
 from jdnn.tensor import Layer, Tensor
 

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 import jax
 from jax.interpreters import ad
 
-from jdnn import dtypes, meshes, sharding, storage
-from jdnn.dtypes import DType
+from jdnn.core import dtypes, meshes, storage
+from jdnn.core.dtypes import DType
+from jdnn.core.meshes import Split
 from jdnn.formats import Format, Grouping
 from jdnn.kernels.problem import Copy
 from jdnn.layouts import Layout
-from jdnn.meshes import Split
-from jdnn.primitives import base
+from jdnn.primitives import base, sharding
 from jdnn.tensor import Tensor, real_values
 
 

@@ -17,12 +17,12 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import ad
 
-from jdnn import dtypes, meshes, sharding, storage
-from jdnn.dtypes import DType
+from jdnn.core import dtypes, meshes, storage
+from jdnn.core.dtypes import DType
 from jdnn.formats import Format
 from jdnn.kernels.xla import math as post_math
 from jdnn.layouts import Layout
-from jdnn.primitives import base
+from jdnn.primitives import base, sharding
 from jdnn.primitives.contraction import PRIMITIVES, Contraction, Factors, contract
 from jdnn.tensor import Layer, Tensor, logical_values, real_values
 

@@ -17,13 +17,13 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
-from jdnn import dtypes, meshes, sharding, storage
+from jdnn.core import dtypes, meshes, storage
+from jdnn.core.meshes import Names, Split
 from jdnn.kernels.problem import EXACT_TERMS, Dims, Memory, Product, result_of
 from jdnn.kernels.xla import math as post_math
 from jdnn.kernels.xla.product import saturating_sum
 from jdnn.layouts import Layout
-from jdnn.meshes import Names, Split
-from jdnn.primitives import base
+from jdnn.primitives import base, sharding
 from jdnn.primitives.contraction import Contraction, Factors, contract
 from jdnn.primitives.copy import Source, Transfer, transfer
 from jdnn.tensor import Tensor, logical_values

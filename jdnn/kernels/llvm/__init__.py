@@ -11,9 +11,10 @@ from pathlib import Path
 
 import jax
 
-from jdnn import dtypes
-from jdnn.dtypes import DType
-from jdnn.kernels.llvm import copy_tiling, isa, runtime, tiling
+from jdnn.core import dtypes
+from jdnn.core.dtypes import DType
+from jdnn.kernels.llvm.plan import copy_tiling, isa, tiling
+from jdnn.kernels.llvm.runtime import handler
 from jdnn.kernels.problem import Declined, Plan, Problem, Product, result_of
 from jdnn.layouts import Layout
 
@@ -21,7 +22,7 @@ from jdnn.layouts import Layout
 @functools.cache
 def unavailable() -> str | None:
     try:
-        from jdnn.kernels.llvm import jit
+        from jdnn.kernels.llvm.runtime import jit
     except (ImportError, OSError) as error:
         return f"llvmlite does not load ({error}). Run `pip install --upgrade --force-reinstall llvmlite`"
     try:
@@ -42,8 +43,8 @@ def register_early() -> None:
     with contextlib.suppress(ImportError, OSError, RuntimeError, AttributeError):
         header = Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h").read_text()
         version = tuple(map(int, re.findall(r"#define XLA_FFI_API_M(?:AJ|IN)OR (\d+)", header)))
-        if version in runtime.ACCEPTED_BY and isa.native():
-            from jdnn.kernels.llvm import jit
+        if version in handler.ACCEPTED_BY and isa.native():
+            from jdnn.kernels.llvm.runtime import jit
 
             jit.register()
 
@@ -60,7 +61,7 @@ def plan(problem: Problem) -> Plan | Declined:
 
 
 def run(plan: Plan, arrays: Sequence[jax.Array]) -> jax.Array:
-    from jdnn.kernels.llvm import jit
+    from jdnn.kernels.llvm.runtime import jit
 
     result = jit.call(plan, arrays)
     if isinstance(plan.tiles, copy_tiling.CopyTiles) and plan.tiles.dtype != result_of(plan.problem).dtype:

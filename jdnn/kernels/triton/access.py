@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from jdnn import dtypes
+from jdnn.core import dtypes
 from jdnn.kernels.addressing import IndexMap, Term
 from jdnn.kernels.problem import Memory
 from jdnn.kernels.triton.elements import INT8, INT32, INT64, raw_type

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from jdnn import dtypes
-from jdnn.dtypes import BF16, E4M3, E5M2, F16, F32, S8, U8, DType
+from jdnn.core import dtypes
+from jdnn.core.dtypes import BF16, E4M3, E5M2, F16, F32, S8, U8, DType
 from jdnn.kernels.addressing import Axis
 from jdnn.kernels.problem import EXACT_TERMS, Operand, Product
 from jdnn.kernels.triton.hardware import Target

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 
-from jdnn import dtypes
-from jdnn.dtypes import F32, S32
+from jdnn.core import dtypes
+from jdnn.core.dtypes import F32, S32
 from jdnn.kernels.addressing import IndexMap, copy_axes
 from jdnn.kernels.problem import Copy, Memory
 from jdnn.kernels.triton import access, elements

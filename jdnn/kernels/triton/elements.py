@@ -10,8 +10,8 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jdnn import dtypes
-from jdnn.dtypes import BF16, BOOL, E2M1, E4M3, E5M2, E8M0, F16, F32, S4, S8, S32, U4, U8, DType
+from jdnn.core import dtypes
+from jdnn.core.dtypes import BF16, BOOL, E2M1, E4M3, E5M2, E8M0, F16, F32, S4, S8, S32, U4, U8, DType
 from jdnn.kernels.triton.hardware import Target
 from jdnn.kernels.triton.source import Source, Value
 

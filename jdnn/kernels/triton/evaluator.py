@@ -19,7 +19,7 @@ import triton.language as tl
 from triton.language.semantic import TritonSemantic
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle, _get_np_dtype
 
-from jdnn import dtypes
+from jdnn.core import dtypes
 from jdnn.kernels.triton import words
 from jdnn.kernels.triton.source import ROUNDED_PRODUCT, Kernel
 

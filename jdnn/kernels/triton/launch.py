@@ -16,8 +16,8 @@ import triton.language as tl
 from jax import lax
 from triton.language.extra import libdevice
 
-from jdnn import dtypes
-from jdnn.dtypes import DType
+from jdnn.core import dtypes
+from jdnn.core.dtypes import DType
 from jdnn.kernels.triton import hardware
 from jdnn.kernels.triton.hardware import Target
 from jdnn.kernels.triton.source import Kernel

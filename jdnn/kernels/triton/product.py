@@ -15,8 +15,8 @@ import math
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from jdnn import dtypes, epilogue
-from jdnn.dtypes import F32, S8, S32, U8
+from jdnn.core import dtypes, epilogue
+from jdnn.core.dtypes import F32, S8, S32, U8
 from jdnn.kernels.addressing import Axis, IndexMap, Term, layer_stride, product_axes
 from jdnn.kernels.problem import EXACT_TERMS, Memory, Operand, Product
 from jdnn.kernels.triton import access, elements, words

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from jdnn.dtypes import DType
+from jdnn.core.dtypes import DType
 
 PREVIOUS = -2
 """The slot of what the kernel before this one wrote."""

@@ -6,8 +6,8 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from jdnn import dtypes
-from jdnn.dtypes import BF16, F16, F32, DType
+from jdnn.core import dtypes
+from jdnn.core.dtypes import BF16, F16, F32, DType
 from jdnn.kernels.addressing import Axis, ProductAxes, following, layer_stride, product_axes
 from jdnn.kernels.problem import EXACT_TERMS, Memory, Operand, Product
 from jdnn.kernels.triton import words

@@ -24,7 +24,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jdnn import dtypes
+from jdnn.core import dtypes
 from jdnn.kernels import xla
 from jdnn.kernels.problem import Plan, Product
 from jdnn.kernels.triton import hardware, program, tiles

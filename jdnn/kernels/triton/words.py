@@ -17,8 +17,8 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from jdnn import dtypes
-from jdnn.dtypes import E2M1, S4, S8, U8, DType
+from jdnn.core import dtypes
+from jdnn.core.dtypes import E2M1, S4, S8, U8, DType
 from jdnn.kernels.triton.elements import FLOAT32, FLOAT_TYPES, INT16, INT32, bits_of
 from jdnn.kernels.triton.source import Value
 

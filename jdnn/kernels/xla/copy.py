@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import jax
 
-from jdnn import dtypes, storage
+from jdnn.core import dtypes, storage
 from jdnn.kernels.problem import Copy
 from jdnn.kernels.xla.memory import read, read_spread
 

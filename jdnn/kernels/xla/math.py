@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jdnn import dtypes, epilogue
-from jdnn.epilogue import Step
+from jdnn.core import dtypes, epilogue
+from jdnn.core.epilogue import Step
 
 # The rest of `Math` has its names in `lax`.
 _RENAMED = {"maximum": jnp.maximum, "minimum": jnp.minimum, "round": dtypes.round_even}

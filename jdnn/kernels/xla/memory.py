@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import jax
 
-from jdnn import storage
+from jdnn.core import storage
 from jdnn.kernels.problem import Memory
 from jdnn.layouts import Shape
 

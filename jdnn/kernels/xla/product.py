@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jdnn import dtypes, storage
-from jdnn.dtypes import F32, S32, DType
+from jdnn.core import dtypes, storage
+from jdnn.core.dtypes import F32, S32, DType
 from jdnn.kernels.problem import EXACT_TERMS, Dims, Memory, Operand, Product
 from jdnn.kernels.xla import math as post_math
 from jdnn.kernels.xla.memory import read, read_spread

@@ -1,0 +1,1 @@
+"""Trees of arrays and `Tensor`s in files."""

@@ -1,0 +1,1 @@
+"""What a `Tensor` is made of: types, storage, scales and meshes; and the ambient settings."""

@@ -1,0 +1,92 @@
+"""Conversions between stored bits and numbers. Stored values travel in 32-bit lanes, whatever their width."""
+
+from __future__ import annotations
+
+import jax.numpy as jnp
+
+from jdnn.core import dtypes
+from jdnn.core.dtypes import DType
+from jdnn.kernels.llvm.codegen.ir import Value
+
+
+def is_signed(dtype: DType) -> bool:
+    return dtype in (dtypes.S32, dtypes.S8, dtypes.S4)
+
+
+def field(words: Value, bits: int, shift: int = 0, signed: bool = False) -> Value:
+    """The `bits` bits from `shift` on in each lane, extended to fill it."""
+    width = words.type.element_bits
+    if bits == width:
+        return words
+    if signed:
+        return (words << width - bits - shift).shift_signed(width - bits)
+    return words >> shift & (1 << bits) - 1
+
+
+def to_integers(words: Value, dtype: DType, shift: int = 0) -> Value:
+    return field(words, dtypes.bits(dtype), shift, is_signed(dtype))
+
+
+def to_floats(words: Value, dtype: DType, shift: int = 0) -> Value:
+    """The value of `dtype` that starts at bit `shift` of each lane, as float32."""
+    if dtype == dtypes.F32:
+        return words.view("float")
+    if dtype == dtypes.BF16:
+        return (words & 0xFFFF0000 if shift else words << 16).view("float")
+    if dtypes.is_integer(dtype) or dtype == dtypes.BOOL:
+        return to_integers(words, dtype, shift).convert("sitofp", "float")
+    code = field(words, dtypes.bits(dtype), shift)
+    if dtype == dtypes.E8M0:  # 2**-127 is subnormal, and so zero, as everywhere on XLA's threads
+        return (code == 255).select(0x7FC00000, code << 23).view("float")
+    # The rest go through float16, whose conversion handles subnormals whatever the thread's flush mode.
+    half, factor = code.convert("trunc", "i16"), 1.0
+    if dtype == dtypes.E5M2:
+        half = half << 8
+    elif dtype == dtypes.E4M3:
+        half, factor = field(half, 8, signed=True) << 7, 2.0**8
+        # The exponent's top bit now copies the sign. This clears it, or sets it for all ones: the only NaN.
+        half = half ^ (half + 0x80 & 0x4000)
+    elif dtype == dtypes.E2M1:
+        half, factor = (half << 12).shift_signed(3) & 0x8E00, 2.0**14
+    value = half.view("half").convert("fpext", "float")
+    return value if factor == 1 else value * factor
+
+
+def clamp(x: Value, low: float, high: float) -> Value:
+    """Passes NaN."""
+    x = (x < low).select(low, x)
+    return (x > high).select(high, x)
+
+
+def _round_bits(bits: Value, dropped: int) -> Value:
+    """Drops low bits, rounding half to even."""
+    return bits + ((bits >> dropped & 1) + ((1 << dropped - 1) - 1)) >> dropped
+
+
+def from_floats(x: Value, dtype: DType) -> Value:
+    """float32 values as the bits of `dtype`, by the rules of `dtypes.cast`."""
+    bits = x.view("i32")
+    if dtype == dtypes.F32:
+        return bits
+    if dtype == dtypes.BF16:
+        return (x != x).select(0x7FC0, _round_bits(bits, 16))
+    if dtype == dtypes.F16:
+        return x.convert("fptrunc", "half").view("i16").convert("zext", "i32")
+    low, high = dtypes.limits(dtype)
+    if dtypes.is_integer(dtype):
+        top = min(high, 2**31 - 128)  # the greatest float32 that fits
+        codes = clamp((x != x).select(0.0, x), low, top).intrinsic("roundeven").convert("fptosi", "i32")
+        return codes if top == high else (x > top).select(high, codes)
+    info, width = jnp.finfo(dtype), dtypes.bits(dtype)
+    size = x.intrinsic("fabs")
+    size = (size < high).select(size, high)
+    normal = _round_bits(size.view("i32"), 23 - info.nmant) - (126 + info.minexp << info.nmant)
+    subnormal = (size * 2.0 ** (info.nmant - info.minexp)).intrinsic("roundeven").convert("fptosi", "i32")
+    codes = (size < 2.0**info.minexp).select(subnormal, normal) | bits >> 31 << width - 1
+    return (x != x).select(0 if dtype == dtypes.E2M1 else 0x7F, codes)
+
+
+def saturate(x: Value, dtype: DType) -> Value:
+    """Integers of 32 or 64 bits, clamped to an integer `dtype`."""
+    low, high = dtypes.limits(dtype)
+    return x.intrinsic("smax", low).intrinsic("smin", high).convert("trunc", "i32")

@@ -1,0 +1,156 @@
+"""The post-ops' `Math` on vectors of float32, good to a few units in the last place."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from jdnn.kernels.llvm.codegen.elements import clamp
+from jdnn.kernels.llvm.codegen.ir import Type, Value
+
+# Chebyshev interpolants, lowest power first, of (expm1(r) - r) / r**2 for |r| <= 0.35, of erf(x) / x in x**2 up to
+# 1, and of log(erfc(1 + t)) for t up to 3.
+_EXPM1 = (0.5000000014, 0.1666666668, 0.04166645678, 0.008333309107, 0.001393454521, 0.0001989273059)
+_ERF_NEAR = (
+    1.128379166,
+    -0.3761262667,
+    0.1128359472,
+    -0.02685421201,
+    0.005189087425,
+    -0.0008016864302,
+    7.875875112e-05,
+)
+_ERF_FAR = (
+    -1.849605502,
+    -2.638968075,
+    -0.8431008491,
+    -0.04159045723,
+    0.01010486033,
+    -0.002081732101,
+    0.000336385937,
+    -3.845464597e-05,
+    2.639243959e-06,
+    -7.582687826e-08,
+)
+_ATANH = (2 / 3, 2 / 5, 2 / 7, 2 / 9)
+
+_LN2_HIGH = 0.693359375
+"""Few enough bits that its product with any exponent is exact."""
+_LN2_LOW = math.log(2) - _LN2_HIGH
+_SQRT_HALF_BITS = 0x3F3504F3
+
+
+def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    total = x.like(coefficients[-1])
+    for coefficient in coefficients[-2::-1]:
+        total = total.intrinsic("fma", x, coefficient)
+    return total
+
+
+def _reduce(x: Value) -> tuple[Value, Value]:
+    """``n`` and ``p`` such that ``exp(x)`` is ``2**n * (1 + p)``."""
+    magic = 1.5 * 2**23  # adding it leaves the nearest integer in the low bits
+    shifted = x.intrinsic("fma", 1 / math.log(2), magic)
+    n = shifted - magic
+    r = n.intrinsic("fma", -_LN2_LOW, n.intrinsic("fma", -_LN2_HIGH, x))
+    return shifted.view("i32") - shifted.like(magic).view("i32"), (r * r).intrinsic("fma", _polynomial(r, _EXPM1), r)
+
+
+def _power_of_two(n: Value) -> Value:
+    return (n + 127 << 23).view("float")
+
+
+def where(condition: Value, x: Any, y: Any) -> Value:
+    return condition.select(condition.f.value(x, Type("float", condition.type.lanes)), y)
+
+
+def maximum(x: Value, y: Value) -> Value:
+    return ((x > y) | (x != x)).select(x, y)
+
+
+def minimum(x: Value, y: Value) -> Value:
+    return ((x < y) | (x != x)).select(x, y)
+
+
+def abs(x: Value) -> Value:
+    return x.intrinsic("fabs")
+
+
+def round(x: Value) -> Value:
+    return x.intrinsic("roundeven")
+
+
+def sqrt(x: Value) -> Value:
+    return x.intrinsic("sqrt")
+
+
+def exp(x: Value) -> Value:
+    n, p = _reduce(clamp(x, -104.0, 89.0))
+    half = n.shift_signed(1)  # 2**n itself may be out of range where the result is not
+    return (p + 1.0) * _power_of_two(half) * _power_of_two(n - half)
+
+
+def _small_expm1(x: Value) -> Value:
+    """For ``|x|`` up to 88."""
+    n, p = _reduce(x)
+    power = _power_of_two(n)
+    return power.intrinsic("fma", p, power - 1.0)
+
+
+def expm1(x: Value) -> Value:
+    return (x > 80.0).select(exp(x), _small_expm1(clamp(x, -80.0, 80.0)))
+
+
+def log(x: Value) -> Value:
+    # x is 2**n * m with m between sqrt(1/2) and sqrt(2), and log(m) is 2 * atanh(s) with s = (m - 1) / (m + 1).
+    n = (x.view("i32") - _SQRT_HALF_BITS).shift_signed(23)
+    d = (x.view("i32") - (n << 23)).view("float") - 1.0
+    s, exponent = d / (d + 2.0), n.convert("sitofp", "float")
+    small = (-s).intrinsic("fma", d - s * s * _polynomial(s * s, _ATANH), exponent.intrinsic("fma", _LN2_LOW, d))
+    value = (x < math.inf).select(exponent.intrinsic("fma", _LN2_HIGH, small), x)
+    return (x == 0.0).select(-math.inf, (x < 0.0).select(math.nan, value))
+
+
+def log1p(x: Value) -> Value:
+    u = x + 1.0
+    return ((u == 1.0) | (u == math.inf)).select(x, log(u) * (x / (u - 1.0)))  # the ratio undoes the sum's rounding
+
+
+def tanh(x: Value) -> Value:
+    size = abs(x)
+    e = _small_expm1((size > 10.0).select(10.0, size) * 2.0)
+    return (e / (e + 2.0)).intrinsic("copysign", x)
+
+
+def erf(x: Value) -> Value:
+    size = abs(x)
+    far = -_small_expm1(_polynomial((size > 4.0).select(4.0, size) - 1.0, _ERF_FAR))
+    return (size < 1.0).select(x * _polynomial(x * x, _ERF_NEAR), far.intrinsic("copysign", x))
+
+
+def logistic(x: Value) -> Value:
+    n, p = _reduce(clamp(-x, -80.0, 88.0))
+    power = _power_of_two(n)
+    return (x < -88.0).select(0.0, 1.0 / power.intrinsic("fma", p, power + 1.0))
+
+
+def pow(x: Value, exponent: float) -> Value:
+    if exponent.is_integer() and -64 <= exponent <= 64:
+        result = x.like(1.0)
+        for bit in f"{int(math.fabs(exponent)):b}":
+            result = result * result * x if bit == "1" else result * result
+        return 1.0 / result if exponent < 0 else result
+    # With |x| = 2**n * m, the large part of the power, n * exponent, is split exactly into an integer and a rest.
+    size = abs(x)
+    bits = (size.view("i32") - _SQRT_HALF_BITS).shift_signed(23)
+    m, n = (size.view("i32") - (bits << 23)).view("float"), bits.convert("sitofp", "float")
+    whole = round(clamp(n * exponent, -250.0, 250.0))
+    value = exp(n.intrinsic("fma", exponent, -whole) * math.log(2) + log(m) * exponent)
+    power = (whole == whole).select(whole, 0.0).convert("fptosi", "i32")
+    value = value * _power_of_two(power.shift_signed(1)) * _power_of_two(power - power.shift_signed(1))
+    at_zero, at_infinity = (0.0, math.inf) if exponent > 0 else (math.inf, 0.0)
+    value = (size == 0.0).select(at_zero, (size == math.inf).select(at_infinity, (x != x).select(x, value)))
+    if exponent.is_integer():
+        return value.intrinsic("copysign", x) if exponent % 2 else value
+    return ((x < 0.0) & (size < math.inf)).select(math.nan, value)

@@ -1,0 +1,143 @@
+"""Operations across lanes, and the few instructions that differ between instruction sets.
+
+A software model (`Isa.model`) gets each special instruction spelled out in portable IR.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Sequence
+
+from jdnn.kernels.llvm.codegen.elements import field
+from jdnn.kernels.llvm.codegen.ir import I32, VOID, Type, Value
+from jdnn.kernels.llvm.plan.isa import Isa
+
+
+def concatenate(parts: Sequence[Value]) -> Value:
+    """A power of two of equal vectors, as one."""
+    while len(parts) > 1:
+        parts = [x.shuffle(range(2 * x.type.lanes), y) for x, y in zip(parts[::2], parts[1::2], strict=True)]
+    return parts[0]
+
+
+def transpose_quads(rows: Sequence[Value]) -> list[Value]:
+    """Transposes four vectors of 32-bit lanes within each group of four lanes: eight shuffles that cross no half."""
+
+    def pick(x: Value, y: Value, *picks: tuple[int, int]) -> Value:
+        lanes = x.type.lanes
+        return x.shuffle([side * lanes + quad + i for quad in range(0, lanes, 4) for side, i in picks], y)
+
+    a, b, c, d = (row.view("float") for row in rows)
+    halves = [[pick(x, y, (0, i), (1, i), (0, i + 1), (1, i + 1)) for x, y in ((a, b), (c, d))] for i in (0, 2)]
+    columns = [pick(x, y, (0, i), (0, i + 1), (1, i), (1, i + 1)) for x, y in halves for i in (0, 2)]
+    return [column.view(rows[0].type.element) for column in columns]
+
+
+def transpose(quads: Sequence[Value]) -> list[Value]:
+    """Vectors of four lanes as four vectors, of which the i-th holds lane i of each."""
+    return transpose_quads([concatenate(quads[i::4]) for i in range(4)])
+
+
+def total(x: Value) -> Value:
+    """The sum of a vector of integers."""
+    return x.f.call(f"llvm.vector.reduce.add.{x.type.suffix}", Type(x.type.element), x)
+
+
+def totals_of_four(four: Sequence[Value]) -> Value:
+    """The sums of four vectors of floats, in four lanes."""
+    a, b, c, d = transpose_quads(four)
+    x = (a + b) + (c + d)
+    while (half := x.type.lanes // 2) >= 4:
+        x = x.shuffle(range(half)) + x.shuffle(range(half, 2 * half))
+    return x
+
+
+def all_true(mask: Value) -> Value:
+    return mask.view(f"i{mask.type.lanes}", scalar=True) == -1
+
+
+def prefetch(pointer: Value, level: int = 1) -> None:
+    """Asks for a line in the cache of that level. Any address will do: a prefetch cannot fault."""
+    pointer.f.call("llvm.prefetch.p0", VOID, pointer, *(pointer.f.value(x, I32) for x in (0, 4 - level, 1)))
+
+
+def pinned(isa: Isa, x: Value) -> Value:
+    """`x`, computed here and in a register. LLVM would reorder a tile's sums until they no longer fit the registers."""
+    if isa.model:
+        return x
+    registers = "v" if isa.arch == "x86_64" else "w"
+    return x.f.emit(x.type, f'call {x.type} asm sideeffect "", "={registers},0"({x})')
+
+
+def _modelled_dot(x: Value, y: Value, bits: int, x_signed: bool, y_signed: bool) -> Value:
+    """In each lane, the sum of the products of its fields of so many `bits`."""
+    shifts = range(0, x.type.element_bits, bits)
+    return functools.reduce(operator.add, (field(x, bits, i, x_signed) * field(y, bits, i, y_signed) for i in shifts))
+
+
+def _x86(isa: Isa, name: str) -> str:
+    return f"llvm.x86.avx512.{name}.512" if isa.lanes == 16 else f"llvm.x86.avx2.{name}"
+
+
+def dot_shorts(isa: Isa, total: Value, x: Value, y: Value) -> Value:
+    """Adds to each lane the two products of its signed 16-bit halves."""
+    f, (x16, y16) = total.f, (z.view("i16") for z in (x, y))
+    if isa.model:
+        return total + _modelled_dot(x.view("i32"), y.view("i32"), 16, True, True)
+    if isa.arch == "aarch64":
+        products = x16.convert("sext", "i32") * y16.convert("sext", "i32")
+        return total + products.shuffle(range(0, 8, 2)) + products.shuffle(range(1, 8, 2))
+    return total + f.call(_x86(isa, "pmaddw.d" if isa.lanes == 16 else "pmadd.wd"), total.type, x16, y16)
+
+
+def dot_bytes(isa: Isa, total: Value, x: Value, y: Value, x_signed: bool) -> Value:
+    """Adds to each lane the four products of its bytes. `y` is signed or not as `partner_is_signed` says."""
+    f = total.f
+    if isa.model:
+        return total + _modelled_dot(x, y, 8, x_signed, partner_is_signed(isa, x_signed))
+    if isa.byte_dot == "dotprod":
+        name = f"llvm.aarch64.neon.{'s' if x_signed else 'u'}dot.v4i32.v16i8"
+        return f.call(name, total.type, total, x.view("i8"), y.view("i8"))
+    unsigned, signed = (y, x) if x_signed else (x, y)
+    return f.call(f"llvm.x86.avx512.vpdpbusd.{32 * isa.lanes}", total.type, total, unsigned, signed)
+
+
+def partner_is_signed(isa: Isa, signed: bool) -> bool:
+    """x86 multiplies unsigned bytes by signed ones, and Arm like by like."""
+    return signed if isa.byte_dot == "dotprod" else not signed
+
+
+def dot_byte_pairs(isa: Isa, x: Value, y: Value, x_signed: bool) -> Value:
+    """The two products of the bytes of each 16-bit half, summed. x86 saturates, so `y` must be 4-bit values."""
+    unsigned, signed = (z.view("i8") for z in ((y, x) if x_signed else (x, y)))
+    if isa.model:
+        return _modelled_dot(unsigned.view("i16"), signed.view("i16"), 8, False, True)
+    name = _x86(isa, "pmaddubs.w" if isa.lanes == 16 else "pmadd.ub.sw")
+    return x.f.call(name, Type("i16", 2 * isa.lanes), unsigned, signed)
+
+
+def dot_bfloats(isa: Isa, total: Value, x: Value, y: Value) -> Value:
+    """Adds to each float lane the two products of its bfloat16 halves."""
+    if isa.model:
+        total = (x & 0xFFFF0000).view("float").intrinsic("fma", (y & 0xFFFF0000).view("float"), total)
+        return (x << 16).view("float").intrinsic("fma", (y << 16).view("float"), total)
+    return total.f.call("llvm.x86.avx512bf16.dpbf16ps.512", total.type, total, x.view("bfloat"), y.view("bfloat"))
+
+
+def look_up_bytes(isa: Isa, table: Sequence[int], indices: Value) -> Value:
+    """``table[i]`` for each byte ``i`` below 16."""
+    f, indices = indices.f, indices.view("i8")
+    if isa.model:
+        return functools.reduce(lambda x, i: (indices == i).select(table[i], x), range(16), indices)
+    name = "llvm.aarch64.neon.tbl1.v16i8" if isa.arch == "aarch64" else _x86(isa, "pshuf.b")
+    return f.call(name, indices.type, f.vector("i8", [*table] * (isa.lanes // 4)), indices)
+
+
+def look_up_floats(isa: Isa, table: Sequence[float], indices: Value) -> Value:
+    """``table[i % 16]`` for each of 16 lanes ``i``."""
+    f, type = indices.f, Type("float", isa.lanes)
+    if isa.model:
+        low = indices & 15
+        return functools.reduce(lambda x, i: (low == i).select(table[i], x), range(16), f.value(0, type))
+    return f.call(_x86(isa, "permvar.sf"), type, f.vector("float", table), indices)

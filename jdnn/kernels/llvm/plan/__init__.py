@@ -1,0 +1,1 @@
+"""Pure functions from a problem and a machine to tiles. Nothing here knows LLVM."""

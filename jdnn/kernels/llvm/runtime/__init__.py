@@ -1,0 +1,1 @@
+"""The host, compiling and linking, and the FFI handler."""

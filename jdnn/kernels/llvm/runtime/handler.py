@@ -1,0 +1,261 @@
+"""The one XLA FFI handler behind all kernels, which runs a kernel's tasks on XLA's thread pool.
+
+A kernel is ``void task(ptr buffers, i64 index, i64 worker)``. `buffers` lists the arguments, the result and the
+scratch. Tasks are claimed in order from one counter, and may wait for all tasks before a barrier. Those were claimed
+earlier, so they are running: the caller works too, and a pool that is busy elsewhere cannot deadlock it.
+
+A call names its kernel with two attributes: `key`, a hash, and `plan`, the text to build it from. When XLA loads an
+executable the handler has Python build what is missing, so executables from a cache work in a fresh process.
+"""
+
+from __future__ import annotations
+
+import ctypes
+
+from jdnn.kernels.llvm.codegen.ir import I32, I64, PTR, VOID, Function, Module, Type, Value, Variable
+
+FFI_VERSION = (0, 3)
+ACCEPTED_BY = ((0, 3), (0, 4), (0, 5))
+"""The FFI versions of jaxlib that have been seen to accept a handler of `FFI_VERSION`."""
+
+OFFSETS = {
+    "XLA_FFI_CallFrame": {"extension_start": 8, "api": 16, "ctx": 24, "stage": 32, "args": 40, "rets": 80,
+                          "attrs": 120},
+    "XLA_FFI_Args": {"size": 16, "args": 32},
+    "XLA_FFI_Rets": {"size": 16, "rets": 32},
+    "XLA_FFI_Attrs": {"size": 16, "attrs": 40},
+    "XLA_FFI_Buffer": {"data": 24},
+    "XLA_FFI_Scalar": {"value": 8},
+    "XLA_FFI_ByteSpan": {"ptr": 0, "len": 8},
+    "XLA_FFI_Metadata_Extension": {"extension_base.type": 8, "metadata": 24},
+    "XLA_FFI_Metadata": {"api_version.struct_size": 8, "api_version.extension_start": 16,
+                         "api_version.major_version": 24, "api_version.minor_version": 28, "traits": 32},
+    "XLA_FFI_Api": {"XLA_FFI_Error_Create": 48, "XLA_FFI_Error_Destroy": 64, "XLA_FFI_ThreadPool_Schedule": 136,
+                    "XLA_FFI_ThreadPool_NumThreads": 144},
+}  # fmt: skip
+"""Byte offsets in the structs of jaxlib's ``xla/ffi/api/c_api.h``."""
+
+_METADATA_EXTENSION, _INSTANTIATE, _FAILED_PRECONDITION = 1, 0, 9
+_BUCKETS = 4096
+_MADV_HUGEPAGE, _HUGE_PAGE = 14, 2 << 20
+_FRESH_MAPPING = 32 << 20
+"""From this size on malloc maps new pages for each result, and faulting them in can cost more than the kernel."""
+_SPINS = 4096
+_MOST_CPUS = 1024
+_MISSING = "jdnn could not build a CPU kernel of this executable: it needs the jdnn and the CPU that compiled it"
+
+# A job's counters each have a cache line.
+_NEXT, _DONE, _REFERENCES, _WORKERS, _KERNEL, _CALLER_CPU, _BUFFERS = 0, 64, 128, 136, 192, 200, 208
+
+
+class Kernel(ctypes.Structure):
+    """A built kernel, as the handler finds it. Tasks from each barrier on wait for all those before it."""
+
+    _fields_ = tuple(
+        (name, ctypes.c_int64)
+        for name in ("next", "key", "task", "tasks", "first_barrier", "second_barrier", "workers", "result_bytes")
+    )
+
+
+def _member(struct: Value, path: str, type: Type = PTR) -> Value:
+    """Loads a member such as ``"CallFrame.args Args.size"``."""
+    return struct.load(type, _offset(path))
+
+
+def _offset(path: str) -> int:
+    return sum(OFFSETS[f"XLA_FFI_{name}"][member] for name, member in (p.split(".", 1) for p in path.split()))
+
+
+def _kernel_field(kernel: Value, name: str, type: Type = I64) -> Value:
+    return kernel.load(type, getattr(Kernel, name).offset)
+
+
+def _add_atomic(pointer: Value, amount: int) -> Value:
+    return pointer.f.emit(I64, f"atomicrmw add {pointer}, i64 {amount} acq_rel")
+
+
+def _acquire(pointer: Value, type: Type = I64) -> Value:
+    return pointer.f.emit(type, f"load atomic {type}, {pointer} acquire, align 8")
+
+
+def _symbol(f: Function, name: str) -> Value:
+    return Value(f, PTR, f"@{name}")
+
+
+def _bucket(f: Function, key: Value) -> Value:
+    return _symbol(f, "buckets").at(f.index(key & _BUCKETS - 1) * 8)
+
+
+def _call_api(frame: Value, name: str, *members: Value) -> Value:
+    """Calls into XLA with an argument struct of 8-byte members, and returns its error or null."""
+    f = frame.f
+    arguments = f.allocate("[8 x i64]")
+    for i, member in enumerate([f.value(16 + 8 * len(members)), f.value(0), *members]):
+        arguments.store(member, 8 * i)
+    return f.call(_member(_member(frame, "CallFrame.api"), f"Api.XLA_FFI_{name}"), PTR, arguments)
+
+
+def _table(module: Module) -> None:
+    """A hash table of kernels. One thread at a time publishes, while any number look up."""
+    module.globals.append(f"@buckets = internal global [{_BUCKETS} x ptr] zeroinitializer, align 8")
+    f = module.function("publish", VOID, PTR)
+    (kernel,) = f.arguments
+    bucket = _bucket(f, _kernel_field(kernel, "key"))
+    kernel.store(bucket.load(PTR), Kernel.next.offset)
+    f.do(f"store atomic {kernel}, {bucket} release, align 8")
+
+    f = module.function("find", PTR, I64)
+    (key,) = f.arguments
+    cursor = Variable(_acquire(_bucket(f, key), PTR))
+    with f.forever():
+        kernel = cursor.get()
+        with f.when(kernel == 0):
+            f.ret(kernel)
+        with f.when(_kernel_field(kernel, "key") == key):
+            f.ret(kernel)
+        cursor.set(_kernel_field(kernel, "next", PTR))
+
+
+def _work(module: Module, arch: str) -> None:
+    f = module.function("await", VOID, PTR, I64)
+    job, count = f.arguments
+    with f.forever():
+        with f.loop(0, _SPINS):
+            with f.when(_acquire(job.at(_DONE)) >= count):
+                f.ret()
+            f.call(
+                *(("llvm.x86.sse2.pause", VOID) if arch == "x86_64" else ("llvm.aarch64.hint", VOID, f.value(1, I32)))
+            )
+        f.call("sched_yield", I32)
+
+    f = module.function("drain", VOID, PTR, I64)
+    job, worker = f.arguments
+    kernel = job.load(PTR, _KERNEL)
+    with f.forever():
+        index = _add_atomic(job.at(_NEXT), 1)
+        with f.when(index >= _kernel_field(kernel, "tasks")):
+            f.ret()
+        first, second = _kernel_field(kernel, "first_barrier"), _kernel_field(kernel, "second_barrier")
+        f.call("await", VOID, job, (index >= second).select(second, (index >= first).select(first, 0)))
+        f.call(_kernel_field(kernel, "task", PTR), VOID, job.at(_BUFFERS), index, worker)
+        _add_atomic(job.at(_DONE), 1)  # on x86 this also fences non-temporal stores
+
+    f = module.function("release", VOID, PTR)  # a worker that starts late outlives the call
+    (job,) = f.arguments
+    with f.when(_add_atomic(job.at(_REFERENCES), -1) == 1):
+        f.call("free", VOID, job)
+
+    f = module.function("worker", VOID, PTR)
+    (job,) = f.arguments
+    _leave_cpu(job.load(I32, _CALLER_CPU))
+    f.call("drain", VOID, job, _add_atomic(job.at(_WORKERS), 1) + 1)
+    f.call("release", VOID, job)
+
+
+def _leave_cpu(cpu: Value) -> None:
+    """Moves this thread off `cpu` if it is there, by leaving that out of its affinity for a moment.
+
+    Linux wakes a worker on the caller's CPU if no other is idle just then, as when Python's thread has yet to block.
+    The two would then take turns for milliseconds beside an idle core.
+    """
+    f = cpu.f
+    mask, size, own = f.allocate(f"[{_MOST_CPUS // 8} x i8]"), f.value(_MOST_CPUS // 8), f.value(0, I32)
+    with (
+        f.when((cpu >= 0) & (cpu < _MOST_CPUS) & (f.call("sched_getcpu", I32) == cpu)),
+        f.when(f.call("sched_getaffinity", I32, own, size, mask) == 0),
+    ):
+        place = mask.at(f.index((cpu >> 5).convert("zext", "i64")) * 4)
+        allowed = place.load(I32)
+        place.store(allowed & (cpu.like(1) << (cpu & 31) ^ -1))
+        with f.when(f.call("sched_setaffinity", I32, own, size, mask) == 0):
+            place.store(allowed)
+            f.call("sched_setaffinity", I32, own, size, mask)
+
+
+def _answer_metadata_query(frame: Value) -> None:
+    f, extension = frame.f, _member(frame, "CallFrame.extension_start")
+    with (
+        f.when(extension != 0),
+        f.when(_member(extension, "Metadata_Extension.extension_base.type", I32) == _METADATA_EXTENSION),
+    ):
+        metadata = _member(extension, "Metadata_Extension.metadata")
+        for member, value in {
+            "api_version.struct_size": f.value(24),
+            "api_version.extension_start": f.value(0),
+            "api_version.major_version": f.value(FFI_VERSION[0], I32),
+            "api_version.minor_version": f.value(FFI_VERSION[1], I32),
+            "traits": f.value(0, I32),
+        }.items():
+            metadata.store(value, _offset(f"Metadata.{member}"))
+        f.ret(f.value(0, PTR))
+
+
+def _fail_unless(frame: Value, condition: Value, message: str) -> None:
+    f = frame.f
+    name = f"message{len(f.module.globals)}"
+    f.module.globals.append(f'@{name} = private constant [{len(message) + 1} x i8] c"{message}\\00"')
+    with f.when(condition ^ 1):
+        f.ret(_call_api(frame, "Error_Create", _symbol(f, name), f.value(_FAILED_PRECONDITION)))
+
+
+def _new_job(frame: Value, kernel: Value) -> Value:
+    f = frame.f
+    arguments = f.index(_member(frame, "CallFrame.args Args.size", I64))
+    results = f.index(_member(frame, "CallFrame.rets Rets.size", I64))
+    job = f.call("calloc", PTR, f.value(1), f.value((arguments + results) * 8 + _BUFFERS))
+    _fail_unless(frame, job != 0, "jdnn ran out of memory")
+    job.store(kernel, _KERNEL)
+    job.store(f.value(1), _REFERENCES)
+    for path, count, first in (("args Args.args", arguments, 0), ("rets Rets.rets", results, arguments)):
+        with f.loop(0, count) as i:
+            buffer = _member(frame, f"CallFrame.{path}").load(PTR, i * 8)
+            job.store(_member(buffer, "Buffer.data"), (i + first) * 8 + _BUFFERS)
+    size = _kernel_field(kernel, "result_bytes")
+    with f.when(size >= _FRESH_MAPPING):
+        start = job.load(I64, arguments * 8 + _BUFFERS)
+        first_page, end = start + (_HUGE_PAGE - 1) & -_HUGE_PAGE, start + size & -_HUGE_PAGE
+        f.call("madvise", I32, first_page, end - first_page, f.value(_MADV_HUGEPAGE, I32))
+    return job
+
+
+def _wake_workers(frame: Value, job: Value, wanted: Value) -> None:
+    f, context = frame.f, _member(frame, "CallFrame.ctx")
+    job.store(f.call("sched_getcpu", I32), _CALLER_CPU)
+    threads = Variable(f.value(1))
+    error = _call_api(frame, "ThreadPool_NumThreads", context, threads.slot)
+    with f.when(error != 0):
+        _call_api(frame, "Error_Destroy", error)
+        threads.set(f.value(1))
+    with f.loop(1, f.index(threads.get().intrinsic("smin", wanted).intrinsic("smax", 1))):
+        _add_atomic(job.at(_REFERENCES), 1)
+        error = _call_api(frame, "ThreadPool_Schedule", context, _symbol(f, "worker"), job)
+        with f.when(error != 0):
+            _call_api(frame, "Error_Destroy", error)
+            _add_atomic(job.at(_REFERENCES), -1)
+
+
+def generate(arch: str) -> Module:
+    """The module that exports `handler` and `publish`, and imports libc and ``build(key, text, length)``."""
+    module = Module()
+    _table(module)
+    _work(module, arch)
+    f = module.function("handler", PTR, PTR)
+    (frame,) = f.arguments
+    _answer_metadata_query(frame)
+    _fail_unless(frame, _member(frame, "CallFrame.attrs Attrs.size", I64) == 2, _MISSING)
+    attributes = _member(frame, "CallFrame.attrs Attrs.attrs")  # sorted by name
+    key, plan = _member(attributes.load(PTR), "Scalar.value").load(I64), attributes.load(PTR, 8)
+    loading = _member(frame, "CallFrame.stage", I32) == _INSTANTIATE
+    with f.when(loading & (f.call("find", PTR, key) == 0)):
+        f.call("build", VOID, key, _member(plan, "ByteSpan.ptr"), _member(plan, "ByteSpan.len", I64))
+    kernel = f.call("find", PTR, key)
+    _fail_unless(frame, kernel != 0, _MISSING)
+    with f.when(loading ^ 1):
+        job, workers = _new_job(frame, kernel), _kernel_field(kernel, "workers")
+        with f.when(workers > 1):
+            _wake_workers(frame, job, workers)
+        f.call("drain", VOID, job, f.value(0))
+        f.call("await", VOID, job, _kernel_field(kernel, "tasks"))
+        f.call("release", VOID, job)
+    f.ret(f.value(0, PTR))
+    return module

@@ -1,0 +1,1 @@
+"""Moving an existing model onto jdnn's products."""

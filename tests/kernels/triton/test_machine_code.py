@@ -1,0 +1,275 @@
+"""What the heuristic picks, compiled as jax-triton compiles it and then assembled: no GPU is needed."""
+
+import itertools
+import re
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jdnn
+from jdnn import post
+from jdnn.kernels import triton as kernels
+from jdnn.kernels.triton import hardware, program
+from jdnn.kernels.triton.hardware import Target
+from tests.support import problems
+
+triton = pytest.importorskip("triton")
+if reason := kernels.unavailable():
+    pytest.skip(reason, allow_module_level=True)
+
+from jax_triton import triton_lib  # noqa: E402
+from triton.backends.nvidia.compiler import get_ptxas  # noqa: E402
+
+from jdnn.kernels.triton import launch  # noqa: E402
+
+TOOLS = Path(triton.__file__).parent / "backends" / "nvidia" / "bin"
+PROCESSORS = {80: 108, 89: 128, 90: 132, 100: 148}
+BF16, E4M3 = jnp.bfloat16, jnp.float8_e4m3fn
+WIDE_LOAD = r"LDGSTS|UTMALDG|LDG\.E\S*\.128"
+
+
+@dataclass
+class Assembled:
+    shared: int
+    spilled: int
+    sass: str
+
+    @property
+    def main_loop(self):
+        """The instructions of the innermost loop that has a matrix instruction; all of them if no loop has."""
+        lines = [(int(at, 16), text) for at, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", self.sass)]
+        jumps = [(int(to[1], 16), at) for at, text in lines if (to := re.search(r"BRA.*0x([0-9a-f]+)", text))]
+        loops = ("\n".join(text for at, text in lines if start <= at <= end) for start, end in jumps if start < end)
+        return min((loop for loop in loops if re.search(r"MMA\.", loop)), key=len, default=self.sass)
+
+
+@pytest.fixture
+def build(monkeypatch, tmp_path):
+    """Plans a call for a GPU, and gives each plan with the machine code of its kernels."""
+    compiled = []
+    compile_to_ptx = triton_lib.compile_ttir_to_ptx_inplace
+
+    def recording(*args, **kwargs):
+        compiled.append(compile_to_ptx(*args, **kwargs))
+        return compiled[-1]
+
+    def assemble(capability, result):
+        ptx, cubin = tmp_path / "kernel.ptx", tmp_path / "kernel.cubin"
+        ptx.write_text(result.binary)
+        ptxas = get_ptxas(capability).path
+        architecture = re.search(r"\.target (\w+)", result.binary)[1]
+        log = subprocess.run([ptxas, "-v", f"-arch={architecture}", ptx, "-o", cubin], capture_output=True, text=True)
+        assert log.returncode == 0, log.stderr
+        assert "serialized" not in log.stderr, log.stderr  # how ptxas says that it could not overlap wgmmas
+        sass = subprocess.check_output([TOOLS / "cuobjdump", "-sass", cubin], text=True, env={"PATH": str(TOOLS)})
+        return Assembled(result.shared_mem_bytes, sum(map(int, re.findall(r"(\d+) bytes spill", log.stderr))), sass)
+
+    def call(capability, fn, *args):
+        target = Target(capability, PROCESSORS[capability], hardware.has_descriptors(capability))
+        built = []
+        run = kernels.run
+        monkeypatch.setattr(hardware, "current", lambda: target)
+        monkeypatch.setattr(kernels, "run", lambda plan, arrays: built.append(plan) or run(plan, arrays))
+        launch.jitted.cache_clear()
+        compiled.clear()
+        with jdnn.config(implementation="triton"):
+            jax.jit(lambda *args: fn(*args)).trace(*args).lower(lowering_platforms=("cuda",))
+        assert len(compiled) == len({kernel.source for plan in built for kernel in program.kernels(plan)}) > 0
+        return built[-1], [(result.name, assemble(capability, result)) for result in compiled]
+
+    monkeypatch.setattr(triton_lib, "compile_ttir_to_ptx_inplace", recording)
+    return call
+
+
+def array(shape, dtype, layout=None):
+    x = jax.ShapeDtypeStruct(shape, dtype)
+    return x if layout is None else jax.eval_shape(lambda x: jdnn.pack(x, layout), x)
+
+
+def prepacked(k, n, dtype, **options):
+    return jax.eval_shape(lambda w: jdnn.prepack(w, dtype, platform="cuda", **options), array((k, n), jnp.float32))
+
+
+def fused(x, w, bias, residual):
+    return jdnn.matmul(x, w, bias, post_ops=[post.gelu_tanh(), post.add(residual)])
+
+
+def requantizing(x, w):
+    return jdnn.matmul(x, w, post_ops=[post.relu()], out_dtype=jnp.int8, out_scale=0.5)
+
+
+def matmul(kind, m, k, n):
+    """A call and its arguments."""
+    x = array((m, k), BF16)
+    return {
+        "bf16": lambda: (jdnn.matmul, x, array((k, n), BF16)),
+        "f32": lambda: (jdnn.matmul, array((m, k), jnp.float32), prepacked(k, n, jnp.float32)),
+        "fused": lambda: (fused, x, prepacked(k, n, BF16), array((n,), BF16), array((m, n), BF16)),
+        "backward data": lambda: (jdnn.inner_product_backward_data, array((m, n), BF16), array((n, k), BF16)),
+        "backward weights": lambda: (backward_weights(None), x, array((m, n), BF16)),
+        "s8": lambda: (requantizing, array((m, k), jnp.int8), prepacked(k, n, jnp.int8)),
+        "u8": lambda: (jdnn.matmul, array((m, k), jnp.uint8), prepacked(k, n, jnp.int8)),
+        "fp8": lambda: (jdnn.matmul, array((m, k), E4M3), prepacked(k, n, E4M3)),
+        "w8": lambda: (jdnn.matmul, x, prepacked(k, n, jnp.int8)),
+        "w4": lambda: (jdnn.matmul, x, prepacked(k, n, jnp.int4, group_size=128)),
+        "w4 asymmetric": lambda: (jdnn.matmul, x, prepacked(k, n, jnp.uint4, group_size=32, symmetric=False)),
+        "mxfp4": lambda: (
+            jdnn.matmul,
+            x,
+            prepacked(k, n, jnp.float4_e2m1fn, group_size=32, scale_dtype=jnp.float8_e8m0fnu),
+        ),
+    }[kind]()
+
+
+def backward_weights(layout):
+    return lambda x, dy: jdnn.inner_product_backward_weights(x, dy, with_bias=False, out_layout=layout).diff_weights
+
+
+def inner_product(direction, layout, batch, features, outputs):
+    x, w = array((batch, *features), BF16, layout), array((outputs, *features), BF16, layout)
+    dy = array((batch, outputs), BF16)
+    return {
+        "forward": (jdnn.inner_product, x, w),
+        "data": (lambda dy, w: jdnn.inner_product_backward_data(dy, w, out_layout=layout), dy, w),
+        "weights": (backward_weights(layout), x, dy),
+    }[direction]
+
+
+def check_fits(plan, built):
+    for name, code in built:
+        assert code.spilled == 0, f"{name} spills with {plan.tiles}"
+        assert code.shared <= plan.tiles.target.shared_bytes, f"{name} does not fit with {plan.tiles}"
+
+
+def check_product(plan, built):
+    check_fits(plan, built)
+    loop = next(code for name, code in built if name.startswith("jdnn_product")).main_loop
+    rows = plan.tiles.n if plan.tiles.swapped else plan.tiles.m
+    hopper = plan.tiles.target.capability == 90 and rows >= 64
+    assert re.search(r"[HIQ]GMMA" if hopper else r"[HIQ]MMA", loop), plan.tiles
+    assert re.search("UTMALDG" if plan.tiles.persistent else WIDE_LOAD, loop), plan.tiles
+    return loop
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize(
+    ("kind", "shape"),
+    [
+        pytest.param("bf16", (4096, 4096, 4096), marks=pytest.mark.quick),
+        ("s8", (4096, 4096, 4096)),
+        ("fp8", (4096, 4096, 4096)),
+        pytest.param("w4", (1, 8192, 8192), marks=pytest.mark.quick),
+        ("w8", (16, 8192, 8192)),
+    ],
+)
+def test_headline_products(build, capability, kind, shape):
+    plan, built = build(capability, *matmul(kind, *shape))
+    loop = check_product(plan, built)
+    if kind == "fp8" and capability == 90:
+        assert "QGMMA" in loop
+    if kind in ("w4", "w8"):
+        stored = plan.tiles.n * plan.tiles.k * int(kind[1]) // 8
+        assert len(re.findall(r"LDGSTS\S*\.128", loop)) * 16 * 32 * plan.tiles.warps > stored
+        assert plan.tiles.by_words and "I2F" not in loop and "LDS.U8" not in loop
+
+
+@pytest.mark.parametrize("capability", [89, 100])
+@pytest.mark.parametrize("kind", ["fused", "fp8", "w4 asymmetric"])
+def test_other_gpus_compile(build, capability, kind):
+    plan, built = build(capability, *matmul(kind, 16 if "w4" in kind else 256, 1024, 1024))
+    assert all(code.shared <= plan.tiles.target.shared_bytes for _, code in built)
+    assert "MMA" in built[0][1].sass
+
+
+@pytest.mark.parametrize("capability", [90, 100])
+def test_integer_results_fuse_no_multiplication(build, capability):
+    def layer(x, w, scale, bias):
+        return jdnn.matmul(x, jdnn.as_quantized(w, scale), bias, post_ops=[post.linear(0.3, 0.7)], out_dtype=jnp.int32)
+
+    codes, floats = array((64, 64), jnp.int8), array((1, 64), jnp.float32)
+    _, [(_, code)] = build(capability, layer, codes, codes, floats, floats)
+    assert "FMUL" in code.sass and "FFMA" not in code.sass
+
+
+@pytest.mark.parametrize("capability", [89, 90])
+def test_fp8_steps_are_added_outside_the_tensor_cores(build, capability):
+    _, [(_, code)] = build(capability, *matmul("fp8", 64, 384, 64))
+    assert "FADD" in code.main_loop
+
+
+def test_a_float32_result_fits_beside_the_stages(build):
+    x = array((4096, 4096), BF16)
+    check_fits(*build(90, lambda x, w: jdnn.matmul(x, w, out_dtype=jnp.float32), x, x))
+
+
+def test_reorder_moves_16_bytes_a_thread(build):
+    plan, built = build(90, lambda x: jdnn.reorder(x, "nChw16c"), array((32, 64, 56, 56), jnp.float32))
+    check_fits(plan, built)
+    assert set(re.findall(r"(?:LDG|STG)\S*", built[0][1].sass)) == {"LDG.E.128", "STG.E.128"}
+
+
+DECODING = [(576, 1536), (4096, 4096), (4096, 14336), (14336, 4096), (8192, 8192)]
+DENSE = [(128, 768, 3072), (384, 1024, 4096), (512, 4096, 4096), (2048, 13, 512), (2048, 479, 1024), (2048, 256, 1)]
+DENSE += [(n, n, n) for n in (32, 128, 1000, 1024, 2048, 8192)]
+FEW_ROWS = itertools.cycle(["bf16", "w4", "w8", "w4 asymmetric", "mxfp4", "u8", "fp8"])
+WORKLOADS = [(next(FEW_ROWS), (m, k, n)) for k, n in DECODING for m in (1, 4, 16, 32)]
+WORKLOADS += [("bf16", shape) for shape in DENSE]
+WORKLOADS += [(kind, (4096, 4096, 4096)) for kind in ("f32", "fused", "u8", "backward data", "backward weights")]
+WORKLOADS += [(kind, (512, 4096, 4096)) for kind in ("w4", "w8")] + [("backward weights", (65536, 128, 128))]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize(("kind", "shape"), WORKLOADS, ids=str)
+def test_matmul_workloads(build, capability, kind, shape):
+    check_product(*build(capability, *matmul(kind, *shape)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", [80, 90])
+def test_batched_workload(build, capability):
+    check_product(*build(capability, jdnn.matmul, array((16, 384, 64), BF16), array((16, 64, 384), BF16)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize("direction", ["forward", "data", "weights"])
+@pytest.mark.parametrize(
+    "workload",
+    [
+        ("nchw", 32, (256, 6, 6), 4096),
+        ("nhwc", 32, (512, 7, 7), 4096),
+        ("nChw16c", 32, (256, 6, 6), 4096),
+        ("nChw16c", 32, (512, 7, 7), 4096),
+        ("nc", 50, (2048,), 1000),
+    ],
+    ids=str,
+)
+def test_inner_product_workloads(build, capability, direction, workload):
+    check_product(*build(capability, *inner_product(direction, *workload)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize("shape", [(32, 64, 56, 56), (64, 116, 28, 28), (256, 976, 7, 7)], ids=str)
+def test_copy_workloads(build, capability, shape):
+    def copies(x):
+        return jdnn.shuffle(x, group_size=2), jdnn.shuffle(jdnn.reorder(x, "nChw16c"), group_size=2)
+
+    check_fits(*build(capability, copies, array(shape, jnp.float32)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(24))
+def test_random_problems_compile(monkeypatch, seed):
+    capability = list(PROCESSORS)[seed % len(PROCESSORS)]
+    monkeypatch.setattr(hardware, "current", lambda: Target(capability, processors=4))
+    case = problems.problem(seed, platform="cuda")
+    with jdnn.config(implementation="triton"):
+        text = jax.jit(case.fn).trace(*case.args).lower(lowering_platforms=("cuda",)).as_text()
+        chosen = {decision.implementation for decision in jdnn.explain(case.fn, *case.args, platform="cuda")}
+    assert ("triton_kernel_call" in text) == ("triton" in chosen)
