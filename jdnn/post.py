@@ -9,12 +9,15 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import numpy as np
+
 from jdnn.core.epilogue import Formula, Math, PostOp, binary, eltwise
 
 __all__ = [
-    "PostOp", "abs", "add", "clip", "clip_v2", "div", "elu", "eq", "exp", "ge", "gelu_erf", "gelu_tanh", "gt",
-    "hardsigmoid", "hardswish", "le", "linear", "log", "logistic", "lt", "max", "min", "mish", "mul", "ne", "pow",
-    "prelu", "relu", "round", "select", "soft_relu", "sqrt", "square", "sub", "sum", "swish", "tanh",
+    "PostOp", "abs", "add", "clip", "clip_v2", "div", "elu", "eq", "exp", "ge", "gelu", "gelu_erf", "gelu_tanh",
+    "gt", "hardsigmoid", "hardswish", "le", "linear", "log", "logistic", "lt", "max", "min", "mish", "mul", "ne",
+    "pow", "prelu", "relu", "round", "select", "sigmoid", "silu", "soft_relu", "sqrt", "square", "sub", "sum",
+    "swish", "tanh",
 ]  # fmt: skip
 
 
@@ -164,6 +167,23 @@ def pow(alpha: float, beta: float) -> Formula:
     if math.isinf(beta):
         raise ValueError(f"beta of post.pow must be finite, got {beta}")
     return lambda m, x: alpha * (m.sqrt(x) if beta == 0.5 else m.pow(x, beta))
+
+
+def sigmoid() -> PostOp:
+    """`jax.nn.sigmoid`, which oneDNN calls `logistic`."""
+    return logistic()
+
+
+def silu() -> PostOp:
+    """`jax.nn.silu`, which oneDNN calls `swish`."""
+    return swish()
+
+
+def gelu(approximate: bool = True) -> PostOp:
+    """`jax.nn.gelu`: `gelu_tanh` if `approximate`, else `gelu_erf`."""
+    if not isinstance(approximate, bool | np.bool_):  # PyTorch's "none" would count as true
+        raise TypeError(f"approximate of post.gelu must be True or False, got {approximate!r}")
+    return gelu_tanh() if approximate else gelu_erf()
 
 
 @binary

@@ -32,8 +32,22 @@ def through(x, *post_ops):
 
 
 def test_the_reference_has_all_of_onednns_post_ops():
-    assert set(post.__all__) - {"PostOp"} == set(reference.POST_OPS)
+    assert set(post.__all__) - {"PostOp", *reference.JAX_NAMES} == set(reference.POST_OPS)
     assert (len(CONSTANTS), len(BINARY)) == (21, 13 + 2)
+
+
+@pytest.mark.parametrize(
+    "name, options", [*((name, {}) for name in reference.JAX_NAMES), ("gelu", {"approximate": False})], ids=str
+)
+def test_jaxs_names_mean_what_they_do_in_jax(name, options):
+    x = np.linspace(-4, 4, 33, dtype=f32)
+    right = getattr(jax.nn, name)(x, **options)
+    np.testing.assert_allclose(through(x, getattr(post, name)(**options)), right, rtol=0, atol=2e-6)
+
+
+def test_gelu_refuses_pytorchs_strings():
+    with pytest.raises(TypeError, match=r"approximate of post\.gelu must be True or False, got 'none'"):
+        post.gelu("none")
 
 
 def eltwise_rows():

@@ -8,6 +8,7 @@ import pytest
 import jdnn
 from jdnn import post
 from jdnn.primitives import gradients
+from tests.support import reference
 from tests.support.programs import assert_close, normal, operations
 
 pytestmark = pytest.mark.usefixtures("strict")
@@ -66,7 +67,7 @@ def pulled_back(f, *args, cotangent=Y):
 
 
 def test_the_table_has_every_post_op():
-    assert set(POST_OPS) == set(post.__all__) - {"PostOp"}
+    assert set(POST_OPS) == set(post.__all__) - {"PostOp", *reference.JAX_NAMES}
 
 
 @pytest.mark.parametrize("name", POST_OPS)

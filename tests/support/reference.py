@@ -146,6 +146,8 @@ TRANSCENDENTAL = {
     "pow": lambda x, a, b: a * np.power(x, b),
 }
 POST_OPS = EXACT | ARITHMETIC | TRANSCENDENTAL
+JAX_NAMES = ("gelu", "sigmoid", "silu")
+"""The functions of `jdnn.post` that only rename one of these."""
 
 # These round a multiple of their argument before they go on.
 _ROUND_FIRST = ("linear", "hardsigmoid", "hardswish", "sum", "swish", "soft_relu", "gelu_erf", "gelu_tanh")
