@@ -18,10 +18,12 @@ except ImportError as error:
 from jdnn.core import dtypes
 from jdnn.core.dtypes import DType
 from jdnn.core.epilogue import PostOp, Step
+from jdnn.frameworks import states
+from jdnn.frameworks.layers import as_steps, chain
 from jdnn.ops.matmul import matmul
 from jdnn.ops.quantization import dequantize
 from jdnn.ops.take import take
-from jdnn.rewrite import conversion
+from jdnn.rewrite.recipes import Use, dotted, is_frozen, recipes
 from jdnn.tensor import Tensor, as_array, as_tensor
 
 __all__ = ["Embedding", "Frozen", "Linear", "convert", "restore", "state"]
@@ -83,14 +85,14 @@ class Linear(eqx.nn.Linear):
         key: jax.Array,
     ) -> None:
         super().__init__(in_features, out_features, use_bias, dtype, key=key)
-        self.activation = conversion.as_steps(activation)
+        self.activation = as_steps(activation)
         self.original_dtype = None
 
     def __call__(self, x: Any, *, key: jax.Array | None = None, post_ops: Sequence[PostOp] = ()) -> jax.Array:
         """``post_ops(activation(weight @ x + bias))``. `x` may be a `Tensor`, quantized or not."""
         src = as_tensor(as_array(x, "x")[..., None] if self.in_features == "scalar" else x, "x")
         weight = _tensor(self.weight)
-        has_codes = isinstance(x, Tensor) and conversion.is_frozen(src)
+        has_codes = isinstance(x, Tensor) and is_frozen(src)
         dtype = dtypes.promote(
             weight.dtype if self.original_dtype is None else self.original_dtype,
             *([] if has_codes else [src.dtype]),
@@ -100,7 +102,7 @@ class Linear(eqx.nn.Linear):
             src = src.astype(dtype)
         if weight.ndim != 2:
             raise ValueError(f"weight must be a matrix, got shape {weight.shape}: map or scan over a stack of layers")
-        y = matmul(src, weight.T, self.bias, post_ops=conversion.chain(self.activation, post_ops), out_dtype=dtype)
+        y = matmul(src, weight.T, self.bias, post_ops=chain(self.activation, post_ops), out_dtype=dtype)
         return y[..., 0] if self.out_features == "scalar" else y
 
 
@@ -134,26 +136,24 @@ def convert(
 
     The arguments are those of `jdnn.nnx.convert`.
     """
-    computed: list[conversion.Use] = []
+    computed: list[Use] = []
     expanded = _expand(model, computed)
     nodes, tree = jax.tree.flatten_with_path(expanded, is_leaf=_is_swappable)
     uses = list(computed)
     for keys, node in nodes:
         kind = "other" if not _is_swappable(node) else "linear" if isinstance(node, eqx.nn.Linear) else "embedding"
-        uses.append(conversion.Use(conversion.dotted(keys), _identity(node if kind == "other" else node.weight), kind))
-    recipes = conversion.recipes(
-        uses, overrides, dtype=dtype, group_size=group_size, symmetric=symmetric, scale_dtype=scale_dtype
-    )
+        uses.append(Use(dotted(keys), _identity(node if kind == "other" else node.weight), kind))
+    chosen = recipes(uses, overrides, dtype=dtype, group_size=group_size, symmetric=symmetric, scale_dtype=scale_dtype)
 
     packed: dict[int, Any] = {}
 
     def swapped(layer: Any) -> Any:
-        if not _is_swappable(layer) or (identity := _identity(layer.weight)) not in recipes:
+        if not _is_swappable(layer) or (identity := _identity(layer.weight)) not in chosen:
             return layer
         if identity not in packed:
             values = dequantize(layer.weight) if isinstance(layer.weight, Tensor) else layer.weight
-            weight = recipes[identity].apply(values, "inner_product", platform)
-            packed[identity] = Frozen(weight) if conversion.is_frozen(weight) else weight
+            weight = chosen[identity].apply(values, "inner_product", platform)
+            packed[identity] = Frozen(weight) if is_frozen(weight) else weight
         original = getattr(layer, "original_dtype", None)
         return _recast(
             layer, weight=packed[identity], original_dtype=layer.weight.dtype if original is None else original
@@ -164,15 +164,15 @@ def convert(
 
 def state(model: Any) -> dict[str, Any]:
     """The arrays of `model` by path, for `jdnn.save`. Packed weights are `Tensor`s, which take their layouts along."""
-    return {path: conversion.storable(value) for path, value in _arrays(model).items()}
+    return {path: states.storable(value) for path, value in _arrays(model).items()}
 
 
 def restore(model: M, state: Mapping[str, Any]) -> M:
     """A copy of `model` with the arrays of a `state`, which may come from a machine that packs weights otherwise."""
-    values = conversion.restored(state, _arrays(model))
+    values = states.restored(state, _arrays(model))
 
     def replaced(keys: Any, old: Any) -> Any:
-        new = values.get(conversion.dotted(keys), old)
+        new = values.get(dotted(keys), old)
         return Frozen(new) if isinstance(old, Frozen) else new
 
     return jax.tree.map_with_path(replaced, model, is_leaf=_is_packed)
@@ -186,7 +186,7 @@ def _arrays(model: Any) -> dict[str, Any]:
     arrays: dict[str, Any] = {}
     for keys, leaf in jax.tree.leaves_with_path(model, is_leaf=_is_packed):
         if _is_packed(leaf) or eqx.is_array(leaf):
-            if (path := conversion.dotted(keys)) in arrays:
+            if (path := dotted(keys)) in arrays:
                 raise ValueError(f"each array of model must have a path of its own, got two at {path!r}")
             arrays[path] = leaf.tensor if isinstance(leaf, Frozen) else leaf
     return arrays
@@ -216,7 +216,7 @@ def _map_shared(fn: Callable[[Any], Any], tree: Any) -> Any:
     return jax.tree.map(lambda node: fn(node) if is_shared(node) else node, tree, is_leaf=is_shared)
 
 
-def _expand(tree: Any, computed: list[conversion.Use]) -> Any:
+def _expand(tree: Any, computed: list[Use]) -> Any:
     """Fills the holes of each `Shared`, so that its ties show as one array in two places.
 
     A `get` that computes its result might read any array of its tree, and could not do so from packed weights: all of
@@ -227,7 +227,7 @@ def _expand(tree: Any, computed: list[conversion.Use]) -> Any:
         whole, own = shared(), set(map(id, jax.tree.leaves(shared.pytree)))
         arrays = [leaf for leaf in jax.tree.leaves(whole) if eqx.is_array(leaf)]
         if any(id(array) not in own for array in arrays):
-            computed.extend(conversion.Use("what an eqx.nn.Shared computes", id(array), "other") for array in arrays)
+            computed.extend(Use("what an eqx.nn.Shared computes", id(array), "other") for array in arrays)
         return eqx.tree_at(lambda s: s.pytree, shared, _expand(whole, computed))
 
     return _map_shared(filled, tree)

@@ -17,10 +17,12 @@ except ImportError as error:
 
 from jdnn.core import dtypes
 from jdnn.core.epilogue import PostOp
+from jdnn.frameworks import states
+from jdnn.frameworks.layers import as_steps, chain
 from jdnn.ops.matmul import matmul
 from jdnn.ops.quantization import dequantize
 from jdnn.ops.take import take
-from jdnn.rewrite import conversion
+from jdnn.rewrite.recipes import Use, dotted, is_frozen, recipes
 from jdnn.tensor import Tensor, as_array, as_tensor
 
 __all__ = ["Embed", "Frozen", "Linear", "LinearGeneral", "convert", "restore", "state", "weights"]
@@ -63,12 +65,12 @@ class Linear(nnx.Linear):
         if replaced := sorted({"dot_general", "promote_dtype"} & set(kwargs)):
             raise TypeError(f"{replaced[0]} must not be given, as jdnn computes the product, got {kwargs[replaced[0]]}")
         super().__init__(in_features, out_features, **kwargs)
-        self.activation = conversion.as_steps(activation)
+        self.activation = as_steps(activation)
 
     def __call__(self, inputs: Any, out_sharding: Any = None, *, post_ops: Sequence[PostOp] = ()) -> jax.Array:
         """``post_ops(activation(inputs @ kernel + bias))``. `inputs` may be a `Tensor`, quantized or not."""
         bias = None if self.bias is None else self.bias.get_value()
-        return _product(self, inputs, bias, conversion.chain(self.activation, post_ops), out_sharding)
+        return _product(self, inputs, bias, chain(self.activation, post_ops), out_sharding)
 
 
 class LinearGeneral(nnx.LinearGeneral):
@@ -112,12 +114,12 @@ def _product(layer: Any, inputs: Any, bias: Any, post_ops: list[PostOp], out_sha
     """Follows Flax: computes in the layer's `dtype`, by default the promotion of the inputs and the parameters."""
     x, w = as_tensor(inputs, "inputs"), weights(layer.kernel)
     original = layer.param_dtype if _is_packed(layer.kernel) else w.dtype
-    has_codes = isinstance(inputs, Tensor) and conversion.is_frozen(x)
+    has_codes = isinstance(inputs, Tensor) and is_frozen(x)
     others = [] if has_codes else [x.dtype]
     dtype = layer.dtype or dtypes.promote(original, *others, *([] if bias is None else [bias.dtype]))
     if not has_codes and (layer.dtype is not None or x.dtype not in dtypes.FLOATS):
         x = x.astype(dtype)
-    if layer.dtype is not None and not conversion.is_frozen(w) and w.dtype.itemsize > jnp.dtype(dtype).itemsize:
+    if layer.dtype is not None and not is_frozen(w) and w.dtype.itemsize > jnp.dtype(dtype).itemsize:
         w = w.astype(dtype)
     out_dtype = getattr(layer, "preferred_element_type", None) or dtype
     return matmul(
@@ -166,21 +168,19 @@ def convert(
     for path, owner, variable in _variables(model, (), ()):
         swaps = _is_swappable(owner) and path[-1] == _weights_name(owner)
         kind = "other" if not swaps else "embedding" if isinstance(owner, nnx.Embed) else "linear"
-        uses.append(conversion.Use(".".join(path[:-1] if swaps else path), id(variable), kind))
+        uses.append(Use(".".join(path[:-1] if swaps else path), id(variable), kind))
         if swaps:
             layers[id(owner)] = owner, variable
-    recipes = conversion.recipes(
-        uses, overrides, dtype=dtype, group_size=group_size, symmetric=symmetric, scale_dtype=scale_dtype
-    )
+    chosen = recipes(uses, overrides, dtype=dtype, group_size=group_size, symmetric=symmetric, scale_dtype=scale_dtype)
 
     packed: dict[int, nnx.Variable] = {}
     for layer, old in layers.values():
-        if id(old) not in recipes:
+        if id(old) not in chosen:
             continue
         if id(old) not in packed:
             op = "inner_product" if isinstance(layer, nnx.Embed) else "matmul"
-            t = recipes[id(old)].apply(_matrix(layer, old), op, platform)
-            packed[id(old)] = Frozen(t) if conversion.is_frozen(t) else type(old)(t.data, **{_FORMAT: t.format})
+            t = chosen[id(old)].apply(_matrix(layer, old), op, platform)
+            packed[id(old)] = Frozen(t) if is_frozen(t) else type(old)(t.data, **{_FORMAT: t.format})
         setattr(layer, _weights_name(layer), packed[id(old)])
         if not _is_packed(old):
             layer.param_dtype = old.get_value().dtype
@@ -192,13 +192,13 @@ def convert(
 
 def state(model: nnx.Module) -> dict[str, Any]:
     """The arrays of `model` by path, for `jdnn.save`. Packed weights are `Tensor`s, which take their layouts along."""
-    return {_name(path): conversion.storable(_value(leaf)) for path, leaf in _flat_state(model)}
+    return {_name(path): states.storable(_value(leaf)) for path, leaf in _flat_state(model)}
 
 
 def restore(model: M, state: Mapping[str, Any]) -> M:
     """A copy of `model` with the arrays of a `state`, which may come from a machine that packs weights otherwise."""
     leaves = _flat_state(model)
-    values = conversion.restored(state, {_name(path): _value(leaf) for path, leaf in leaves})
+    values = states.restored(state, {_name(path): _value(leaf) for path, leaf in leaves})
     updates = {}
     for path, leaf in leaves:
         is_bare_data = isinstance(leaf, nnx.Variable) and _FORMAT in leaf.get_metadata()
@@ -259,6 +259,6 @@ def _variables(
             children = [(str(name), child) for name, child in vars(node).items()]
         else:
             leaves = jax.tree.leaves_with_path(node, is_leaf=lambda child: child is not node)
-            children = [(conversion.dotted(keys), child) for keys, child in leaves]
+            children = [(dotted(keys), child) for keys, child in leaves]
         for name, child in children:
             yield from _variables(child, (*path, name), (*parents, node))

@@ -1,4 +1,4 @@
-"""What `jdnn.nnx` and `jdnn.equinox` share: fused activations, a type for each layer's weights, and their state."""
+"""How each weight of a model is to be stored: the arguments that every `convert` takes, resolved by path."""
 
 from __future__ import annotations
 
@@ -12,29 +12,10 @@ import jax
 
 from jdnn.core import dtypes
 from jdnn.core.dtypes import DType
-from jdnn.core.epilogue import PostOp, Step
 from jdnn.ops.prepack import prepack
-from jdnn.tensor import Tensor, pack
+from jdnn.tensor import Tensor
 
 _OPTIONS = ("dtype", "group_size", "symmetric", "scale_dtype")
-
-
-def as_steps(activation: PostOp | Sequence[PostOp] | None) -> tuple[Step, ...]:
-    """A layer's `activation` argument in a form that can be static."""
-    chain = () if activation is None else activation if isinstance(activation, list | tuple) else (activation,)
-    steps = tuple(op.step for op in chain if isinstance(op, PostOp) and not op.operands)
-    if len(steps) != len(chain):
-        raise TypeError(
-            f"activation must be a post-op without operands, such as post.relu(), or a list of them, got "
-            f"{activation!r}: a post-op with an operand goes to the call's post_ops"
-        )
-    return steps
-
-
-def chain(activation: tuple[Step, ...], post_ops: Sequence[PostOp]) -> list[PostOp]:
-    if not isinstance(post_ops, list | tuple):
-        raise TypeError(f"post_ops must be a list of post-ops, such as [post.add(residual)], got {post_ops!r}")
-    return [*map(PostOp, activation), *post_ops]
 
 
 def is_frozen(t: Tensor) -> bool:
@@ -135,38 +116,3 @@ def _recipe(options: dict[str, Any], name: str) -> Recipe | None:
     if options["dtype"] is None:
         return None
     return replace(Recipe(**options), dtype=dtypes.as_dtype(options["dtype"], name, dtypes.FLOATS + dtypes.CODES))
-
-
-def storable(x: Any) -> Any:
-    """An array or a `Tensor` as `jdnn.save` takes it: a random key becomes its bits."""
-    return jax.random.key_data(x) if _is_key(x) else x
-
-
-def restored(state: Any, own: Mapping[str, Any]) -> dict[str, Any]:
-    """The values of a saved `state`, checked against a model's `own` and put in their layouts."""
-    if not isinstance(state, Mapping):
-        raise TypeError(f"state must be the dict that `state` gave, got {type(state).__name__}")
-    if odd := sorted(map(str, set(state) ^ set(own))):
-        came = "none at" if odd[0] in own else "one more at"
-        raise ValueError(f"state must have a value for each array of the model, got {came} {odd[0]!r}")
-    return {path: _like(state[path], target, path) for path, target in own.items()}
-
-
-def _like(saved: Any, target: Any, path: str) -> Any:
-    if (came := _outline(saved)) != (needed := _outline(storable(target))):
-        raise ValueError(f"state[{path!r}] must be {needed}, as in the model, got {came}")
-    if isinstance(target, Tensor):
-        return saved if saved.layout == target.layout else pack(saved, target.layout)
-    return jax.random.wrap_key_data(saved, impl=jax.random.key_impl(target)) if _is_key(target) else saved
-
-
-def _outline(x: Any) -> str:
-    """All that must agree: everything but the values and the layout."""
-    if not hasattr(x, "dtype"):
-        return type(x).__name__
-    outline = f"{x.dtype}{list(x.shape)}"
-    return f"a Tensor of {outline} with groups {x.groups}" if isinstance(x, Tensor) else outline
-
-
-def _is_key(x: Any) -> bool:
-    return isinstance(x, jax.Array) and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)

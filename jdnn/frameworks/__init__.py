@@ -1,0 +1,1 @@
+"""What `jdnn.nnx` and `jdnn.equinox` share. Nothing here imports a framework."""
