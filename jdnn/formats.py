@@ -17,6 +17,7 @@ from jdnn.layouts import Layout, Shape
 T = TypeVar("T")
 
 _PLAIN = Layout(())
+_NARROWED = (dtypes.S8, dtypes.BF16)
 _SPLIT_ADVICE = "A Tensor cannot be split or sliced through a padded axis, a block or a scale group"
 
 
@@ -35,6 +36,25 @@ def _refuse_4_bits(leaf: Any, name: str) -> None:
             f"the {name} of a Tensor must have a type of 8 bits or more, got {leaf.dtype}: "
             "`pack` and `as_quantized` take 4-bit arrays"
         )
+
+
+def as_activations(activations: Any, weights: DType | None = None) -> str | None:
+    """The argument `activations` by name, checked against the stored type of the `weights` if that is given."""
+    if activations is None:
+        return None
+    try:
+        dtype = dtypes.as_dtype(activations, "activations", _NARROWED)
+    except TypeError:
+        raise ValueError(f"activations must be None, 'int8' or 'bfloat16', got {activations!r}") from None
+    if weights is not None and not can_narrow(dtype.name, weights):
+        needed = dtypes.names(dtypes.INTEGER_CODES) if dtype == dtypes.S8 else "a real type"
+        raise ValueError(f"activations={dtype.name!r} needs weights of {needed}, got {weights}")
+    return dtype.name
+
+
+def can_narrow(activations: str | None, weights: DType) -> bool:
+    """Whether a product with weights of this stored type can narrow its src so."""
+    return weights in dtypes.INTEGER_CODES if activations == "int8" else weights.kind != "c"
 
 
 @dataclass(frozen=True)
@@ -78,6 +98,7 @@ class Format:
         packed: The 4-bit type whose pairs the uint8 data holds, by name.
         scale: How the scale covers the tensor, if there is one.
         zero_point: The same for the zero point.
+        activations: "int8" or "bfloat16", if a product with this tensor narrows its other factor to that.
     """
 
     layout: Layout = _PLAIN
@@ -85,10 +106,16 @@ class Format:
     packed: str | None = None
     scale: Grouping | None = None
     zero_point: Grouping | None = None
+    activations: str | None = None
 
     @staticmethod
     def of(
-        shape: Shape, layout: Layout, dtype: DType, scale: Grouping | None = None, zero_point: Grouping | None = None
+        shape: Shape,
+        layout: Layout,
+        dtype: DType,
+        scale: Grouping | None = None,
+        zero_point: Grouping | None = None,
+        activations: str | None = None,
     ) -> Format:
         """The format of a tensor of this logical `shape`."""
         rank, packed = len(shape), dtype in dtypes.PACKED
@@ -102,7 +129,8 @@ class Format:
             for unit, size in zip(units, _last(grouping.sizes, rank, 1), strict=True):
                 unit.append(abs(size))
         extents = tuple(n if any(n % u != 0 for u in unit) else None for n, unit in zip(shape, units, strict=True))
-        return Format(layout.core, _trimmed(extents, None), dtype.name if packed else None, scale, zero_point)
+        name = dtype.name if packed else None
+        return Format(layout.core, _trimmed(extents, None), name, scale, zero_point, activations)
 
     def full_layout(self, data: Any) -> Layout:
         """The layout of the tensor that `data` holds."""

@@ -15,7 +15,7 @@ from jax import lax
 
 from jdnn.core import buffers, codec, dtypes, eager, storage
 from jdnn.core.dtypes import DType
-from jdnn.formats import Format, Grouping
+from jdnn.formats import Format, Grouping, as_activations
 from jdnn.layouts import Layout, Shape, as_integers, as_layout, as_shape
 
 _LEAVES = ("data", "scale", "zero_point")
@@ -117,6 +117,17 @@ class Tensor:
         """Whether there is a scale or a zero point."""
         return self.format.scale is not None or self.format.zero_point is not None
 
+    @property
+    def activations(self) -> str | None:
+        """What a product with these weights narrows its other factor to: None, "int8" or "bfloat16"."""
+        return self.format.activations
+
+    def with_activations(self, activations: Any) -> Tensor:
+        """A view with another choice of `activations`, as in `prepack`; None turns narrowing off."""
+        if self.layer is not None:
+            return Layer(self.layer.stack.with_activations(activations), self.layer.position).view()
+        return Tensor(*self.leaves, format=replace(self.format, activations=as_activations(activations, self.dtype)))
+
     def codes(self) -> jax.Array:
         """The stored values in logical order."""
         return logical_values(self).astype(self.dtype)
@@ -141,8 +152,8 @@ class Tensor:
             grouping and Grouping(tuple(sizes[a] for a in order), grouping.order.with_rank(rank).transposed(order).core)
             for grouping, sizes in zip((self.format.scale, self.format.zero_point), self.groups, strict=True)
         )
-        format = Format.of(tuple(shape[a] for a in order), self.layout.transposed(order), self.dtype, scale, zero_point)
-        return Tensor(*self.leaves, format=format)
+        shape, layout = tuple(shape[a] for a in order), self.layout.transposed(order)
+        return Tensor(*self.leaves, format=Format.of(shape, layout, self.dtype, scale, zero_point, self.activations))
 
     @property
     def T(self) -> Tensor:
@@ -215,6 +226,7 @@ class Tensor:
                 parts += [f"{name}={leaf.dtype} per {groups}"] if leaf is not None else []
         except (AttributeError, TypeError, ValueError):  # the leaves are no arrays, or do not fit together
             parts = [f"{name}={leaf!r}" for name, leaf in zip(_LEAVES, self._leaves, strict=True) if leaf is not None]
+        parts += [f"activations={self.activations!r}"] if self.activations else []
         return f"Tensor({', '.join(parts)})"
 
 
@@ -343,8 +355,8 @@ def codes_of(t: Tensor) -> Tensor:
 
 
 def with_data(t: Tensor, data: jax.Array, layout: Layout, dtype: DType) -> Tensor:
-    """The shape and the quantization of `t` over other stored `data`."""
-    format = Format.of(t.shape, layout, dtype, t.format.scale, t.format.zero_point)
+    """The shape, the quantization and the activations of `t` over other stored `data`."""
+    format = Format.of(t.shape, layout, dtype, t.format.scale, t.format.zero_point, t.activations)
     return Tensor(data, *t.leaves[1:], format=format)
 
 

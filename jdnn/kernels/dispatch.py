@@ -19,6 +19,7 @@ from jdnn.core import dtypes
 from jdnn.core.dtypes import DType
 from jdnn.kernels import xla
 from jdnn.kernels.problem import RESULT, Copy, Declined, Memory, Operand, Plan, Problem, Product
+from jdnn.kernels.xla.narrowing import narrow
 from jdnn.layouts import Layout
 
 
@@ -45,6 +46,8 @@ KERNEL_TYPES = (*dtypes.FLOATS, *dtypes.CODES, dtypes.E8M0, dtypes.S32, dtypes.B
 _MODULES = {"llvm": "llvm", "triton": "triton", "interpret": "triton.interpret"}
 _PLATFORMS = {"llvm": "cpu", "interpret": "cpu", "triton": "cuda"}
 _DEFAULTS = {"cpu": "llvm", "cuda": "triton"}
+_NARROW_INSIDE = ("llvm",)
+"""The implementations whose kernels narrow src themselves. For the others XLA does it first."""
 
 _warned: set[str] = set()
 _warned_lock = threading.Lock()
@@ -117,14 +120,16 @@ def _ask(name: str, problem: Problem, site: Site, *, warn: bool) -> Plan | Decli
         if warn:
             _warn_once(f"jdnn falls back to XLA: {reason}")
         return Declined(reason)
+    if isinstance(problem, Product) and name not in _NARROW_INSIDE:
+        problem = problem.narrowed()
     return kernels.plan(problem)
 
 
 def _beyond_kernels(problem: Problem) -> str | None:
     if any(jax.export.is_symbolic_dim(extent) for memory in problem.memories for extent in memory.shape):
         return "kernels need fixed sizes"
-    if narrow := next((m.dtype for m in problem.memories if jax.dtypes.itemsize_bits(m.stored_dtype) < 8), None):
-        return f"only XLA knows how it stores {narrow}"
+    if sub_byte := next((m.dtype for m in problem.memories if jax.dtypes.itemsize_bits(m.stored_dtype) < 8), None):
+        return f"only XLA knows how it stores {sub_byte}"
     if isinstance(problem, Copy) and problem.moves_bits and problem.src.data.dtype.itemsize <= 4:
         return None
     if foreign := next((m.dtype for m in problem.memories if m.dtype not in KERNEL_TYPES), None):
@@ -147,6 +152,8 @@ def reorders(problem: Problem, plan: Plan) -> dict[str, Copy]:
     planned = plan.problem
     if not (isinstance(problem, Product) and isinstance(planned, Product)):
         return {}
+    if planned.activations is None:
+        problem = problem.narrowed()
     ends = {
         "src": (problem.src.data, planned.src.data),
         "weights": (problem.weights.data, planned.weights.data),
@@ -164,7 +171,9 @@ def run(problem: Problem, site: Site, forced: str | None, arrays: Sequence[jax.A
     choice = choose(problem, site, forced)
     copies, arrays = reorders(problem, choice.plan), list(arrays)
     copy = functools.partial(run, site=site, forced=None)
-    if isinstance(problem, Product):
+    if isinstance(problem, Product) and isinstance(choice.plan.problem, Product):
+        if problem.activations != choice.plan.problem.activations:
+            problem, arrays = narrow(problem, arrays)
         for role, slot in (("src", problem.src.data.slot), ("weights", problem.weights.data.slot)):
             if role in copies:
                 arrays[slot] = copy(copies[role], arrays=[arrays[slot]])

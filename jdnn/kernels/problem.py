@@ -7,7 +7,7 @@ its logical axes follows. A kernel is called with a flat list of arrays, in whic
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from jdnn.core import dtypes, storage
@@ -89,9 +89,17 @@ class Product:
     2. The runs are added in order.
     3. The total is multiplied by the other scales, first src's, then the weights'.
 
+    With `activations`, src is a float without scale or zero point, and is narrowed first; the product is then that
+    of `narrowed()`. "bfloat16" rounds src half to even. "int8" goes with weights of integer codes, and computes in
+    float32, with correctly rounded divisions, for each of the `src_groups`:
+
+    1. ``scale = max(abs(x)) / 127``, or NaN if the group holds a NaN or an infinity.
+    2. ``code = round_half_even(x / scale)``, or 0 where the scale is 0 or NaN.
+
     Attributes:
         layer: The slot of the index into stacked weights, if they are; it is within range.
         precision: "default", "high" or "highest", or else a `jax.lax.dot_general` algorithm that only XLA knows.
+        activations: None, "int8" or "bfloat16".
     """
 
     sizes: Shape
@@ -102,6 +110,7 @@ class Product:
     extras: tuple[Memory, ...] = ()
     layer: int | None = None
     precision: Any = "default"
+    activations: str | None = None
 
     @property
     def inputs(self) -> tuple[Memory, ...]:
@@ -138,6 +147,26 @@ class Product:
         return memory is not None and any(dim in self.k_dims for dim in memory.dims)
 
     @property
+    def src_groups(self) -> tuple[int, ...]:
+        """What shares a scale when src is narrowed to int8, by its axes: one row of one of the weights' groups."""
+        scale = self.weights.scale
+        sizes = {} if scale is None else dict(zip(scale.dims, scale.groups, strict=True))
+        return tuple(sizes.get(dim, storage.WHOLE) if dim in self.k_dims else 1 for dim in self.src.data.dims)
+
+    def narrowed(self) -> Product:
+        """The product that is left once src is narrowed. That src is row-major, and its scales take a new last slot."""
+        if self.activations is None:
+            return self
+        data = replace(self.src.data, layout=Layout.plain(len(self.src.data.shape)))
+        if self.activations == "bfloat16":
+            return replace(self, src=Operand(replace(data, dtype=dtypes.BF16)), activations=None)
+        slot = 1 + max(self.layer or 0, *(memory.slot for memory in self.inputs))
+        counts = storage.group_counts(data.shape, self.src_groups)
+        dims = tuple(None if count == 1 else dim for dim, count in zip(data.dims, counts, strict=True))
+        scale = Memory(slot, dtypes.F32, counts, data.layout, dims, tuple(map(abs, self.src_groups)))
+        return replace(self, src=Operand(replace(data, dtype=dtypes.S8), scale), activations=None)
+
+    @property
     def is_integer(self) -> bool:
         """Whether both factors are integer codes."""
         return all(operand.data.dtype in dtypes.INTEGER_CODES for operand in (self.src, self.weights))
@@ -155,7 +184,8 @@ class Product:
         )
 
     def __str__(self) -> str:
-        return f"{self.src} x {self.weights}{''.join(f' | {step}' for step in self.steps)} -> {self.dst}"
+        src = f"{self.src} as {self.activations}" if self.activations else self.src
+        return f"{src} x {self.weights}{''.join(f' | {step}' for step in self.steps)} -> {self.dst}"
 
 
 @dataclass(frozen=True)
@@ -206,7 +236,8 @@ class Plan:
 
     Attributes:
         problem: What its kernel will be given. Where the layout of a product's src, weights or dst differs from
-            that of the problem asked about, dispatch inserts the reorder.
+            that of the problem asked about, dispatch inserts the reorder. Where it is that
+            problem's `narrowed()`, dispatch has XLA narrow src first.
         tiles: The implementation's own frozen choices; `explain` prints them.
         slower: Why XLA is the better choice, if it is. Automatic dispatch then passes this plan over.
     """

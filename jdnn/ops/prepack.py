@@ -12,7 +12,7 @@ import jax
 from jdnn import layouts
 from jdnn.core import dtypes, meshes
 from jdnn.core.dtypes import DType
-from jdnn.formats import Format
+from jdnn.formats import Format, as_activations, can_narrow
 from jdnn.kernels import dispatch
 from jdnn.layouts import Layout
 from jdnn.ops.product import FACTOR_TYPES
@@ -32,6 +32,7 @@ def prepack(
     symmetric: bool = True,
     platform: str | None = None,
     scale_dtype: Any = None,
+    activations: Any = None,
 ) -> Tensor:
     """Weights in the layout that this platform's kernel reads fastest: oneDNN's format `any`.
 
@@ -46,6 +47,9 @@ def prepack(
         symmetric: As in `quantize`.
         platform: "cpu" or "cuda"; JAX's default back end by default. Other platforms get plain layouts.
         scale_dtype: As in `quantize`.
+        activations: What each product with the result rounds a floating src to, inside the kernel. "int8" needs
+            integer weights, and scales each row by each of the weights' groups; "bfloat16" takes any weights. By
+            default src is not narrowed, unless `weights` is a `Tensor` that says so and the new type allows it.
     """
     t = as_tensor(weights, "weights")
     dtypes.as_dtype(t.dtype, "weights", FACTOR_TYPES)
@@ -58,6 +62,9 @@ def prepack(
         )
     if platform is not None and not (isinstance(platform, str) and platform in _PLATFORMS):
         raise ValueError(f"platform must be None or one of {_PLATFORMS}, got {platform!r}")
+    if activations is None and can_narrow(t.activations, new):
+        activations = t.activations
+    activations = as_activations(activations, new)
     k, n = (t.ndim - 2, t.ndim - 1) if op == "matmul" else (1, 0)
     platform = dispatch.default_platform() if platform is None else platform.replace("gpu", "cuda")
     layout = _embedded(_matrix_layout(t, new, platform, k, n), k, n, t.ndim)
@@ -72,7 +79,7 @@ def prepack(
         raise ValueError(
             f"dtype must be {dtypes.names(dtypes.CODES)} for group_size, symmetric or scale_dtype, got {new}"
         )
-    return _laid_out(t, new, layout, _embedded(Layout.plain(2), k, n, t.ndim))
+    return _laid_out(t, new, layout, _embedded(Layout.plain(2), k, n, t.ndim)).with_activations(activations)
 
 
 def _matrix_layout(t: Tensor, dtype: DType, platform: str, k: int, n: int) -> Layout:

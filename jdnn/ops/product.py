@@ -12,7 +12,7 @@ from jax import lax
 from jdnn.core import dtypes, epilogue, settings, storage
 from jdnn.core.dtypes import DType
 from jdnn.core.epilogue import MAX_POST_OPS, PostOp
-from jdnn.formats import Format
+from jdnn.formats import Format, as_activations
 from jdnn.kernels.dispatch import KERNEL_TYPES
 from jdnn.kernels.problem import Dims
 from jdnn.layouts import Layout, Shape, as_layout
@@ -85,7 +85,9 @@ def forward(
     implementation: str | None = None,
 ) -> Any:
     """Runs a product whose factors are already checked against the `dims` of src, weights and dst."""
-    spec = bare_spec(op, dims, precision, implementation)
+    if src.activations and not weights.activations:  # ``t @ x`` narrows x, as ``x @ t`` does
+        src, weights, dims = weights, src, (dims[1], dims[0], dims[2])
+    spec = replace(bare_spec(op, dims, precision, implementation), activations=_narrowing(dims, src, weights))
     shape = spec.out_shape(Factors.of(src, weights))
     layout = Layout(()) if out_layout is None else as_layout(out_layout, "out_layout", shape)
     chain = [*([] if bias is None else [epilogue.bias(bias)]), *_as_post_ops(post_ops)]
@@ -122,6 +124,20 @@ def bare_spec(op: str, dims: tuple[Dims, Dims, Dims], precision: Any, implementa
     return Contraction(
         op, "forward", *dims, Layout(()), dtypes.F32, (), as_precision(precision), settings.resolve(implementation)
     )
+
+
+def _narrowing(dims: tuple[Dims, Dims, Dims], src: Tensor, weights: Tensor) -> str | None:
+    """What src is narrowed to: the choice of the weights, unless it is narrow or quantized already."""
+    activations = as_activations(weights.activations, weights.dtype)
+    if activations is None or src.is_quantized or src.dtype in dtypes.CODES or src.dtype.name == activations:
+        return None
+    if src.dtype.kind == "c":
+        raise TypeError(f"src must be real for weights with activations={activations!r}, got {src.dtype}")
+    if activations == "int8" and weights.format.scale is not None:
+        pairs = zip(dims[1], weights.groups[0], strict=True)
+        if all(size == 1 for dim, size in pairs if dim is not None and dim not in dims[2]):
+            return None  # each value would have a scale of its own, which rounds nothing
+    return activations
 
 
 def _as_post_ops(post_ops: Any) -> Sequence[PostOp]:

@@ -48,6 +48,8 @@ class Contraction:
         op: The primitive: "matmul" or "inner_product".
         direction: "forward", "backward_data" or "backward_weights".
         out_layout: The core layout of the result.
+        activations: What src is narrowed to. It is this that counts, and not the format of the weights, which
+            backward products share.
     """
 
     op: str
@@ -61,6 +63,7 @@ class Contraction:
     precision: Any = "default"
     implementation: str | None = None
     out_split: Split = ()
+    activations: str | None = None
 
     @property
     def name(self) -> str:
@@ -88,6 +91,7 @@ class Contraction:
             extras=tuple(base.operand_of(extra, self.extra_dims(extra)).data for extra in x.extras),
             layer=None if x.layer is None else x.layer.slot,
             precision=self.precision,
+            activations=self.activations,
         )
 
     def __str__(self) -> str:
@@ -95,7 +99,8 @@ class Contraction:
             "".join("1" if dim is None else chr(ord("a") + dim) for dim in dims)
             for dims in (self.src, self.weights, self.dst)
         )
-        return " ".join([self.direction, f"{src},{weights}->{dst}", *map(str, self.steps)])
+        narrowing = [f"src as {self.activations}"] if self.activations else []
+        return " ".join([self.direction, f"{src},{weights}->{dst}", *narrowing, *map(str, self.steps)])
 
 
 PRIMITIVES = {op: base.new_primitive(f"jdnn_{op}") for op in ("matmul", "inner_product")}

@@ -4,6 +4,8 @@ The JVP rule parts the epilogue from the bilinear product, so only bare products
 rule takes the pullback of `bare_product`, whose `jax.custom_vjp` rule is the two backward passes. The primitive has
 to be the outer of the two: a `custom_vjp` outside it would refuse forward mode, and under `grad(vmap(layer))` would
 build one weight gradient for each example.
+
+Narrowing src is straight-through: only the products that give values narrow, and those of tangents never do.
 """
 
 from __future__ import annotations
@@ -33,13 +35,13 @@ _ADDITIVE = ("bias", "add", "sub", "sum", "out_zero_point")
 def backward_data(forward: Contraction, layout: Layout, dtype: DType) -> Contraction:
     """The product of diff_dst and the weights that is the gradient of the `forward` product's src."""
     spec = replace(forward, src=forward.dst, dst=forward.src, out_layout=layout.core, out_dtype=dtype)
-    return replace(spec, direction="backward_data")
+    return replace(spec, direction="backward_data", activations=None)
 
 
 def backward_weights(forward: Contraction, layout: Layout, dtype: DType) -> Contraction:
     """The product of src and diff_dst that is the gradient of the `forward` product's weights."""
     spec = replace(forward, weights=forward.dst, dst=forward.weights, out_layout=layout.core, out_dtype=dtype)
-    return replace(spec, direction="backward_weights")
+    return replace(spec, direction="backward_weights", activations=None)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
@@ -60,7 +62,7 @@ def _bare_product_bwd(spec: Contraction, wanted: str, x: Factors, cotangent: jax
     else:
         backward, factors = backward_weights(spec, primal.layout, primal.dtype), Factors.of(x.src, diff_dst)
     gradient = contract(replace(backward, out_split=sharding.logical_split(primal)), factors)
-    return (nothing._replace(**{wanted: gradient}),)
+    return (nothing._replace(**{wanted: Tensor(gradient.data, format=primal.format)}),)
 
 
 bare_product.defvjp(_bare_product_fwd, _bare_product_bwd)
@@ -100,7 +102,7 @@ def _factor_tangent(primal: Tensor, tangent: Tensor, position: Any, wide: DType)
 
 
 def _product_tangent(bare: Contraction, x: Factors, dx: Factors, wide: DType) -> jax.Array | None:
-    terms = []
+    terms, bare = [], replace(bare, activations=None)
     if base.moves(dx.src):
         terms.append(Factors.of(_factor_tangent(x.src, dx.src, None, wide), x.matrix))
     if base.moves(dx.weights):

@@ -19,8 +19,11 @@ from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from jdnn.core import dtypes, meshes, storage
 from jdnn.core.meshes import Names, Split
+from jdnn.core.storage import WHOLE
+from jdnn.formats import Format, Grouping
 from jdnn.kernels.problem import EXACT_TERMS, Dims, Memory, Product, result_of
 from jdnn.kernels.xla import math as post_math
+from jdnn.kernels.xla.narrowing import to_int8
 from jdnn.kernels.xla.product import saturating_sum
 from jdnn.layouts import Layout
 from jdnn.primitives import base, sharding
@@ -99,6 +102,7 @@ class Division:
         out: The split of the result that the devices arrive at.
         summed: The mesh axes that split the contraction. If there are any, `spec` leaves out the epilogue.
         scattered: For each axis of the result, those of `summed` that end up splitting it: a reduce-scatter.
+        scaled_across: Those of `summed` that cut through what shares a scale when src is narrowed to int8.
     """
 
     spec: Any
@@ -106,6 +110,7 @@ class Division:
     out: Split
     summed: Names = ()
     scattered: Split = ()
+    scaled_across: Names = ()
 
     def inputs(self, x: Any) -> Any:
         """The operands of `spec`."""
@@ -137,7 +142,9 @@ def division(spec: Contraction | Transfer, x: Any, mesh: AbstractMesh) -> Divisi
     if summed:
         wide = dtypes.S32 if problem.stays_integer else dtypes.accumulator(*(m.dtype for m in problem.memories))
         local = replace(spec, out_split=(), steps=(), out_layout=Layout(()), out_dtype=wide)
-    return Division(local, in_specs, out, summed, scattered)
+    whole = tuple(dim for dim, size in zip(problem.src.data.dims, problem.src_groups, strict=True) if size == WHOLE)
+    across = sum(_along(whole, chosen), ()) if spec.activations == "int8" else ()
+    return Division(local, in_specs, out, summed, scattered, across)
 
 
 def _choose(problem: Product, spec: Contraction, x: Factors, mesh: AbstractMesh) -> dict[int | None, Names]:
@@ -181,7 +188,10 @@ def on_shards(call: base.Call, mesh: AbstractMesh, args: Sequence[jax.Array]) ->
     def local(x: Any) -> jax.Array:
         if not isinstance(problem, Product):
             return transfer(parts.spec, x).data
-        total = contract(parts.spec, parts.inputs(x)).data
+        spec = parts.spec
+        if parts.scaled_across:
+            spec, x = replace(spec, activations=None), x._replace(src=_narrowed(x.src, problem, parts.scaled_across))
+        total = contract(spec, parts.inputs(x)).data
         return _finished(problem, _added_up(total, parts), x.extras) if parts.summed else total
 
     out, wanted = (
@@ -190,6 +200,12 @@ def on_shards(call: base.Call, mesh: AbstractMesh, args: Sequence[jax.Array]) ->
     with meshes.using(mesh):
         mapped = jax.shard_map(local, in_specs=(parts.in_specs,), out_specs=out, axis_names=set(mesh.explicit_axes))
         return jax.reshard(mapped(jax.tree.map(jax.reshard, x, parts.in_specs)), wanted)
+
+
+def _narrowed(src: Tensor, problem: Product, across: Names) -> Tensor:
+    """One device's part of src in int8, with the scales of the whole rows."""
+    codes, scale = to_int8(logical_values(src), problem.src_groups, across)
+    return Tensor(codes, scale, format=Format.of(src.shape, Layout(()), dtypes.S8, Grouping(problem.src_groups)))
 
 
 def _added_up(total: jax.Array, parts: Division) -> jax.Array:

@@ -97,6 +97,20 @@ def spread(per_group, shape, groups):
     return np.asarray(per_group).astype(np.float64)[np.ix_(*index)]
 
 
+@np.errstate(all="ignore")
+def narrowed(x, activations, groups):
+    """The values that a product multiplies in place of `x`, whose `groups` each share an int8 scale."""
+    if activations == "bfloat16":
+        return cast(np.asarray(x, np.float64), "bf16")
+    x = np.asarray(x, np.float32)
+    largest = abs(x)
+    for axis, size in enumerate(groups):
+        if x.size:
+            largest = np.maximum.reduceat(largest, np.arange(0, x.shape[axis], size if size > 0 else x.size), axis)
+    scale = spread(np.where(np.isfinite(largest), largest / np.float32(127), np.nan), x.shape, groups)
+    return np.where(scale > 0, np.rint(x / scale.astype(np.float32)), 0.0) * scale
+
+
 def _logistic(x):
     return np.exp(-np.logaddexp(0, -x))
 

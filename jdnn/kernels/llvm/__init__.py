@@ -56,7 +56,9 @@ def plan(problem: Problem) -> Plan | Declined:
             f"this is {platform.system()} on {platform.machine()}"
         )
     if isinstance(problem, Product):
-        return tiling.plan(problem, target, isa.machine())
+        return (
+            Declined("it does not narrow src") if problem.activations else tiling.plan(problem, target, isa.machine())
+        )
     return copy_tiling.plan(problem, target, isa.machine())
 
 

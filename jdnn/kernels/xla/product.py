@@ -16,6 +16,7 @@ from jdnn.core.dtypes import F32, S32, DType
 from jdnn.kernels.problem import EXACT_TERMS, Dims, Memory, Operand, Product
 from jdnn.kernels.xla import math as post_math
 from jdnn.kernels.xla.memory import read, read_spread
+from jdnn.kernels.xla.narrowing import narrow
 from jdnn.layouts import round_up
 
 
@@ -34,6 +35,8 @@ class _Labelled(NamedTuple):
 
 
 def product(problem: Product, arrays: Sequence[jax.Array], platform: str) -> jax.Array:
+    if problem.activations is not None:
+        problem, arrays = narrow(problem, arrays)
     if problem.layer is not None:
         problem, arrays = _one_layer(problem, arrays, arrays[problem.layer])
     dst = problem.dst
@@ -96,14 +99,14 @@ def _float_sum(problem: Product, arrays: Sequence[jax.Array], wide: DType, platf
     operands = (problem.src, problem.weights)
     floats = [x.data.dtype for x in operands if x.data.dtype not in dtypes.CODES]
     # Codes, less their zero points, are exact in a 16-bit float, so the dot can stay in the activations' type.
-    narrow = dtypes.promote(*floats) if floats else dtypes.BF16
+    common = dtypes.promote(*floats) if floats else dtypes.BF16
     if platform == "cpu" or wide != F32 or any(problem.varies_along_k(x.scale) for x in operands):
-        narrow = wide
+        common = wide
     factors = []
     for x in operands:
         scale = read_spread(x.scale, arrays, x.data.shape) if problem.varies_along_k(x.scale) else None
         zero_point = read_spread(x.zero_point, arrays, x.data.shape)
-        factors.append(_Labelled(storage.decode(read(x.data, arrays), scale, zero_point, narrow), x.data.dims))
+        factors.append(_Labelled(storage.decode(read(x.data, arrays), scale, zero_point, common), x.data.dims))
     return _dot(problem, factors[0], factors[1], wide, platform)
 
 
