@@ -40,6 +40,8 @@ REFUSALS = {
     r"diff_dst must have shape \(4, OC\) .* got \(8, 6\)": lambda: jdnn.inner_product_backward_weights(X, W),
     r"layout must have rank 2 to hold shape \(4, 8\), got aBcd16b": lambda: jdnn.pack(X, "nChw16c"),
     r"layout must be a format tag or a Layout, got 3": lambda: jdnn.reorder(X, 3),
+    r"post_ops of a reorder must have real operands": lambda: jdnn.reorder(X, post_ops=[post.add(1j)]),
+    r"old of post.sum must broadcast to the result's shape": lambda: jdnn.reorder(X, post_ops=[post.sum(W)]),
     r"exactly one of group_size and groups": lambda: jdnn.shuffle(IMAGE, group_size=2, groups=3),
     r"axis must be one of the 4 axes .* got 4": lambda: jdnn.shuffle(IMAGE, groups=3, axis=4),
     r"dtype must be int8, .* got float16": lambda: jdnn.quantize(W, "float16"),

@@ -190,37 +190,50 @@ class Product:
 
 @dataclass(frozen=True)
 class Copy:
-    """``dst = cast(src_scale * (src - src_zero_point) / dst_scale + dst_zero_point)``, with zeros in dst's padding.
+    """``dst = cast(steps(src_scale * (src - src_zero_point)) / dst_scale + dst_zero_point)``, padded with zeros.
 
-    Dim ``i`` is axis ``i`` of both. The arithmetic is float32, unfused. With no scale or zero point, values of
-    one type keep their bits and integers never pass through a float.
+    Dim ``i`` is axis ``i`` of both. The arithmetic is float32, and unfused unless dst is a float of 16 bits or more.
+    With no scale, zero point or step, values of one type keep their bits and integers never pass through a float.
 
     Attributes:
         shuffle: ``(dim, group_size)``. Along that dim, of size ``C``, dst's index ``c`` reads src's index
-            ``c % (C / group_size) * group_size + c // (C / group_size)``. A shuffle has no scales.
+            ``c % (C / group_size) * group_size + c // (C / group_size)``. A shuffle has no scales and no steps.
+        extras: The operands of `steps`, in order.
     """
 
     sizes: Shape
     src: Operand
     dst: Operand
     shuffle: tuple[int, int] | None = None
+    steps: tuple[Step, ...] = ()
+    extras: tuple[Memory, ...] = ()
 
     @property
     def inputs(self) -> tuple[Memory, ...]:
-        return (*self.src.memories, *self.dst.memories[1:])
+        return (*self.src.memories, *self.dst.memories[1:], *self.extras)
 
     @property
     def memories(self) -> tuple[Memory, ...]:
         return (*self.inputs, self.dst.data)
 
     @property
+    def streams(self) -> tuple[Memory, ...]:
+        """The inputs with a value for each element, whose layouts decide a kernel's order: src, then such extras."""
+        return (self.src.data, *(extra for extra in self.extras if extra.shape == self.sizes))
+
+    @property
+    def only_casts(self) -> bool:
+        """Whether there is no arithmetic between src's type and dst's."""
+        return len(self.inputs) == 1 and not self.steps
+
+    @property
     def moves_bits(self) -> bool:
         """Whether elements are only moved, so that their width is all that matters."""
-        return len(self.inputs) == 1 and self.src.data.dtype == self.dst.data.dtype
+        return self.only_casts and self.src.data.dtype == self.dst.data.dtype
 
     def __str__(self) -> str:
         shuffle = " | axis {} in groups of {}".format(*self.shuffle) if self.shuffle else ""
-        return f"{self.src}{shuffle} -> {self.dst}"
+        return f"{self.src}{shuffle}{''.join(f' | {step}' for step in self.steps)} -> {self.dst}"
 
 
 Problem = Product | Copy

@@ -90,13 +90,8 @@ def forward(
     spec = replace(bare_spec(op, dims, precision, implementation), activations=_narrowing(dims, src, weights))
     shape = spec.out_shape(Factors.of(src, weights))
     layout = Layout(()) if out_layout is None else as_layout(out_layout, "out_layout", shape)
-    chain = [*([] if bias is None else [epilogue.bias(bias)]), *_as_post_ops(post_ops)]
-    wide = dtypes.accumulator(src.dtype, weights.dtype)
-    extras = [
-        _as_extra(value, post_op.step.name, argument, shape, wide)
-        for post_op in chain
-        for argument, value in zip(post_op.step.operands, post_op.operands, strict=True)
-    ]
+    chain = [*([] if bias is None else [epilogue.bias(bias)]), *as_post_ops(post_ops)]
+    extras = as_extras(chain, shape, dtypes.accumulator(src.dtype, weights.dtype))
     needs_float = out_scale is not None or len(chain) > (bias is not None)
     needs_float |= bias is not None and not dtypes.is_integer(extras[0].dtype)
     dtype = result_dtype(out_dtype, default_dtype(src, weights, needs_float), src, weights, *extras)
@@ -140,12 +135,21 @@ def _narrowing(dims: tuple[Dims, Dims, Dims], src: Tensor, weights: Tensor) -> s
     return activations
 
 
-def _as_post_ops(post_ops: Any) -> Sequence[PostOp]:
+def as_post_ops(post_ops: Any) -> Sequence[PostOp]:
     if not isinstance(post_ops, list | tuple) or not all(isinstance(post_op, PostOp) for post_op in post_ops):
         raise TypeError(f"post_ops must be a list of post-ops, such as [post.relu()], got {post_ops!r}")
     if len(post_ops) > MAX_POST_OPS:
         raise ValueError(f"post_ops must number at most {MAX_POST_OPS}, got {len(post_ops)}")
     return post_ops
+
+
+def as_extras(chain: Sequence[PostOp], shape: Shape, wide: DType) -> list[Tensor]:
+    """The operands of all the steps of an epilogue, in order."""
+    return [
+        _as_extra(value, post_op.step.name, argument, shape, wide)
+        for post_op in chain
+        for argument, value in zip(post_op.step.operands, post_op.operands, strict=True)
+    ]
 
 
 def _as_extra(value: Any, step: str, argument: str, shape: Shape, wide: DType) -> Tensor:

@@ -8,8 +8,10 @@ from typing import Any
 from jax import lax
 
 from jdnn.core import dtypes, eager, settings
+from jdnn.core.epilogue import PostOp
 from jdnn.layouts import Layout, as_layout
 from jdnn.ops.groups import PerGroup, as_scale, as_zero_point, check_range
+from jdnn.ops.product import as_extras, as_post_ops
 from jdnn.ops.quantization import computed_groups
 from jdnn.primitives import partitioning
 from jdnn.primitives.copy import Source, Transfer
@@ -18,7 +20,7 @@ from jdnn.tensor import Tensor, TensorLike, as_tensor, codes_of, real_values, wi
 _TYPES = (*dtypes.FLOATS, *dtypes.CODES, dtypes.S32, dtypes.WIDE[0])
 
 
-@eager.cached("x", "scale", reads_zero_points=True)
+@eager.cached("x", "scale", "post_ops", reads_zero_points=True)
 def reorder(
     x: TensorLike,
     layout: str | Layout | None = None,
@@ -27,9 +29,10 @@ def reorder(
     scale: Any = None,
     zero_point: Any = None,
     group_shape: Sequence[int] | None = None,
+    post_ops: Sequence[PostOp] = (),
     implementation: str | None = None,
 ) -> Tensor:
-    """``cast(dequantize(x) / scale + zero_point)`` in a new layout. What is not named is kept.
+    """``cast(post_ops(dequantize(x)) / scale + zero_point)`` in a new layout. What is not named is kept.
 
     Args:
         x: An array or a `Tensor`.
@@ -39,21 +42,30 @@ def reorder(
         scale: The result's scale: a scalar, or one for each group.
         zero_point: The result's zero point, likewise.
         group_shape: The groups, as in `quantize`. Named without `scale`, it has symmetric scales computed.
+        post_ops: As in `matmul`; they run in float32. ``post.sum(old)`` gives oneDNN's accumulating reorder.
         implementation: "xla", "llvm", "triton" or "interpret" forces one.
     """
     t, implementation = as_tensor(x, "x"), settings.resolve(implementation)
     target = t.layout if layout is None else as_layout(layout, "layout", t.shape)
     new = t.dtype if dtype is None else dtypes.as_dtype(dtype, "dtype", _TYPES)
     dequantizes = dtype is not None and new in (*dtypes.FLOATS, *dtypes.WIDE)
-    if new == t.dtype and not dequantizes and scale is None and zero_point is None and group_shape is None:
+    steps = tuple(post_op.step for post_op in as_post_ops(post_ops))
+    if new == t.dtype and not (dequantizes or steps) and scale is None and zero_point is None and group_shape is None:
         moved = partitioning.copy(Transfer(target.core, new, implementation=implementation), Source(codes_of(t)))
         return with_data(t, moved.data, target, new)
 
-    dtypes.as_dtype(t.dtype, "x, to be converted,", (*_TYPES, dtypes.E8M0))
+    dtypes.as_dtype(t.dtype, "x, to be converted,", _TYPES if dtype is None else (*_TYPES, dtypes.E8M0))
+    wide = dtypes.accumulator(t.dtype, new)
+    extras = tuple(as_extras(post_ops, t.shape, wide))
+    if complex_type := next((extra.dtype for extra in extras if extra.dtype.kind == "c"), None):
+        raise TypeError(f"post_ops of a reorder must have real operands, got {complex_type}")
     scales, zero_points = as_scale(scale, t.shape, group_shape), as_zero_point(zero_point, new, t.shape, group_shape)
     if scale is None and group_shape is not None and zero_point is None:
         dtypes.as_dtype(new, "dtype, for scales to be computed,", dtypes.CODES)
-        scales, zero_points = computed_groups(lax.stop_gradient(real_values(t, dtypes.F32)), new, group_shape)
+        if steps:  # the scales must suit what the post-ops give, which takes a pass of its own
+            t, steps, extras = reorder(t, dtype=wide, post_ops=post_ops, implementation=implementation), (), ()
+        values = real_values(t, wide if t.is_quantized or t.dtype not in dtypes.FLOATS else t.dtype)
+        scales, zero_points = computed_groups(lax.stop_gradient(values), new, group_shape)
     elif not dequantizes:
         _, old_scale, old_zero_point = t.leaves
         if scale is None:
@@ -61,5 +73,5 @@ def reorder(
         if zero_point is None and old_zero_point is not None and dtypes.is_integer(new):
             check_range(old_zero_point, new, "zero_point, kept from x,")
             zero_points = PerGroup(dtypes.cast(old_zero_point, new), t.format.zero_point)
-    spec = Transfer(target.core, new, scales.grouping, zero_points.grouping, implementation=implementation)
-    return partitioning.copy(spec, Source(t, scales.leaf, zero_points.leaf))
+    spec = Transfer(target.core, new, scales.grouping, zero_points.grouping, steps=steps, implementation=implementation)
+    return partitioning.copy(spec, Source(t, scales.leaf, zero_points.leaf, extras))

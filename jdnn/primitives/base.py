@@ -86,6 +86,11 @@ def operand_of(t: Tensor, dims: Dims) -> Operand:
     return Operand(Memory(data.slot, t.dtype, shape, t.layout, dims, (1,) * t.ndim), scale, zero_point)
 
 
+def extra_of(t: Tensor, dims: Dims) -> Memory:
+    """Describes an operand of an epilogue, which broadcasts against a result whose axes follow `dims`."""
+    return operand_of(t, tuple(None if n == 1 else dim for dim, n in zip(dims, t.shape, strict=True))).data
+
+
 def result_memory(shape: Shape, core: Layout, dtype: DType, dims: Dims) -> Memory:
     return Memory(RESULT, dtype, shape, core.with_rank(len(shape)), dims, (1,) * len(shape))
 

@@ -80,8 +80,8 @@ def _batched_product(spec: Contraction, x: Any, size: Any) -> tuple[Contraction,
 
 
 def _batched_copy(spec: Transfer, x: Any, size: Any) -> tuple[Transfer, Source]:
-    src, scale, zero_point = x
-    return spec, Source(_stacked(src, size), scale and scale.in_front(), zero_point and zero_point.in_front())
+    scale, zero_point = (leaf and leaf.in_front() for leaf in (x.scale, x.zero_point))
+    return spec, Source(_stacked(x.src, size), scale, zero_point, tuple(_stacked(extra, 1) for extra in x.extras))
 
 
 def _rule(

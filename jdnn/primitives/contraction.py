@@ -77,9 +77,6 @@ class Contraction:
         sizes = self.sizes(x)
         return tuple(1 if dim is None else sizes[dim] for dim in self.dst)
 
-    def extra_dims(self, extra: Tensor) -> Dims:
-        return tuple(None if extent == 1 else dim for dim, extent in zip(self.dst, extra.shape, strict=True))
-
     def describe(self, operands: Factors) -> Product:
         x = operands
         return Product(
@@ -88,7 +85,7 @@ class Contraction:
             weights=base.operand_of(x.weights, self.weights if x.layer is None else (LAYER, *self.weights)),
             dst=base.result_memory(self.out_shape(x), self.out_layout, self.out_dtype, self.dst),
             steps=self.steps,
-            extras=tuple(base.operand_of(extra, self.extra_dims(extra)).data for extra in x.extras),
+            extras=tuple(base.extra_of(extra, self.dst) for extra in x.extras),
             layer=None if x.layer is None else x.layer.slot,
             precision=self.precision,
             activations=self.activations,

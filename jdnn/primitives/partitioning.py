@@ -53,11 +53,7 @@ def product(spec: Contraction, x: Factors, out_sharding: Any = None) -> Tensor:
     if split is None:
         split = _along(problem.dst.dims, _choose(problem, spec, x, mesh))
     meshes.check_split("the result", problem.dst.shape, _units(problem.dst), split, mesh)
-    extras = []
-    for t in x.extras:  # split as the result is, so that the epilogue can be differentiated in plain JAX
-        own = _check("an operand of the epilogue", t, _broadcast(split, t), mesh)
-        extras.append(Tensor(meshes.resharded(t.data, meshes.to_physical(own, t.layout), mesh), format=t.format))
-    return contract(replace(spec, out_split=split), x._replace(extras=tuple(extras)))
+    return contract(replace(spec, out_split=split), x._replace(extras=_following(split, x.extras, mesh)))
 
 
 def copy(spec: Transfer, x: Source) -> Tensor:
@@ -66,7 +62,18 @@ def copy(spec: Transfer, x: Source) -> Tensor:
     if not mesh.explicit_axes:
         return transfer(spec, x)
     split = _check("x", x.src, sharding.logical_split(x.src), mesh)
-    return transfer(replace(spec, out_split=_check("the result", _outline(spec, x), split, mesh)), x)
+    _check("the result", _outline(spec, x), split, mesh)
+    return transfer(replace(spec, out_split=split), x._replace(extras=_following(split, x.extras, mesh)))
+
+
+def _following(split: Split, extras: Sequence[Tensor], mesh: AbstractMesh) -> tuple[Tensor, ...]:
+    """The operands of an epilogue, split as the result is, so that it can be differentiated in plain JAX."""
+
+    def resharded(t: Tensor) -> Tensor:
+        own = _check("an operand of the epilogue", t, _broadcast(split, t), mesh)
+        return Tensor(meshes.resharded(t.data, meshes.to_physical(own, t.layout), mesh), format=t.format)
+
+    return tuple(map(resharded, extras))
 
 
 def _check(name: str, t: Tensor, split: Split, mesh: AbstractMesh) -> Split:
@@ -123,8 +130,9 @@ def division(spec: Contraction | Transfer, x: Any, mesh: AbstractMesh) -> Divisi
     if isinstance(spec, Transfer):
         shuffled = problem.shuffle and problem.shuffle[0]  # channels cross devices, so that axis is gathered
         out = tuple(() if axis == shuffled else names for axis, names in enumerate(wanted))
-        scales = sharding.leaf_specs(_outline(spec, x), out).leaves[1:]
-        return Division(local, Source(sharding.leaf_specs(x.src, out), *scales), out)
+        _, scale, zero_point = sharding.leaf_specs(_outline(spec, x), out).leaves
+        extras = tuple(sharding.leaf_specs(t, _broadcast(out, t)) for t in x.extras)
+        return Division(local, Source(sharding.leaf_specs(x.src, out), scale, zero_point, extras), out)
 
     chosen = _choose(problem, spec, x, mesh)
     computed, summed = _along(problem.dst.dims, chosen), sum(_along(problem.k_dims, chosen), ())
@@ -153,12 +161,13 @@ def _choose(problem: Product, spec: Contraction, x: Factors, mesh: AbstractMesh)
     weights = dict(zip(spec.weights, sharding.logical_split(x.matrix), strict=True))
     # An exact int32 sum whose parts might wrap is left whole.
     k_dims = () if problem.stays_integer and _may_exceed(problem.extent(problem.k_dims)) else problem.k_dims
+    extras = zip(problem.extras, x.extras, strict=True)
     offers = [
         *((dim, _common_prefix(src[dim], weights[dim])) for dim in k_dims),  # row parallel
         *zip(spec.dst, spec.out_split, strict=False),
         *((dim, names) for own in (src, weights) for dim, names in own.items() if dim in spec.dst),  # data, column
         *((dim, own[dim]) for own in (weights, src) for dim in k_dims),  # the factor that is whole is sliced
-        *(offer for t in x.extras for offer in zip(spec.extra_dims(t), sharding.logical_split(t), strict=True)),
+        *(offer for extra, t in extras for offer in zip(extra.dims, sharding.logical_split(t), strict=True)),
     ]
     # A result that cannot follow the factors' split is the caller's error, unless the caller named another.
     memories = problem.memories if spec.out_split else problem.inputs

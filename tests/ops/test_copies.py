@@ -9,6 +9,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import jdnn
+from jdnn import post
 from tests.support import cases, reference
 from tests.support.cases import Of, Reorder, Shuffle
 from tests.support.reference import TYPES
@@ -37,6 +38,18 @@ TABLE = {
     "dequantize": Reorder(Of(MATRIX, "s4", "BA8a16b2a", (16, 1), (-1, 1), "bf16"), "ab", "f32"),
     "dequantize mxfp4": Reorder(Of(MATRIX, "f4_e2m1", None, (32,), scale_type="e8m0"), "ba", "bf16"),
     "requantize": Reorder(Of(MATRIX, "s8", None, (-1, 1), (), view="T"), "aB8b", "u8", (-1,), shifts=True),
+    "sum into blocked": Reorder(Of(IMAGE), "nChw16c", post_ops=(("sum", Of(IMAGE, tag="nChw16c"), 0.25),)),
+    "sum into codes": Reorder(
+        Of(IMAGE, "s8", "nhwc", ()), "nChw8c", "u8", (), True, (("sum", Of(IMAGE, "u8", "nChw8c"), 0.01, 128),)
+    ),
+    "an operand that lies as src": Reorder(Of(MATRIX), "ba", "bf16", post_ops=(("mul", Of(MATRIX, "f16")), ("tanh",))),
+    "only an operand is transposed": Reorder(Of(MATRIX), "ab", post_ops=(("add", Of(MATRIX, "s8", "ba")),)),
+    "a post-op leaves padding zero": Reorder(Of((37, 71), "bf16"), "BA8a16b2a", "s4", post_ops=(("exp",),)),
+    "a post-op between integers": Reorder(Of(MATRIX, "s8"), "ab", post_ops=(("linear", 1.5, 0.0),)),
+    "operands that broadcast": Reorder(
+        Of(IMAGE, tag="nChw8c"), "nhwc", post_ops=(("prelu", Of((19, 1, 1))), ("select", Of((7,), "bool"), Of(())))
+    ),
+    "empty sum": Reorder(Of((3, 0)), "ba", post_ops=(("sum", Of((3, 0))),)),
     "shuffle": Shuffle(Of((2, 12, 5, 7)), 3, grad=True),
     "shuffle channels last": Shuffle(Of((2, 116, 2, 3), "bf16", "nhwc"), 58, grad=True),
     "shuffle a blocked axis": Shuffle(Of((2, 20, 3, 3), tag="nChw16c"), 4, grad=True),
@@ -94,6 +107,28 @@ def test_the_gradient_of_a_reorder_is_the_reorder_back(implementation):
     (dx,) = jax.jit(lambda x, dy: jax.vjp(call, x)[1](dy))(x.argument, dy.argument)
     assert (dx.layout.tag, dx.dtype) == ("aBcd8b", np.float32)
     assert_array_equal(reference.load(dx), dy.real)
+
+
+def test_post_ops_keep_the_quantization_that_is_not_named(forced):
+    t = jdnn.as_quantized(np.uint8([[0, 100, 130, 255]]), 0.5, 128)
+    y = jdnn.reorder(t, post_ops=[post.relu(), post.sum(t, 0.5, 128)])
+    assert (y.codes().tolist(), y.scale.item(), y.zero_point.item()) == ([[0, 100, 132, 255]], 0.5, 128)
+
+
+def test_computed_scales_suit_what_the_post_ops_give(forced):
+    x = np.float32([[1, -2, -127], [3, 127, 0]])
+    y = jax.jit(lambda x: jdnn.reorder(x, "ba", dtype="int8", group_shape=(-1,), post_ops=[post.linear(4)]))(x)
+    assert_array_equal(y.codes(), x)
+    np.testing.assert_allclose(y.scale, 4, rtol=2**-23)
+
+
+def test_a_reorder_with_post_ops_is_one_call_and_can_be_exported():
+    x, old = np.ones((48, 64), np.float32), jdnn.pack(np.ones((48, 64), np.float32), "Ba16b")
+    accumulate = jax.jit(lambda x, old: jdnn.reorder(x, old.layout, post_ops=[post.sum(old, 2.0), post.square()]))
+    (decision,) = jdnn.explain(accumulate, x, old)
+    assert decision.problem == "float32[48, 64] | sum | square -> float32[48, 64]:Ba16b"
+    loaded = jax.export.deserialize(jax.export.export(accumulate)(x, old).serialize())
+    assert_array_equal(loaded.call(x, old), 9 * x)
 
 
 @pytest.mark.parametrize("dtype", ["int2", "uint2"])

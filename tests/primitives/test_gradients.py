@@ -224,9 +224,10 @@ def test_fake_quantize_passes_the_gradient_straight_through():
         lambda x: jdnn.quantize(x, "int8"),
         lambda x: jdnn.prepack(x, "int4"),
         lambda x: jdnn.reorder(x, dtype="int8", scale=0.1),
+        lambda x: jdnn.reorder(X, dtype="float8_e5m2", post_ops=[post.add(x)]),
         lambda x: jdnn.matmul(x, W, out_dtype="uint8", out_scale=0.1),
     ],
-    ids=["quantize", "prepack", "reorder", "matmul"],
+    ids=["quantize", "prepack", "reorder", "reorder with post-ops", "matmul"],
 )
 def test_differentiating_a_rounding_raises(rounds):
     with pytest.raises(TypeError, match="fake_quantize"):

@@ -360,6 +360,26 @@ def test_eager_prepack_of_sharded_weights_feeds_a_product():
 
 
 @pytest.mark.parametrize("spec", [P("d", None), P(None, "d")], ids=str)
+def test_reorder_with_post_ops_and_its_gradient(spec, forced):
+    def ours(x, old, b):
+        return jdnn.reorder(x, "aB8b", post_ops=[post.sum(old), post.mul(b)])
+
+    def both(*args):
+        y, pull_back = jax.vjp(ours, *args)
+        return y, pull_back(y)
+
+    mesh, r = line(), R[::-1]
+    x, old, want = put(R, mesh, spec), put(jdnn.pack(r, "aB8b"), mesh, spec), (R + r) * B
+    assert not collectives(jax.jit(ours).lower(x, old, B).compile())
+    y, gradients = jax.jit(both)(x, old, put(B, mesh, P()))
+    assert_close((y, gradients), (want, want * B, want * B, (want * (R + r)).sum(0, keepdims=True)))
+    assert jax.typeof(y.data) == jax.typeof(old.data)
+    specs = spec, jdnn.partition_specs(old, spec), P(None, spec[1])
+    mapped = jax.shard_map(ours, mesh=mesh, in_specs=specs, out_specs=specs[1])
+    assert_close(jax.jit(mapped)(x, old, put(B, mesh, specs[2])), want)
+
+
+@pytest.mark.parametrize("spec", [P("d", None), P(None, "d")], ids=str)
 def test_shuffle_and_its_gradient(spec, forced):
     x = put(jdnn.pack(X, "aB8b"), line(), spec)
     y, back = jax.jit(lambda x: (lambda y, pull: (y, *pull(y)))(*jax.vjp(lambda x: jdnn.shuffle(x, groups=4), x)))(x)

@@ -37,6 +37,13 @@ PAIRS = {
     "inner_product": Pair(
         _packed_product, lambda x, w, b: jnp.einsum("nis,ois->no", x, w) + b[None], ((2, 5, 2), (3, 5, 2), (3,))
     ),
+    "reorder": Pair(
+        lambda x, w, b: jdnn.unpack(
+            jdnn.reorder(x, "Ba4b", post_ops=[post.mul(w), post.sum(jdnn.pack(b, "Ba4b"), 0.5), post.tanh()])
+        ),
+        lambda x, w, b: jnp.tanh(x * w[None] + b / 2),
+        ((3, 5), (5,), (3, 5)),
+    ),
     "shuffle": Pair(
         lambda x, y, z: jdnn.unpack(jdnn.shuffle(jdnn.reorder(x * y + z, "aB4b"), group_size=2)),
         lambda x, y, z: (x * y + z)[:, [0, 2, 4, 1, 3, 5]],
@@ -135,6 +142,11 @@ def test_every_operation(transform, pair, forced):
 @pytest.mark.parametrize("transform", [grad_grad, grad_jvp, vmap_vmap, grad_scan, jvp_while_loop, grad_cond])
 def test_matmul(transform, forced):
     agree(transform, PAIRS["matmul"])
+
+
+@pytest.mark.parametrize("transform", [grad_grad, vmap_vmap, grad_scan])
+def test_reorder_with_post_ops(transform, forced):
+    agree(transform, PAIRS["reorder"])
 
 
 @on_cpu
@@ -252,6 +264,13 @@ def test_linear_transpose(name, argument, forced):
         return run
 
     agree(transposed, pair)
+
+
+@pytest.mark.parametrize("chain", [[post.linear(3)], [post.mul(3.0)]], ids=["constant", "operand"])
+def test_linear_transpose_of_a_reorder_with_post_ops(chain, forced):
+    (x,) = normal((3, 5))
+    transposed = jax.linear_transpose(lambda x: jdnn.reorder(x, "ba", post_ops=chain).data, x)
+    assert_close(jax.jit(transposed)(x.T), 3 * x)
 
 
 def test_eval_shape():

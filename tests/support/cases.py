@@ -168,6 +168,25 @@ class Case(NamedTuple):
             values.cast(type).check(reference.load(got), name)
 
 
+def _draw_chain(rng, post_ops):
+    """The post-ops with each `Of` drawn, and the arguments that those make, step by step."""
+    chain = [(name, *(a.draw(rng) if isinstance(a, Of) else a for a in rest)) for name, *rest in post_ops]
+    return chain, [[a.argument for a in step if isinstance(a, Drawn)] for step in chain]
+
+
+def _with_operands(chain, operands):
+    return [
+        (name, [a.view(next(given)) if isinstance(a, Drawn) else a for a in rest])
+        for (name, *rest), given in zip(chain, map(iter, operands), strict=True)
+    ]
+
+
+def _after_chain(y, chain):
+    for name, *rest in chain:
+        y = y.after(name, *(a.real if isinstance(a, Drawn) else a for a in rest))
+    return y
+
+
 def _contract(op, x, w):
     return x @ w if op == "matmul" else np.tensordot(x, w, [range(1, x.ndim)] * 2)
 
@@ -217,17 +236,12 @@ class Product(Description):
         precision = self.precision if jax.default_backend() == "cpu" else "highest"  # a GPU's default is TF32
         terms = self.src.shape[-1] if self.op == "matmul" else math.prod(self.src.shape[1:])
         x, w = (of.draw(rng, max(terms, 1) ** -0.25, self.op, platform) for of in (self.src, self.weights))
-        chain = ((("add", self.bias),) if self.bias else ()) + self.post_ops
-        chain = [(name, *(a.draw(rng) if isinstance(a, Of) else a for a in rest)) for name, *rest in chain]
-        operands = [[a.argument for a in step if isinstance(a, Drawn)] for step in chain]
+        chain, operands = _draw_chain(rng, ((("add", self.bias),) if self.bias else ()) + self.post_ops)
         unit = 0.04 if self.out_type in ("s8", "u8") else 1.0
         out_scale = None if self.out_scale is None else random_scales(rng, self.out_scale, "f32", unit)
 
         def forward(src, weights, operands, out_scale):
-            steps = [
-                (name, [a.view(next(given)) if isinstance(a, Drawn) else a for a in rest])
-                for (name, *rest), given in zip(chain, map(iter, operands), strict=True)
-            ]
+            steps = _with_operands(chain, operands)
             bias = steps.pop(0)[1][0] if self.bias else None
             return getattr(jdnn, self.op)(
                 src, weights, bias, post_ops=[getattr(post, name)(*rest) for name, rest in steps],
@@ -268,8 +282,7 @@ class Product(Description):
             y = Interval.around(reference.cast(total, "f32"))
         else:
             y = reference.summed(total, _contract(self.op, x.magnitude, w.magnitude), terms)
-        for name, *rest in chain:
-            y = y.after(name, *(a.real if isinstance(a, Drawn) else a for a in rest))
+        y = _after_chain(y, chain)
         y = y if out_scale is None else y.after("div", out_scale)
         return y if self.out_zero_point is None else y.after("add", self.out_zero_point)
 
@@ -330,26 +343,39 @@ class Backward(Description):
 
 @dataclass(frozen=True, repr=False)
 class Reorder(Description):
-    """A reorder. `scale` is the `group_shape` of random scales for the result, and of its zero points if `shifts`."""
+    """A reorder. `scale` is the `group_shape` of random scales for the result, and of its zero points if `shifts`.
+
+    `post_ops` are as in `Product`.
+    """
 
     src: Of
     layout: str
     type: str | None = None
     scale: tuple | None = None
     shifts: bool = False
+    post_ops: tuple = ()
 
     def build(self, rng, platform="cpu"):
-        x, shape, new = self.src.draw(rng, 40.0), self.src.shape, self.type or self.src.type
+        size = 1.0 if self.post_ops else 40.0  # activations bend near zero
+        x, shape, new = self.src.draw(rng, size), self.src.shape, self.type or self.src.type
         groups, scale, zero_point = as_groups(self.scale or None, shape), None, None
         if self.scale is not None:
-            scale = random_scales(rng, counts(shape, groups), "f32", 80 / min(reference.limits(new)[1], 128))
+            scale = random_scales(rng, counts(shape, groups), "f32", 2 * size / min(reference.limits(new)[1], 128))
             zero_point = random_codes(rng, scale.shape, new).astype(np.int32) if self.shifts else None
+        chain, operands = _draw_chain(rng, self.post_ops)
 
-        def fn(src, scale, zero_point):
+        def fn(src, scale, zero_point, operands):
             options = {"scale": scale, "zero_point": zero_point, "group_shape": self.scale or None}
+            options["post_ops"] = [getattr(post, name)(*rest) for name, rest in _with_operands(chain, operands)]
             return [jdnn.reorder(x.view(src), self.layout, dtype=self.type and TYPES[self.type], **options)]
 
         def expected():
+            if chain:
+                y = reference.cast(x.real, "f32")
+                y = _after_chain(Interval.around(y, EPS * abs(y) * (new in FLOATS) * (x.scale != 1.0)), chain)
+                for given, name in ((scale, "div"), (zero_point, "add")):
+                    y = y if given is None else y.after(name, reference.spread(given, shape, groups))
+                return [Expected("dst", y, new, self.layout)]
             if self.type is None:
                 return [Expected("dst", Interval.around(x.codes), new, self.layout)]
             y = x.real if scale is None and new in INTEGERS else reference.cast(x.real, "f32")
@@ -358,7 +384,8 @@ class Reorder(Description):
                     y = reference.cast(function(y, reference.spread(given, shape, groups)), "f32")
             return [Expected("dst", Interval.around(y, EPS * abs(y) * (new in FLOATS)), new, self.layout)]
 
-        return Case(self, fn, (x.argument, scale, zero_point), expected, exact=new not in FLOATS)
+        exact = new not in FLOATS and not any(name in reference.TRANSCENDENTAL for name, *_ in chain)
+        return Case(self, fn, (x.argument, scale, zero_point, operands), expected, exact)
 
 
 @dataclass(frozen=True, repr=False)

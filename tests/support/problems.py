@@ -201,11 +201,19 @@ def _reorder(r, large):
     if r.random() < 0.4:
         return Reorder(src, layout)
     new = r.choice(types)
+    chain = tuple(_copy_post_op(r, src, layout) for _ in range(r.choice([0, 0, 0, 1, 1, 3])))
     if new in FLOATS or (src.scale is None and src.zero_point is None and r.random() < 0.4):
-        return Reorder(src, layout, new)
-    return Reorder(
-        src, layout, new, _groups(r, shape, axis), new in INTEGERS and (src.zero_point is not None or r.random() < 0.5)
-    )
+        return Reorder(src, layout, new, post_ops=chain)
+    shifts = new in INTEGERS and (src.zero_point is not None or r.random() < 0.5)
+    return Reorder(src, layout, new, _groups(r, shape, axis), shifts, chain)
+
+
+def _copy_post_op(r, src, layout):
+    """Often a sum, with an operand that lies as the source does, as the result does, or as neither."""
+    if r.random() < 0.6:
+        return post_op(r, src.shape)
+    own = r.choice([layout, layout, src.tag, tag(r, len(src.shape), src.shape)])
+    return "sum", Of(src.shape, r.choice([*FLOATS, "s32", *CODES]), own), *r.choice([(), (0.25, 3)])
 
 
 def _shuffle(r, large):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 
-from jdnn.core import dtypes
+from jdnn.core import dtypes, epilogue
 from jdnn.core.dtypes import F32, S32
 from jdnn.kernels.addressing import IndexMap, copy_axes
 from jdnn.kernels.problem import Copy, Memory
@@ -30,8 +30,9 @@ class CopyTiles:
 
 
 def choose(problem: Copy, target: Target) -> CopyTiles:
-    """Doubles the tile along whichever of src and dst it covers the shorter contiguous run of."""
+    """Doubles the tile along whichever of the large arrays it covers the shortest contiguous run of."""
     axes = copy_axes(problem)
+    sides = [problem.memories.index(memory) for memory in (*problem.streams, problem.dst.data)]
     widest = max(problem.src.data.dtype.itemsize, problem.dst.data.dtype.itemsize) if problem.moves_bits else 4
     lengths = [1] * (len(axes) - 1) + [2]
 
@@ -42,7 +43,7 @@ def choose(problem: Copy, target: Target) -> CopyTiles:
     while math.prod(lengths) * widest < _TILE_BYTES:
         if not (growing := [i for i, axis in enumerate(axes) if lengths[i] < axis.padded]):
             break
-        lengths[min((gap(side, i), -i, i) for side in (0, -1) for i in growing)[-1]] *= 2
+        lengths[min((gap(side, i), -i, i) for side in sides for i in growing)[-1]] *= 2
     for i, axis in enumerate(axes):  # a tile that mostly overhangs idles its threads
         while lengths[i] > 32 and -axis.padded % lengths[i] > axis.padded // 3:
             lengths[i] //= 2
@@ -74,12 +75,13 @@ def kernels(problem: Copy, tiles: CopyTiles) -> tuple[Kernel, ...]:
     element = elements.bits_type(dst.dtype) if problem.moves_bits else ""
     x = access.load(code, src.data, walks(real, src.data), whole=True, element=element)
     integers = all(memory.dtype in (*dtypes.INTEGER_CODES, S32) for memory in problem.memories)
-    if len(problem.inputs) == 1 and integers and not problem.moves_bits:
+    if problem.only_casts and integers and not problem.moves_bits:
         x = elements.from_integer(elements.to_integer(x, src.data.dtype), dst.dtype)
     elif not problem.moves_bits:
         x = elements.to_float(x, src.data.dtype, F32, tiles.target)
         x = x if src.zero_point is None else x - read(src.zero_point)
         x = x if src.scale is None else x * read(src.scale)
+        x = epilogue.apply(problem.steps, elements.Math(code), x, map(read, problem.extras))
         x = x if problem.dst.scale is None else x / read(problem.dst.scale)
         x = x if problem.dst.zero_point is None else x + read(problem.dst.zero_point)
         x = elements.from_float(x, dst.dtype)

@@ -212,6 +212,17 @@ def test_reorder_moves_16_bytes_a_thread(build):
     assert set(re.findall(r"(?:LDG|STG)\S*", built[0][1].sass)) == {"LDG.E.128", "STG.E.128"}
 
 
+def test_an_accumulating_reorder_moves_16_bytes_a_thread(build):
+    def accumulate(x, old):
+        return jdnn.reorder(x, "nhwc", post_ops=[jdnn.post.sum(old), jdnn.post.gelu()])
+
+    x = array((32, 64, 56, 56), jnp.float32)
+    plan, built = build(90, accumulate, x, x)
+    check_fits(plan, built)
+    accesses = re.findall(r"(?:LDG|STG)\S*", built[0][1].sass)
+    assert sum(not access.endswith(".128") for access in accesses) <= 2  # the sum's scale and zero point
+
+
 DECODING = [(576, 1536), (4096, 4096), (4096, 14336), (14336, 4096), (8192, 8192)]
 DENSE = [(128, 768, 3072), (384, 1024, 4096), (512, 4096, 4096), (2048, 13, 512), (2048, 479, 1024), (2048, 256, 1)]
 DENSE += [(n, n, n) for n in (32, 128, 1000, 1024, 2048, 8192)]

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from jdnn.core import dtypes
+from jdnn.core import dtypes, epilogue
 from jdnn.kernels.llvm.codegen import elements
+from jdnn.kernels.llvm.codegen import math as post_math
 from jdnn.kernels.llvm.codegen.arrays import Array, Extent, Point, moved
 from jdnn.kernels.llvm.codegen.index import Index, ceil_div, maximum, minimum
 from jdnn.kernels.llvm.codegen.ir import Type, Value, Variable
 from jdnn.kernels.llvm.codegen.prefetch import Footprint, Prefetcher
 from jdnn.kernels.llvm.codegen.program import Program, Task
-from jdnn.kernels.llvm.plan.copy_tiling import LINE, CopyTiles, loops_of
+from jdnn.kernels.llvm.plan.copy_tiling import LINE, CopyTiles, loops_of, transposable
 from jdnn.kernels.problem import Copy, Memory
 from jdnn.layouts import round_up
 
@@ -84,13 +85,14 @@ class _Generator:
         return Program(self.task.module, (0, tiles.tasks, 0), tiles.workers)
 
     def _prefetchers(self, corner: dict[int, Index], spans: dict[int, int]) -> list[Prefetcher]:
-        """For the next tile of both arrays, in memory order: a tile's own order defeats the hardware's prefetch."""
-        if self.problem.src.data.nbytes + self.problem.dst.data.nbytes < _UNCACHED_BYTES:
+        """For the next tile of each array, in memory order: a tile's own order defeats the hardware's prefetch."""
+        memories = (*self.problem.streams, self.problem.dst.data)
+        if sum(memory.nbytes for memory in memories) < _UNCACHED_BYTES:
             return []
         steps = math.prod(ceil_div(span, self.steps[axis]) for axis, span in spans.items())
         found = []
-        for operand in (self.problem.src, self.problem.dst):
-            array = self.arrays[operand.data]
+        for memory in memories:
+            array = self.arrays[memory]
             if self.problem.shuffle and spans[self.last] >= self.loops[self.last].size:  # the same lines, unshuffled
                 array = replace(array, maps={**array.maps, self.last: self.loops[self.last].maps[-1]})
             if not array.bypasses_cache and (footprint := Footprint.of(array, spans)):
@@ -150,25 +152,28 @@ class _Generator:
         self.steps_taken.set(taken + 1)
         for prefetcher in self.prefetchers:
             prefetcher.fetch(f.index(taken))
-        for i, bits in enumerate(self._read(point, count)):
+        inputs = [self._read(memory, point, count) for memory in (self.problem.src.data, *self.problem.extras)]
+        for i, (bits, *extras) in enumerate(zip(*inputs, strict=True)):
             at = moved(point, across, i)
             if count:
-                bits = (f.vector("i32", range(lanes)) < count).select(self._convert(bits, at), 0)
+                bits = (f.vector("i32", range(lanes)) < count).select(self._convert(bits, extras, at), 0)
                 if i and self.loops[across].size < self.loops[across].padded:
                     real = self.values[across].real(f, at[across])
                     bits = bits if real is None else real.select(bits, 0)
             with f.when(self.stored[across].real(f, at[across]) if i else None):
                 self._write(bits, at, fits=count == lanes)
 
-    def _read(self, point: Point, count: int) -> list[Value]:
-        src, last, lanes = self.arrays[self.problem.src.data], self.last, self.tiles.lanes
+    def _read(self, memory: Memory, point: Point, count: int) -> Iterable[Value]:
+        """The bits of a vector for each row of a step. Unless they are transposed, each is loaded when asked for."""
+        array, last, across, lanes = self.arrays[memory], self.last, self.tiles.across, self.tiles.lanes
         if not count:
-            return [self.f.value(0, Type("i32", lanes))] * self.steps[self.tiles.across]
-        if self.tiles.transposes or count == lanes:
-            src = src.within(last, self.loops[last].size)
-        if self.tiles.transposes:
-            return src.read_transposed(point, last, lanes, self.tiles.across, count)
-        return [src.read(point, last, lanes)]
+            return [self.f.value(0, Type("i32", lanes))] * self.steps[across]
+        transposes = self.tiles.transposes and transposable(self.loops, self.problem.memories.index(memory), across)
+        if transposes or count == lanes:
+            array = array.within(last, self.loops[last].size)
+        if transposes:
+            return array.read_transposed(point, last, lanes, across, count)
+        return (array.read(moved(point, across, i), last, lanes) for i in range(self.steps[across]))
 
     def _write(self, bits: Value, point: Point, *, fits: bool) -> None:
         """Stores a vector, guarded against the end of the last loop unless it `fits` for certain."""
@@ -176,9 +181,9 @@ class _Generator:
         extent = Extent(size, size if fits else round_up(size, self.tiles.lanes))
         self.arrays[self.problem.dst.data].write(point, self.last, bits, extent)
 
-    def _convert(self, bits: Value, point: Point) -> Value:
+    def _convert(self, bits: Value, extras: Sequence[Value], point: Point) -> Value:
         src, dst, dtype = self.problem.src, self.problem.dst, self.tiles.dtype
-        if len(self.problem.inputs) == 1:
+        if self.problem.only_casts:
             if src.data.dtype == dtype:
                 return bits
             if dtypes.is_integer(src.data.dtype) and dtypes.is_integer(dtype):
@@ -190,6 +195,8 @@ class _Generator:
         x = elements.to_floats(bits, src.data.dtype)
         x = x if src.zero_point is None else x - read(src.zero_point)
         x = x if src.scale is None else x * read(src.scale)
+        operands = map(elements.to_floats, extras, (extra.dtype for extra in self.problem.extras))
+        x = epilogue.apply(self.problem.steps, post_math, x, operands)
         x = x if dst.scale is None else x / read(dst.scale)
         x = x if dst.zero_point is None else x + read(dst.zero_point)
         return elements.from_floats(x, dtype)

@@ -1,12 +1,13 @@
 """Chooses the tiles and the tasks of a reorder or a shuffle on the CPU.
 
 Vectors run along dst's fastest axis. A tile spans that axis and a second one: src's fastest if that is another,
-and the tile is then transposed in registers; else dst's next.
+and the tile is then transposed in registers; else dst's next. A post-op's operand of src's shape counts as src does.
 """
 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from jdnn.core import dtypes
@@ -54,16 +55,22 @@ def loops_of(problem: Copy) -> tuple[CopyAxis, ...]:
     return loops if len(loops) > 1 else (CopyAxis(1, 1, (IndexMap(),) * len(problem.memories)), *loops)
 
 
+def transposable(loops: Sequence[CopyAxis], position: int, across: int) -> bool:
+    """Whether the memory at `position` is scattered along the last loop, and lies in fours along the loop `across`."""
+    along, other = loops[-1].maps[position], loops[across].maps[position]
+    return along.run() == 1 and other.run() % 4 == 0 and loops[across].size >= 4
+
+
 def plan(problem: Copy, isa: Isa, machine: Machine) -> Plan:
-    src, dst = problem.src.data, problem.dst.data
+    dst = problem.dst.data
     dtype = dst.dtype
     if dtype in dtypes.PACKED and dst.layout.blocks and dst.layout.blocks[-1][1] % 2:
         problem = replace(problem, dst=replace(problem.dst, data=replace(dst, dtype=dtypes.U8)))
     *others, last = loops = loops_of(problem)
     src_run, dst_run = last.maps[0].run(), last.maps[-1].run()
-    fastest = next((i for i, loop in enumerate(others) if loop.maps[0].run() % 4 == 0 and loop.size >= 4), None)
-    transposes = src_run == 1 and fastest is not None
-    across = fastest if transposes and fastest is not None else len(others) - 1
+    positions = map(problem.memories.index, problem.streams)
+    fastest = next((i for at in positions for i in range(len(others)) if transposable(loops, at, i)), None)
+    transposes, across = fastest is not None, len(others) - 1 if fastest is None else fastest
     lanes = isa.lanes if src_run < 4 or dtypes.bits(dst.dtype) == 32 else max(isa.lanes, LINE)
     if problem.moves_bits and dst.dtype not in dtypes.PACKED and min(src_run, dst_run) >= 4 * LINE:
         lanes = max(lanes, isa.lanes * 32 // dtypes.bits(dst.dtype))
@@ -75,9 +82,10 @@ def plan(problem: Copy, isa: Isa, machine: Machine) -> Plan:
         width = _TILE_ELEMENTS if min(src_run, dst_run) >= 4 * LINE or src_run == 1 else 16 * LINE
     width = min(round_up(width, lanes), round_up(last.padded, lanes))
     # A transposed tile's rows may share cache sets, and a gather's offsets are worked out once for all rows.
-    height = 4 * LINE if src_run == 1 else max(_TILE_ELEMENTS // width, 1)
+    height = 4 * LINE if src_run == 1 or transposes else max(_TILE_ELEMENTS // width, 1)
     height = min(round_up(height, 4), round_up(loops[across].padded, 4 if transposes else 1))
-    tasks = min(ceil_div(src.nbytes + dst.nbytes, 2 * _TASK_BYTES), 16 * machine.threads)
+    work = sum(memory.nbytes for memory in (*problem.streams, dst))
+    tasks = min(ceil_div(work, 2 * _TASK_BYTES), 16 * machine.threads)
     tiles = CopyTiles(isa, dtype, lanes, across, height, width, transposes, tasks, min(tasks, machine.threads))
     small = math.prod(problem.sizes) < _SMALL
     return Plan(problem, tiles, "the copy is too small to be worth a call" if small else None)
