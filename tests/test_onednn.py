@@ -1,9 +1,12 @@
 """jdnn against the real oneDNN, exchanging raw buffers. Skipped without it, unless JDNN_REQUIRE_ONEDNN=1."""
 
-import functools
+import json
 import math
 import os
 import random
+import subprocess
+import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import jax
@@ -14,18 +17,20 @@ from numpy.testing import assert_array_equal
 
 import jdnn
 from jdnn import Layout, Tensor, layouts, post
+from jdnn.kernels.llvm.plan import isa
 from tests.ops.test_products import LAYOUTS
 from tests.support import onednn as dnnl
 from tests.support import problems, reference
 from tests.support.cases import random_codes, random_scales
-from tests.support.onednn import Attributes, Desc, Memory
+from tests.support.onednn import Attributes, Desc, Memory, corners
 from tests.support.reference import FLOATS, INTEGERS, TYPES
 
 f32 = np.float32
+ROOT = Path(__file__).parents[1]
 REFUSED = {"gIOhw2i8o16i2o": "aBCde2c8b16c2b", "gIOdhw2i8o16i2o": "aBCdef2c8b16c2b"}
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture(autouse=True, scope="module")
 def library():
     if reason := dnnl.unavailable():
         (pytest.fail if os.environ.get("JDNN_REQUIRE_ONEDNN") == "1" else pytest.skip)(reason)
@@ -59,17 +64,7 @@ def test_every_canonical_tag_has_onednns_bytes(monkeypatch):
         layout = Layout.parse(tag)
         shape = shape_for(layout)
         x = np.arange(1, math.prod(shape) + 1, dtype=f32).reshape(shape)
-        assert layouts.pack(x, layout).tobytes() == Memory.of(x).to(Desc(shape, "f32", tag)).buffer.tobytes(), tag
-
-
-def memory(values, tag=None, strides=None):
-    desc = Desc(values.shape, values.dtype, tag, strides=strides)
-    if strides is None:
-        return Memory.of(values).to(desc)
-    result = Memory(desc)
-    flat = result.buffer.view(values.dtype)
-    np.lib.stride_tricks.as_strided(flat, values.shape, [s * values.itemsize for s in strides])[...] = values
-    return result
+        assert layouts.pack(x, layout).tobytes() == Memory.of(x, tag).buffer.tobytes(), tag
 
 
 def tensor(raw, desc, tag=None, strides=None):
@@ -91,8 +86,23 @@ def assert_same(raw, theirs, *, exact=False):
     assert len(set(apart)) <= 1 or apart.size <= 1 + 0.01 * right.size, "too many values round the other way"
 
 
+def natively_or_widened(compute, *memories, tags):
+    """``compute(*memories)``. Where this CPU's oneDNN has no kernel for their types, it converts them to float32 first.
+
+    So every CPU tests every type. "strict" arithmetic on integer weights is never there for narrow floats: oneDNN
+    takes those only in a mode that allows it to round the scaled weights.
+    """
+    try:
+        return compute(*memories)
+    except dnnl.Unimplemented:
+        pairs = zip(memories, tags, strict=True)
+        return compute(
+            *(m if m.desc.type in (*INTEGERS, "f32") else m.to(Desc(m.desc.shape, "f32", t)) for m, t in pairs)
+        )
+
+
 def first_implemented(draw, seed):
-    """Draws problems until oneDNN has a kernel for one; which it has depends on the CPU."""
+    """Draws problems until oneDNN has a kernel for the layouts and attributes of one."""
     for attempt in range(100):
         try:
             return draw(random.Random(f"{seed} {attempt}"), np.random.default_rng([seed, attempt]))
@@ -103,17 +113,21 @@ def first_implemented(draw, seed):
 
 @pytest.mark.parametrize("seed", range(12))
 def test_inner_product(seed):
+    def passes(x, w, b, dy):
+        y = dnnl.inner_product(x, w, b, dst=dy.desc, training=True)()
+        dx = dnnl.inner_product_backward_data(dy, w, diff_src=x.desc)()
+        dw = dnnl.inner_product_backward_weights(x, dy, diff_weights=w.desc)()
+        return y["dst"], dx["diff_src"], dw["diff_weights"], dw["diff_bias"]
+
     def draw(r, rng):
         spatial = list(LAYOUTS)[seed % 4]
         src_tag, weights_tag = (r.choice([t for t in tags.split() if t != "any"]) for tags in LAYOUTS[spatial])
         n, ic, oc, name = r.randint(1, 20), r.randint(1, 40), r.randint(1, 40), r.choice(FLOATS)
         shapes = {"x": (n, ic, *spatial), "w": (oc, ic, *spatial), "b": (oc,), "dy": (n, oc)}
         tags = (src_tag, weights_tag, None, None)
-        x, w, b, dy = (memory(random_codes(rng, s, name), tag) for s, tag in zip(shapes.values(), tags, strict=True))
-        y = dnnl.inner_product(x, w, b, dst=dy.desc, training=True)()
-        dx = dnnl.inner_product_backward_data(dy, w, diff_src=x.desc)()
-        dw = dnnl.inner_product_backward_weights(x, dy, diff_weights=w.desc)()
-        return (x, w, b, dy), tags, (y["dst"], dx["diff_src"], dw["diff_weights"], dw["diff_bias"])
+        inputs = [Memory.of(random_codes(rng, s, name), tag) for s, tag in zip(shapes.values(), tags, strict=True)]
+        results = natively_or_widened(passes, *inputs, tags=tags)
+        return inputs, tags, [result.to(inputs[i].desc) for result, i in zip(results, (3, 0, 1, 2), strict=True)]
 
     inputs, tags, theirs = first_implemented(draw, seed)
 
@@ -137,19 +151,6 @@ MATMUL_TYPES = [
 SMOOTH = ["relu", "elu", "tanh", "logistic", "swish", "gelu_erf", "gelu_tanh", "hardswish", "linear", "clip", "mish"]
 # oneDNN has no defaults for alpha and beta.
 EXPLICIT = {name: variants[-1] for name, variants in problems.CONSTANTS.items()}
-
-
-@functools.cache
-def multiplies(name):
-    try:
-        return bool(dnnl.matmul(*[np.ones((2, 2), TYPES[name])] * 2, dst=Desc((2, 2))))
-    except dnnl.Unimplemented:
-        return False
-
-
-def widened(m):
-    """oneDNN multiplies narrow floats only on some CPUs. On the others it converts them, and multiplies in float32."""
-    return m if m.desc.type in INTEGERS or multiplies(m.desc.type) else m.to(Desc(m.desc.shape))
 
 
 def draw_matmul(r, rng, src_type, weights_type):
@@ -183,13 +184,17 @@ def draw_matmul(r, rng, src_type, weights_type):
         chain.append(
             (name, *EXPLICIT.get(name, (0.03125, 2 * (out_type in INTEGERS)) if name == "sum" else (operand,)))
         )
-    x, w = memory(x, **src), memory(w, **weights)
+    x, w = Memory.of(x, **src), Memory.of(w, **weights)
     fpmath = "strict" if weights_type in INTEGERS and not integer else None
     attributes = Attributes(scales, zero_points, chain, fpmath)
-    operands = [widened(m) for m in (x, w, Memory.of(old))]
-    primitive = dnnl.matmul(*operands[:2], bias, dst=operands[2].desc, attributes=attributes)
-    primitive["dst"].buffer[:] = operands[2].buffer
-    print(primitive.implementation, x.desc.shape, w.desc.shape, src, weights, out_type, [step[0] for step in chain])
+
+    def theirs(x, w, old):
+        primitive = dnnl.matmul(x, w, bias, dst=old.desc, attributes=attributes)
+        primitive["dst"].buffer[:] = old.buffer
+        print(primitive.implementation, x.desc.shape, w.desc.shape, src, weights, out_type, [step[0] for step in chain])
+        return primitive()["dst"].to(Desc(shape, out_type))
+
+    right = natively_or_widened(theirs, x, w, Memory.of(old), tags=[None] * 3)
 
     def ours(raw_src, raw_weights):
         a, b = (
@@ -205,7 +210,7 @@ def draw_matmul(r, rng, src_type, weights_type):
             out_zero_point=zero_points.get("dst"), precision="highest",
         ).to_buffer()  # fmt: skip
 
-    return jax.jit(ours)(x.buffer, w.buffer), primitive()["dst"].to(Desc(shape, out_type))
+    return jax.jit(ours)(x.buffer, w.buffer), right
 
 
 @pytest.mark.parametrize("seed", range(3 * len(MATMUL_TYPES)))
@@ -233,7 +238,7 @@ def test_reorder(seed):
         tags = [t for t in dnnl.tags(canonical=True) if Layout.parse(t).rank == rank and len(t) < rank + 9]
         (old_tag, new_tag), shape = r.choices(tags, k=2), (r.randint(1, 20), 2 * r.randint(1, 20), 2, 4, 2)[:rank]
         old, new = r.choices([*FLOATS, "f32", "s8", "u8", "s32", "s4", "u4"], k=2)
-        src, scales, zero_points = memory(random_codes(rng, shape, old, 30.0), old_tag), {}, {}
+        src, scales, zero_points = Memory.of(random_codes(rng, shape, old, 30.0), old_tag), {}, {}
         for name, type in (("src", old), ("dst", new)):
             if type in INTEGERS:  # oneDNN multiplies by a reciprocal, which powers of two make exact
                 scales[name] = random_scales(rng, r.choice([(), (1, shape[1], 1, 1, 1)[:rank]]), "e8m0", 1).astype(f32)
@@ -266,7 +271,7 @@ def test_shuffle(seed):
         tag, name = r.choice(["nchw", "nhwc", "chwn", "nChw4c", "nChw8c", "nChw16c"]), r.choice([*FLOATS, "u8"])
         shape, axis, size = [r.randint(1, 5) for _ in range(4)], r.choice([0, 1, 1, 1, 2, 3]), r.randint(1, 6)
         shape[axis] = size * r.randint(2, 7)
-        x, options = memory(random_codes(rng, shape, name), tag), {"group_size": size, "axis": axis}
+        x, options = Memory.of(random_codes(rng, shape, name), tag), {"group_size": size, "axis": axis}
         theirs = [dnnl.shuffle(x, **options)()["dst"]]
         theirs += [dnnl.shuffle_backward(x, **options)()["diff_src"]] if name in FLOATS else []
 
@@ -281,70 +286,43 @@ def test_shuffle(seed):
         assert_same(raw, theirs, exact=True)
 
 
-# The deliberate differences. Where oneDNN's answer depends on its kernel, each allows the answers that it has given.
+@pytest.fixture(scope="module")
+def answers():
+    """oneDNN's answers to `corners.PROBLEMS`. They vary with its kernels, so a process of its own is held to AVX2."""
+    if "avx2" not in isa.runnable():
+        pytest.skip("the manual gives oneDNN's answers on AVX2")
+    env = os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2"}
+    return json.loads(subprocess.check_output([sys.executable, "-m", corners.__name__], cwd=ROOT, env=env))
 
 
-def both(x, w, bias=None, *, dst="f32", post_ops=(), **attributes):
-    """jdnn's product and oneDNN's, whose dst starts as all 7."""
-    desc = Desc((len(x), w.shape[1]), dst)
-    theirs = dnnl.matmul(x, w, bias, dst=desc, attributes=Attributes(post_ops=post_ops, **attributes))
-    theirs["dst"].buffer[:] = Memory.of(np.full(desc.shape, 7, TYPES[dst])).buffer
-    ours = jdnn.matmul(x, w, bias, out_dtype=TYPES[dst], post_ops=[getattr(post, n)(*a) for n, *a in post_ops])
-    return np.asarray(ours, np.float64).item(), theirs()["dst"].numpy().astype(np.float64).item()
+def our_answer(x, w=None, bias=None, *, dst="f32", post_ops=(), scales=None):
+    if w is None:
+        return reference.load(jdnn.reorder(x, dtype=TYPES[dst]))
+    scales, steps = scales or {}, [getattr(post, name)(*constants) for name, *constants in post_ops]
+    w = jdnn.as_quantized(w, scales.get("weights"))
+    y = jdnn.matmul(x, w, bias, out_dtype=TYPES[dst], out_scale=scales.get("dst"), post_ops=steps, out_layout="ab")
+    return reference.load(y)
 
 
-ONE = f32([[1]])
-
-
-def test_differs_an_empty_sum_gives_the_bias():
-    ours, theirs = both(np.ones((1, 0), f32), np.ones((0, 1), f32), 5 * ONE)
-    assert ours == 5 and theirs in (7, 5)
-
-
-def test_differs_nan_becomes_the_integer_zero():
-    ours, theirs = both(np.nan * ONE, ONE, dst="s8")
-    assert ours == 0 and theirs in (-128, 127, 0)
-
-
-def test_differs_relu_keeps_nan():
-    ours, theirs = both(np.nan * ONE, ONE, post_ops=[("relu",)])
-    assert math.isnan(ours) and (theirs == 0 or math.isnan(theirs))
-
-
-def test_differs_int32_results_are_exact():
-    x = np.full((1, 4201), 127, np.int8)
-    ours, theirs = both(x, x.T - 64, np.int32([[2]]), dst="s32")
-    assert ours == 4201 * 63 * 127 + 2 != float(f32(ours)) and abs(theirs - ours) <= 4
-
-
-def test_differs_pairs_of_int8_products_do_not_saturate():
-    ours, theirs = both(np.full((1, 4), 200, np.uint8), np.full((4, 1), 100, np.int8), dst="s32")
-    assert ours == 80000 and theirs in (2 * 32767, 80000)
-
-
-def test_differs_int32_saturates_at_its_greatest_value():
-    x = f32([3e9, -3e9])
-    assert reference.load(jdnn.reorder(x, dtype="int32")).tolist() == [2**31 - 1, -(2**31)]
-    assert Memory.of(x).to(Desc(x.shape, "s32")).numpy().tolist() == [2147483520, -(2**31)]
-
-
-def test_differs_e4m3_saturates():
-    x = f32([1000, 448])
-    assert reference.load(jdnn.reorder(x, dtype=jnp.float8_e4m3fn)).tolist() == [448, 448]
-    assert_array_equal(Memory.of(x).to(Desc(x.shape, "f8_e4m3")).numpy().astype(f32), [np.nan, 448])
-
-
-def test_differs_small_floats_are_rounded_once():
-    x = f32([17.001, 17])
-    assert reference.load(jdnn.reorder(x, dtype=jnp.float8_e4m3fn)).tolist() == [18, 16]
-    assert Memory.of(x).to(Desc(x.shape, "f8_e4m3")).numpy().tolist() == [16, 16]
-
-
-def test_differs_scales_may_vary_along_any_axis():
-    """oneDNN takes dst scales by column, and int8 weight scales by row, and then computes something else."""
-    x, w, scale = np.ones((1, 2), np.uint8), np.ones((2, 2), np.int8), f32([[1, 4]])
-    assert jdnn.matmul(x, w, out_scale=scale).data.tolist() == [[2, 0.5]]
-    assert jdnn.matmul(x, jdnn.as_quantized(w, scale.T)).tolist() == [[5, 5]]
+@pytest.mark.parametrize(
+    ("name", "ours", "theirs"),
+    [
+        ("an empty sum", [5], [corners.UNWRITTEN]),
+        ("NaN to an integer", [0], [-128]),
+        ("relu of NaN", [math.nan], [0]),
+        ("an int32 result", [4201 * 63 * 127 + 2], [f32(4201 * 63 * 127)]),
+        ("pairs of int8 products", [80000], [2 * 32767]),
+        ("overflow to int32", [2**31 - 1, -(2**31)], [2147483520, -(2**31)]),
+        ("overflow to e4m3", [448, 448], [math.nan, 448]),
+        ("rounding to e4m3", [18, 16], [16, 16]),
+        ("dst scales by column", [2, 0.5], [2, 2]),
+        ("weight scales by row", [5, 5], [2, 2]),
+    ],
+)
+def test_differs(answers, name, ours, theirs):
+    operands, options = corners.PROBLEMS[name]
+    assert_array_equal(our_answer(*operands, **options).astype(np.float64).ravel(), ours)
+    assert_array_equal(answers[name], theirs)
 
 
 @pytest.mark.parametrize("tag", REFUSED)

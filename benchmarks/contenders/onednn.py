@@ -19,17 +19,20 @@ def _create(make, *args, **kwargs):
         raise Unsupported("no kernel on this processor") from None
 
 
+def _product(make, *args, **kwargs):
+    if (primitive := _create(make, *args, **kwargs)).implementation.startswith("ref"):
+        raise Unsupported("only its reference loop, which is not meant to be timed")
+    return primitive
+
+
 def _details(primitive):
     return {"implementation": primitive.implementation}
 
 
 def _matmul(w, weights):
-    attributes = Attributes(scales={"weights": w.scale_t.T}, fpmath="strict") if w.scaled else None
+    attributes = Attributes(scales={"weights": w.scale_t.T}, fpmath=onednn.fpmath_for(w.types[0])) if w.scaled else None
     dst = Desc((*w.src.shape[:-1], w.n), w.types[2])
-    primitive = _create(onednn.matmul, w.src, weights, dst=dst, attributes=attributes, weights_tag="any")
-    if primitive.implementation.startswith("ref"):
-        raise Unsupported("only its reference loop, which is not meant to be timed")
-    return primitive
+    return _product(onednn.matmul, w.src, weights, dst=dst, attributes=attributes, weights_tag="any")
 
 
 def matmul(w):
@@ -54,17 +57,15 @@ def inner_product(w):
 
         if w.direction == "forward":
             dst, result = Desc((w.batch, w.oc), w.dtype), "dst"
-            primitive = _create(onednn.inner_product, Memory(src, w.src), given(), w.bias, dst=dst, weights_tag=tag)
+            primitive = _product(onednn.inner_product, Memory(src, w.src), given(), w.bias, dst=dst, weights_tag=tag)
         elif w.direction == "backward_data":
             dst, result = src, "diff_src"
             make = onednn.inner_product_backward_data
-            primitive = _create(make, w.diff_dst, given(), diff_src=dst, weights_tag=tag)
+            primitive = _product(make, w.diff_dst, given(), diff_src=dst, weights_tag=tag)
         else:
             dst, result = weights, "diff_weights"
             make = onednn.inner_product_backward_weights
-            primitive = _create(make, Memory(src, w.src), w.diff_dst, diff_weights=Desc(dst.shape, w.dtype, tag))
-        if primitive.implementation.startswith("ref"):
-            raise Unsupported("only its reference loop, which is not meant to be timed")
+            primitive = _product(make, Memory(src, w.src), w.diff_dst, diff_weights=Desc(dst.shape, w.dtype, tag))
         return Runner(primitive, lambda _: primitive[result].to(dst).buffer.view(w.dtype), details=_details(primitive))
 
     return {"": lambda: build(w.layout), "any": lambda: build("any")}

@@ -7,11 +7,12 @@
 `OMP_NUM_THREADS` and `ONEDNN_MAX_CPU_ISA`, set before Python starts, choose its threads and its instruction set.
 """
 
-from tests.support.onednn.library import OneDNNError, Unimplemented, available, tags, unavailable, version
+from tests.support.onednn.library import OneDNNError, Unimplemented, tags, unavailable, version
 from tests.support.onednn.memory import Desc, Memory
 from tests.support.onednn.primitives import (
     Attributes,
     Primitive,
+    fpmath_for,
     inner_product,
     inner_product_backward_data,
     inner_product_backward_weights,
@@ -22,7 +23,7 @@ from tests.support.onednn.primitives import (
 )
 
 __all__ = [
-    "Attributes", "Desc", "Memory", "OneDNNError", "Primitive", "Unimplemented", "available", "inner_product",
+    "Attributes", "Desc", "Memory", "OneDNNError", "Primitive", "Unimplemented", "fpmath_for", "inner_product",
     "inner_product_backward_data", "inner_product_backward_weights", "matmul", "reorder", "shuffle",
     "shuffle_backward", "tags", "unavailable", "version",
 ]  # fmt: skip

@@ -42,10 +42,6 @@ def unavailable() -> str | None:
     return None
 
 
-def available() -> bool:
-    return unavailable() is None
-
-
 @functools.cache
 def load() -> ctypes.CDLL:
     path = prefix().resolve() / _LIBRARY
@@ -95,8 +91,12 @@ def version() -> str:
 
 def call(name: str, *args: Any) -> None:
     if status := getattr(load(), f"dnnl_{name}")(*args):
-        kind = Unimplemented if status == _UNIMPLEMENTED else OneDNNError
-        raise kind(f"dnnl_{name}: {load().dnnl_status2str(status).decode()}")
+        raise failure(name, status)
+
+
+def failure(name: str, status: int) -> OneDNNError:
+    kind = Unimplemented if status == _UNIMPLEMENTED else OneDNNError
+    return kind(f"dnnl_{name}: {load().dnnl_status2str(status).decode()}")
 
 
 class Handle:

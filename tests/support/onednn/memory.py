@@ -6,18 +6,11 @@ import ctypes
 from collections.abc import Sequence
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from tests.support.onednn.library import Handle, call, constant, engine, load
+from tests.support.reference import NAMES, NIBBLES, TYPES
 
-TYPES = {
-    "f32": np.float32, "bf16": ml_dtypes.bfloat16, "f16": np.float16, "s32": np.int32, "s8": np.int8, "u8": np.uint8,
-    "s4": ml_dtypes.int4, "u4": ml_dtypes.uint4, "f8_e4m3": ml_dtypes.float8_e4m3fn, "f8_e5m2": ml_dtypes.float8_e5m2,
-    "f4_e2m1": ml_dtypes.float4_e2m1fn, "e8m0": ml_dtypes.float8_e8m0fnu,
-}  # fmt: skip
-_NAMES = {np.dtype(dtype): name for name, dtype in TYPES.items()}
-_NIBBLES = ("s4", "u4", "f4_e2m1")
 _ALIGNMENT = 4096
 
 Dims = ctypes.c_int64 * 12
@@ -25,7 +18,7 @@ Dims = ctypes.c_int64 * 12
 
 def type_name(dtype: Any) -> str:
     """oneDNN's name for a NumPy dtype, or for one of its own names."""
-    return dtype if isinstance(dtype, str) and dtype in TYPES else _NAMES[np.dtype(dtype)]
+    return dtype if isinstance(dtype, str) and dtype in TYPES else NAMES[np.dtype(dtype)]
 
 
 class Desc:
@@ -84,14 +77,21 @@ class Memory:
         )
 
     @staticmethod
-    def of(array: Any) -> Memory:
-        """A row-major memory of an array's values."""
+    def of(array: Any, tag: str | None = None, *, strides: Sequence[int] | None = None) -> Memory:
+        """A memory of an array's values, laid out as in `Desc`."""
         array = np.ascontiguousarray(array)
-        desc = Desc(array.shape, array.dtype)
-        if desc.type not in _NIBBLES:
-            return Memory(desc, array)
-        nibbles = np.pad(array.reshape(-1).view(np.uint8) & 15, (0, array.size % 2))
-        return Memory(desc, nibbles[0::2] | nibbles[1::2] << 4)
+        plain = Desc(array.shape, array.dtype)
+        if strides is not None:
+            memory, steps = (
+                Memory(Desc(array.shape, array.dtype, strides=strides)),
+                np.multiply(strides, array.itemsize),
+            )
+            np.lib.stride_tricks.as_strided(memory.buffer.view(array.dtype), array.shape, steps)[...] = array
+            return memory
+        if plain.type in NIBBLES:
+            nibbles = np.pad(array.reshape(-1).view(np.uint8) & 15, (0, array.size % 2))
+            array = nibbles[0::2] | nibbles[1::2] << 4
+        return Memory(plain, array).to(Desc(plain.shape, plain.type, tag))
 
     def to(self, desc: Desc) -> Memory:
         """These values under `desc`: this memory if it is already so, else oneDNN's reorder of it."""
@@ -103,6 +103,6 @@ class Memory:
         """The values in logical order."""
         plain = Desc(self.desc.shape, self.desc.type)
         raw = self.to(plain).buffer
-        if plain.type in _NIBBLES:
+        if plain.type in NIBBLES:
             raw = np.stack([raw & 15, raw >> 4], axis=-1).reshape(-1)[: np.prod(plain.shape)]
         return raw.view(TYPES[plain.type]).reshape(plain.shape).copy()

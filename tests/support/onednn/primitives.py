@@ -1,6 +1,6 @@
 """Matmul, the inner product's three passes, reorder and shuffle, each built once and run as often as asked.
 
-An input is a NumPy array or a `Memory`. Its `*_tag` argument, a format tag or "any", has it reordered once while
+An input is a NumPy array or a `Memory`. `weights_tag`, a format tag or "any", has the weights reordered once while
 the primitive is built. A result is given as a `Desc`, whose tag may be "any" too.
 """
 
@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from tests.support.onednn.library import Handle, call, constant, engine, load, stream
+from tests.support.onednn.library import Handle, call, constant, engine, failure, load, stream
 from tests.support.onednn.memory import Desc, Dims, Memory, type_name
 
 # The DNNL_ARG_ macros.
@@ -61,6 +61,11 @@ class Attributes:
         if self.fpmath:
             call("primitive_attr_set_fpmath_mode_v2", attr, constant(f"fpmath_mode_{self.fpmath}"), 1)
         return attr, memories
+
+
+def fpmath_for(src_type: Any) -> str:
+    """The mode in which oneDNN multiplies floats of this type by integer weights. "strict" is for float32 alone."""
+    return "strict" if type_name(src_type) == "f32" else type_name(src_type)
 
 
 def _mask(counts: Sequence[int]) -> int:
@@ -115,7 +120,7 @@ class Primitive:
 
     def __call__(self) -> Primitive:
         if status := self._execute(self._handle, self._stream, len(self._arguments), self._arguments):
-            raise RuntimeError(f"dnnl_primitive_execute: {load().dnnl_status2str(status).decode()}")
+            raise failure("primitive_execute", status)
         self._wait(self._stream)
         return self
 
@@ -143,41 +148,28 @@ def _descriptor(kind: str, *args: Any) -> Handle:
 
 
 def _forward(
-    kind: str, head: tuple[int, ...], inputs: Sequence[Any], tags: Sequence[Any], dst: Desc, attributes: Any
+    kind: str,
+    head: tuple[int, ...],
+    *inputs: Any,
+    dst: Desc,
+    attributes: Attributes | None = None,
+    weights_tag: str | None = None,
 ) -> Primitive:
     src, weights, bias = map(_memory, inputs)
     attr, extra = (attributes or Attributes()).build({"src": src.desc, "weights": weights.desc, "dst": dst})
-    pd = _descriptor(kind, engine(), *head, *map(_wanted, (src, weights), tags), _wanted(bias), dst, attr)
+    pd = _descriptor(kind, engine(), *head, src.desc, _wanted(weights, weights_tag), _wanted(bias), dst, attr)
     return Primitive(pd, {"src": src, "weights": weights, "bias": bias, "dst": dst}, extra)
 
 
-def matmul(
-    src: Any,
-    weights: Any,
-    bias: Any = None,
-    *,
-    dst: Desc,
-    attributes: Attributes | None = None,
-    src_tag: str | None = None,
-    weights_tag: str | None = None,
-) -> Primitive:
-    """All operands, the bias too, have one rank."""
-    return _forward("matmul", (), (src, weights, bias), (src_tag, weights_tag), dst, attributes)
+def matmul(src: Any, weights: Any, bias: Any = None, **options: Any) -> Primitive:
+    """All operands, the bias too, have one rank. The options are `dst`, `attributes` and `weights_tag`."""
+    return _forward("matmul", (), src, weights, bias, **options)
 
 
-def inner_product(
-    src: Any,
-    weights: Any,
-    bias: Any = None,
-    *,
-    dst: Desc,
-    attributes: Attributes | None = None,
-    src_tag: str | None = None,
-    weights_tag: str | None = None,
-    training: bool = False,
-) -> Primitive:
+def inner_product(src: Any, weights: Any, bias: Any = None, *, training: bool = False, **options: Any) -> Primitive:
+    """With the options of `matmul`."""
     head = (constant("forward_training" if training else "forward_inference"),)
-    return _forward("inner_product_forward", head, (src, weights, bias), (src_tag, weights_tag), dst, attributes)
+    return _forward("inner_product_forward", head, src, weights, bias, **options)
 
 
 def _hint(src: Desc, weights: Desc, dst: Desc) -> Handle:
@@ -197,13 +189,11 @@ def inner_product_backward_data(
     return Primitive(pd, {"diff_src": diff_src, "weights": weights, "diff_dst": diff_dst}, {})
 
 
-def inner_product_backward_weights(
-    src: Any, diff_dst: Any, *, diff_weights: Desc, with_bias: bool = True, src_tag: str | None = None
-) -> Primitive:
+def inner_product_backward_weights(src: Any, diff_dst: Any, *, diff_weights: Desc) -> Primitive:
     src, diff_dst = _memory(src), _memory(diff_dst)
-    diff_bias = Desc(diff_weights.shape[:1], diff_weights.type) if with_bias else None
+    diff_bias = Desc(diff_weights.shape[:1], diff_weights.type)
     hint = _hint(src.desc, diff_weights, diff_dst.desc)
-    descs = (_wanted(src, src_tag), diff_weights, diff_bias, diff_dst.desc)
+    descs = (src.desc, diff_weights, diff_bias, diff_dst.desc)
     pd = _descriptor("inner_product_backward_weights", engine(), *descs, hint, None)
     return Primitive(pd, {"src": src, "diff_dst": diff_dst, "diff_weights": diff_weights, "diff_bias": diff_bias}, {})
 
@@ -214,9 +204,9 @@ def reorder(src: Any, dst: Desc, *, attributes: Attributes | None = None) -> Pri
     return Primitive(_descriptor("reorder", src.desc, engine(), dst, engine(), attr), {"src": src, "dst": dst}, extra)
 
 
-def shuffle(src: Any, *, group_size: int, axis: int = 1, src_tag: str | None = None) -> Primitive:
+def shuffle(src: Any, *, group_size: int, axis: int = 1) -> Primitive:
     src = _memory(src)
-    desc = _wanted(src, src_tag)
+    desc = src.desc
     return Primitive(_shuffle_descriptor(desc, group_size, axis), {"src": src, "dst": desc}, {})
 
 
