@@ -31,9 +31,12 @@ def calibrate(
 ) -> tuple[jax.Array, jax.Array | None]:
     """One scale for each group, and one zero point unless the codes are signed and `symmetric`.
 
-    An all-zero group gets the scale 1, and a group with a NaN or an infinity the scale NaN.
+    An all-zero group gets the scale 1, and a group with a NaN or an infinity the scale NaN. Every other group
+    dequantizes to values that are finite in the type of `x`, and in float32.
     """
-    counts = storage.group_counts(x.shape, groups)
+    counts, source = storage.group_counts(x.shape, groups), x.dtype
+    if source not in dtypes.FLOATS:  # float64, whose range no scale covers
+        x = jnp.where(jnp.isfinite(x), jnp.clip(x, *dtypes.limits(dtypes.F32)), x)
     x, within = _grouped(x.astype(dtypes.F32), groups)
     low, high, finite = _range(x, within, mirrored=symmetric and dtype not in dtypes.PACKED)
     least, most = dtypes.limits(dtype)
@@ -64,8 +67,7 @@ def calibrate(
         best = jnp.argmin(jnp.where(errors == errors, errors, jnp.inf), axis=0)
         knob = sum(jnp.where(best == i, tried[i], 0.0) for i in range(len(knobs)))
     scale, zero_point = candidate(knob)
-    offset = 0.0 if zero_point is None else zero_point
-    scale = _without_overflow(scale, jnp.maximum(most - offset, offset - least), scale_dtype)
+    scale = _without_overflow(scale, zero_point, (low, high), source, dtype, scale_dtype)
     scale = jnp.where(finite, scale, jnp.nan).astype(scale_dtype).reshape(counts)
     return scale, None if zero_point is None else dtypes.cast(jnp.where(finite, zero_point, 0.0), dtype).reshape(counts)
 
@@ -100,11 +102,22 @@ def _grouped(x: jax.Array, groups: tuple[int, ...]) -> tuple[jax.Array, tuple[in
     return x, tuple(within)
 
 
-def _without_overflow(scale: jax.Array, reach: jax.Array, dtype: DType) -> jax.Array:
-    """`scale`, lowered where a code at `reach` from the zero point would dequantize to infinity."""
-    limit = dtypes.limits(dtypes.F32)[1] / (1 + 2.0**-21) / reach
-    lowered = _representable(jnp.sign(scale) * limit / (1 + float(jnp.finfo(dtype).eps)), dtype)
-    return jnp.where(jnp.abs(scale) > limit, lowered, scale)
+def _without_overflow(
+    scale: jax.Array, zero_point: Any, ends: tuple[jax.Array, ...], source: DType, dtype: DType, scale_dtype: DType
+) -> jax.Array:
+    """`scale`, lowered where one of the `ends` of a group would come back beyond the range of the type `source`.
+
+    The lowered scale keeps every code in range. A coarse type of scale pays dearly for that, so a code that would
+    overflow but is not used is let be.
+    """
+    (least, most), offset = dtypes.limits(dtype), 0.0 if zero_point is None else zero_point
+    limit = dtypes.limits(source if source in dtypes.FLOATS else dtypes.F32)[1] / (1 + 2.0**-21)
+    used = reach = jnp.maximum(most - offset, offset - least)
+    if source in dtypes.FLOATS:  # the ends of float64 values are not known exactly
+        codes = (storage.encode(end, scale, zero_point, dtype).astype(scale.dtype) for end in ends)
+        used = jnp.maximum(*(jnp.abs(code - offset) for code in codes))
+    lowered = _representable(jnp.sign(scale) * limit / reach / (1 + float(jnp.finfo(scale_dtype).eps)), scale_dtype)
+    return jnp.where(jnp.abs(scale) * used > limit, lowered, scale)
 
 
 def _representable(scale: jax.Array, dtype: DType) -> jax.Array:

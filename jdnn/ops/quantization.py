@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.custom_derivatives import SymbolicZero
 
 from jdnn.core import dtypes, meshes, storage
 from jdnn.core.calibration import calibrate
@@ -16,8 +17,8 @@ from jdnn.core.dtypes import DType
 from jdnn.formats import Format
 from jdnn.layouts import Layout, as_layout
 from jdnn.ops.groups import PerGroup, as_groups, as_scale, as_zero_point, check_range, grouping_of
-from jdnn.primitives.base import rounding_error
-from jdnn.tensor import Tensor, TensorLike, as_tensor, cleanly_padded, logical_values, real_values
+from jdnn.primitives.base import rounding_error, zeros
+from jdnn.tensor import Tensor, TensorLike, as_array, as_tensor, cleanly_padded, logical_values, real_values
 
 _REALS = (*dtypes.FLOATS, dtypes.WIDE[0])
 
@@ -135,29 +136,62 @@ def fake_quantize(
     zero_point: Any = None,
     scale_dtype: Any = None,
 ) -> jax.Array:
-    """``dequantize(quantize(x, ...))`` in the type of `x`, with the derivative of the identity."""
-    t = as_tensor(x, "x")
+    """``dequantize(quantize(x, ...))`` in the type of `x`, at whose greatest value it saturates.
+
+    The derivative in `x` is that of the identity. That in a given `scale` is the one of learnt step sizes:
+    ``codes - zero_point - x / scale``, without the last term where the code saturates. Computed scales are constants.
+    """
+    t, given = as_tensor(x, "x"), None if scale is None else as_array(scale, "scale")
     codes = quantize(
         lax.stop_gradient(t),
         dtype,
         group_shape=group_shape,
         symmetric=symmetric,
-        scale=lax.stop_gradient(scale) if isinstance(scale, jax.Array) else scale,
+        scale=lax.stop_gradient(given),
         zero_point=zero_point,
         layout=Layout.plain(t.ndim),
         scale_dtype=scale_dtype,
     )
-    return _straight_through(logical_values(t), dequantize(codes, t.dtype))
+    return _straight_through(logical_values(t), as_scale(given, t.shape, group_shape).leaf, codes)
 
 
 @jax.custom_jvp
-def _straight_through(x: jax.Array, rounded: jax.Array) -> jax.Array:
-    return rounded
+def _straight_through(x: jax.Array, scale: Any, codes: Tensor) -> jax.Array:
+    """The values of `codes`, which are constants made of `x` and `scale`."""
+    return _decode_saturating(codes, x.dtype)
 
 
-@_straight_through.defjvp
+@functools.partial(_straight_through.defjvp, symbolic_zeros=True)
 def _straight_through_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    return _straight_through(*primals), tangents[0]
+    (x, _, codes), (dx, d_scale, _) = primals, tangents
+    dx = zeros(dx.aval) if isinstance(dx, SymbolicZero) else dx
+    if d_scale is not None and not isinstance(d_scale, SymbolicZero):
+        dx += _along_scale(lax.stop_gradient(x), codes, d_scale)
+    return _straight_through(*primals), dx
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _decode_saturating(codes: Tensor, dtype: DType) -> jax.Array:
+    return jnp.clip(real_values(codes, dtypes.accumulator(dtype)), *dtypes.limits(dtype)).astype(dtype)
+
+
+@jax.jit
+def _along_scale(x: jax.Array, codes: Tensor, d_scale: jax.Array) -> jax.Array:
+    """The tangent of ``scale * (saturate(round(x / scale + zero_point)) - zero_point)``, taking `round` for a shift."""
+    wide, (least, most) = dtypes.accumulator(x.dtype), dtypes.limits(codes.dtype)
+
+    def spread(leaf: Any, groups: Any) -> Any:
+        return 0.0 if leaf is None else storage.spread(leaf.astype(wide), x.shape, groups)
+
+    scale, zero_point = map(spread, (codes.scale, codes.zero_point), codes.groups)
+    steps = dtypes.divide(x.astype(wide), scale)
+    if dtypes.is_integer(codes.dtype):
+        rounded = dtypes.round_even(dtypes.settled(steps) + zero_point)
+    else:
+        rounded = lax.reduce_precision(steps, exponent_bits=8, mantissa_bits=jnp.finfo(codes.dtype).nmant)
+    inside = (least <= rounded) & (rounded <= most)
+    slope = logical_values(codes).astype(wide) - zero_point - jnp.where(inside, steps, 0.0)
+    return (slope * spread(d_scale, codes.groups[0])).astype(x.dtype)
 
 
 def as_quantized(

@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import jdnn
 from tests.support import reference
 from tests.support.cases import Of
+from tests.support.programs import assert_close
 from tests.support.reference import TYPES
 
 f32 = np.float32
@@ -61,13 +62,73 @@ def test_computed_scales(name, symmetric):
     assert_array_equal(y[:, 4:], right[:, 4:])
 
 
-@pytest.mark.parametrize(
-    "name, symmetric", [("s8", True), ("u8", False), ("s4", True), ("u4", False), ("f8_e4m3", True)]
-)
-def test_the_greatest_floats_stay_finite(name, symmetric):
-    x = f32([[1, -1, 0.3, 0], [1, 0.9, 0.93, 0.97], [-1, -0.9, 0.2, 0.99]]) * np.finfo(f32).max
-    y = jax.jit(lambda x: jdnn.fake_quantize(x, TYPES[name], group_shape=(-1,), symmetric=symmetric))(x)
-    assert_allclose(np.asarray(y, np.float64), x, atol=0.15 * np.finfo(f32).max)
+def edge_of(source):
+    """Columns of four values: at the top of the type's range, in its last binades, and at its bottom."""
+    info, rng = jnp.finfo(source), np.random.default_rng(0)
+    fixed = [[1, -1, 0, 0], [1, 0.9, 0.93, 0.97], [-1, -0.9, 0.2, 0.99], [1, 0, 0, 0], [-1, -1, -1, -1]]
+    random = rng.uniform(-1, 1, (2, 100, 4))
+    random[0, :, 0] = rng.choice([-1, 1], 100)
+    least = np.array(fixed) * [[[float(info.tiny)]], [[float(info.smallest_subnormal)]]]
+    x = np.concatenate([np.concatenate([fixed, *random]) * float(info.max), *least]).T.astype(source)
+    x[2, 0] = 1
+    return x
+
+
+def pairings():
+    """All of them. One for each kind of code is not slow, with the types of source and scale taking turns."""
+    scales = [*reference.FLOATS, "f8_e4m3", "e8m0"]
+    for i, source in enumerate(reference.FLOATS):
+        for j, (name, symmetric) in enumerate(KINDS):
+            for k, scale in enumerate(scales):
+                yield pytest.param(
+                    source, name, symmetric, scale, marks=[pytest.mark.slow] * ((i, k) != (j % 3, j % 5))
+                )
+
+
+@pytest.mark.parametrize("source, name, symmetric, scale", list(pairings()))
+def test_finite_weights_stay_finite(source, name, symmetric, scale):
+    x, (_, most) = edge_of(TYPES[source]), reference.limits(source)
+    options = {"symmetric": symmetric, "scale_dtype": TYPES[scale]}
+    y = values(jax.jit(lambda x: jdnn.quantize(x, TYPES[name], group_shape=(-1, 1), **options))(x))
+    assert (abs(y) <= most).all()
+    if scale in ("f32", "bf16"):  # the others are too short or too coarse to follow
+        step = {"s8": 0.01, "u8": 0.01, "f8_e4m3": 0.04, "f8_e5m2": 0.08}.get(name, 0.2)
+        assert_allclose(y, x.astype(np.float64), atol=(step + float(jnp.finfo(TYPES[scale]).eps)) * most)
+
+
+@pytest.mark.rotating
+@pytest.mark.parametrize("source", ["bf16", "f16"])
+def test_every_way_there_and_back_stays_finite(source, implementation):
+    def round_trips(x):
+        packed = jdnn.prepack(x, "uint8", symmetric=False)
+        return [
+            jdnn.dequantize(packed, x.dtype),
+            jdnn.reorder(packed, "ab", dtype=x.dtype).data,
+            jdnn.take(packed, jnp.arange(len(x)), dtype=x.dtype),
+            jdnn.matmul(jnp.eye(len(x), dtype=x.dtype), packed, precision="highest"),
+            jdnn.fake_quantize(x, "uint8", group_shape=(-1, 1), symmetric=False),
+            jdnn.dequantize(jdnn.reorder(x, dtype="uint8", group_shape=(-1, 1)), x.dtype),
+        ]
+
+    x = edge_of(TYPES[source])
+    for y in jax.jit(round_trips)(x):
+        assert_allclose(np.asarray(y, np.float64), x.astype(np.float64), atol=0.01 * reference.limits(source)[1])
+
+
+def test_a_code_that_would_overflow_costs_nothing_unless_it_is_used():
+    t = jdnn.quantize(np.float16([57344, -8192]), "int4", scale_dtype="float8_e8m0fnu")
+    assert values(t).tolist() == [57344, -8192]
+
+
+def test_float64_beyond_the_range_of_scales_saturates():
+    with jax.enable_x64():
+        t = jax.jit(lambda x: jdnn.quantize(x, "int8", group_shape=(-1,)))(np.array([[1e300, -1e300], [1, np.inf]]))
+        assert_allclose(jdnn.dequantize(t), np.array([[127 / 128, -1], [np.nan] * 2]) * np.finfo(f32).max, rtol=1e-6)
+
+
+def test_fake_quantize_with_a_given_scale_saturates_in_its_type():
+    y = jdnn.fake_quantize(np.float16([65504, -np.inf, 1400]), "int8", scale=1000.0)
+    assert y.tolist() == [65504, -65504, 1000]
 
 
 def test_int4_scales_beat_the_usual_choices():
@@ -126,6 +187,61 @@ def test_fake_quantize_passes_gradients_straight_through():
     y, tangent = jax.jit(lambda x: jax.jvp(lambda x: jdnn.fake_quantize(x, "int4", scale=0.25), (x,), (x,)))(x)
     assert_array_equal(y, (np.clip(np.rint(x.astype(f32) * 4), -8, 7) / 4).astype(x.dtype), strict=True)
     assert_array_equal(tangent, x)
+
+
+def test_the_gradient_of_a_learnt_step_size():
+    def total(scale):
+        return jdnn.fake_quantize(f32([-0.7, 0.3, 1.1, 50]), "int8", scale=scale).sum()
+
+    assert_allclose(jax.grad(total)(0.25), -0.2 - 0.2 - 0.4 + 127, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "name, source, zero_point",
+    [("s4", "f32", None), ("u4", "bf16", np.arange(48)[None] % 16), ("f4_e2m1", "f32", None)],
+    ids=["symmetric", "zero points", "floating codes"],
+)
+@pytest.mark.usefixtures("strict")
+def test_step_sizes_in_groups_under_every_transformation(name, source, zero_point):
+    rng, groups = np.random.default_rng(0), (16, 1)
+    x, dy = W[:40].astype(TYPES[source]), rng.normal(size=(40, 48)).astype(TYPES[source])
+    scales = rng.uniform(0.1, 0.3, (2, 3, 48)).astype(f32)
+
+    def fake(x, scale):
+        return jdnn.fake_quantize(x, TYPES[name], group_shape=groups, scale=scale, zero_point=zero_point)
+
+    def energy(scale):
+        return jnp.square(fake(x, scale).astype(f32)).sum() / 2
+
+    @jax.jit
+    def derivatives(x, scales):
+        return (
+            jax.vmap(lambda scale: jax.vjp(fake, x, scale)[1](dy))(scales),
+            jax.jvp(lambda scale: fake(x, scale), (scales[0],), (scales[1],))[1],
+            jax.grad(lambda scale: jax.grad(energy)(scale).sum())(scales[0]),
+        )
+
+    def slope(scale):
+        shift, (least, most) = 0 if zero_point is None else zero_point, reference.limits(name)
+        steps = x.astype(np.float64) / reference.spread(scale, x.shape, groups)
+        inside = abs(steps) < 7 if name == "f4_e2m1" else abs(steps + shift - (most + least) / 2) < 8
+        assert 0.5 < inside.mean() < 0.99
+        return reference.cast(steps + shift, name) - shift - steps * inside
+
+    def summed(terms):
+        return np.add.reduceat(terms, [0, 16, 32])
+
+    (dx, d_scales), tangent, second = derivatives(x, scales)
+    tolerance = 1e-5 if source == "f32" else 2**-7
+    assert_array_equal(dx, [dy, dy])
+    assert_close(d_scales, np.stack([summed(slope(scale) * dy.astype(np.float64)) for scale in scales]))
+    assert_close(tangent, slope(scales[0]) * reference.spread(scales[1], x.shape, groups), tolerance)
+    assert_close(second, summed(slope(scales[0]) ** 2), tolerance)
+
+
+def test_values_that_are_not_finite_leave_the_gradient_of_a_step_size_finite():
+    slopes = jax.jacfwd(lambda s: jdnn.fake_quantize(f32([np.inf, -np.inf, np.nan]), "uint8", scale=s, zero_point=3))
+    assert jax.jit(slopes)(0.5).tolist() == [252, -3, -3]
 
 
 def test_differentiating_quantize_names_fake_quantize():

@@ -351,6 +351,14 @@ def test_conversions_keep_the_split(convert, spec):
     assert collectives(compiled) <= {"all-reduce"}
 
 
+def test_the_gradient_of_step_sizes_keeps_the_split():
+    gradient = jax.jit(jax.grad(lambda s, w: jdnn.fake_quantize(w, "int4", scale=s).sum()))
+    scale = np.full((8, N), 0.1, np.float32)
+    found = gradient(put(scale, line(), P("d")), put(W, line(), P("d")))
+    assert_close(found, gradient(scale, W))
+    assert spec_of(found) == P("d", None)
+
+
 def test_eager_prepack_of_sharded_weights_feeds_a_product():
     with jax.set_mesh(grid()):
         w = jdnn.prepack(jax.device_put(W, P("d", "m")), "int4", group_size=16)
