@@ -169,6 +169,10 @@ class Layout:
         return f"Layout({str(self)!r})"
 
 
+def ceil_div(x: int, y: int) -> int:
+    return -(-x // y)
+
+
 def round_up(extent: Any, multiple: int) -> Any:
     return (extent + multiple - 1) // multiple * multiple
 

@@ -5,10 +5,12 @@ import functools
 import zlib
 
 import jax
+import numpy as np
 import pytest
 
 import jdnn
 from jdnn.kernels.llvm.plan import isa
+from jdnn.kernels.triton import interpret
 
 jax.config.update("jax_num_cpu_devices", 4)
 
@@ -22,20 +24,60 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "rotating(share): of the further instruction sets, run on only so many")
 
 
-def pytest_collection_modifyitems(config, items):
-    """Drops the instruction sets, after the first, whose turn it is not at a `rotating` test."""
+def _implementation_of(item):
+    return item.callspec.params.get("implementation") if hasattr(item, "callspec") else None
+
+
+def _without_a_turn(config, items):
+    """The instruction sets, after the first, whose turn it is not at a `rotating` test."""
     others = [f"llvm-{name}" for name in _instruction_sets()[1:]]
+    for item in items:
+        marker, name = item.get_closest_marker("rotating"), _implementation_of(item)
+        if marker is not None and name in others and config.getoption("markexpr") != "":
+            turn = zlib.crc32(item.name.replace(name, "").encode())
+            if (others.index(name) - turn) % len(others) >= (marker.args[0] if marker.args else 1):
+                yield item
 
-    def has_turn(item):
-        marker, name = item.get_closest_marker("rotating"), getattr(item, "callspec", None)
-        name = name and name.params.get("implementation")
-        if marker is None or name not in others or config.getoption("markexpr") == "":
-            return True
-        turn = zlib.crc32(item.name.replace(name, "").encode())
-        return (others.index(name) - turn) % len(others) < (marker.args[0] if marker.args else 1)
 
-    config.hook.pytest_deselected(items=[item for item in items if not has_turn(item)])
-    items[:] = filter(has_turn, items)
+def _without_a_gpu(items):
+    """The cases that need a GPU which is not there, but for one that is skipped in the name of all."""
+    cases = [item for item in items if _implementation_of(item) == "triton"]
+    if not cases or jax.default_backend() == "gpu":
+        return []
+    cases[0].add_marker(pytest.mark.skip(f"{len(cases)} cases need a GPU; 'interpret' runs their kernels here"))
+    return cases[1:]
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    dropped = {*_without_a_turn(config, items), *_without_a_gpu(items)}
+    config.hook.pytest_deselected(items=list(dropped))
+    items[:] = [item for item in items if item not in dropped]
+
+
+@pytest.fixture
+def tf32(monkeypatch):
+    """Has Triton's interpreter multiply float32 as tensor cores would, in the precision that a kernel asks for."""
+    if interpret.unavailable():
+        return
+    from jdnn.kernels.triton import evaluator
+
+    exact = evaluator._Builder.create_dot
+
+    def split(x):
+        """The TF32 number that a float32 begins with, and that which the rest begins with."""
+        high = (x.data.view(np.int32) & -(2**13)).view(np.float32)
+        low = ((x.data - high).view(np.int32) & -(2**13)).view(np.float32)
+        return [evaluator.TensorHandle(part, x.dtype) for part in (high, low)]
+
+    def dot(builder, x, y, accumulator, precision, *options):
+        if x.dtype.scalar.name != "fp32" or precision.name == "IEEE":
+            return exact(builder, x, y, accumulator)
+        for i, j in {"TF32": [(0, 0)], "TF32x3": [(1, 0), (0, 1), (0, 0)]}[precision.name]:
+            accumulator = exact(builder, split(x)[i], split(y)[j], accumulator)
+        return accumulator
+
+    monkeypatch.setattr(evaluator._Builder, "create_dot", dot)
 
 
 @pytest.fixture
@@ -61,8 +103,6 @@ def forced(request, strict):
 def implementation(request):
     """Forces an implementation on every jdnn call of the test, and gives its name. Those of the CPU run on it."""
     name, _, instruction_set = request.param.partition("-")
-    if name == "triton" and jax.default_backend() != "gpu":
-        pytest.skip("the Triton kernels need a GPU; 'interpret' runs them here")
     with contextlib.ExitStack() as stack:
         if name in ("llvm", "interpret") and jax.default_backend() != "cpu":
             stack.enter_context(jax.default_device(jax.devices("cpu")[0]))

@@ -49,12 +49,12 @@ def test_a_long_sum_does_not_wrap(dtype, right, implementation):
     np.testing.assert_allclose(run(jdnn.matmul, x, w, out_dtype=dtype), [[right]], rtol=2.0**-23 * (dtype is f32))
 
 
-def test_highest_precision_is_not_tf32(implementation):
-    y = run(jdnn.matmul, np.eye(16, dtype=f32), np.full((16, 16), 4097, f32), precision="highest")
-    assert_array_equal(y, np.full((16, 16), 4097))
+def test_highest_precision_is_not_tf32(implementation, tf32):
+    y = run(jdnn.matmul, 2049 * np.eye(16, dtype=f32), np.full((16, 16), 2049, f32), precision="highest")
+    assert_array_equal(y, np.full((16, 16), 2049**2))
 
 
-def test_activations_are_not_narrowed_for_quantized_weights(implementation):
+def test_activations_are_not_narrowed_for_quantized_weights(implementation, tf32):
     w = cases.tensor(np.eye(16).astype(jnp.int4), None, np.ones((1, 1), f32), None, (-1, -1))
     assert_array_equal(run(jdnn.matmul, np.full((2, 16), 2**23 + 1, f32), w, precision="highest"), 2**23 + 1)
 

@@ -20,6 +20,15 @@ UNBOUNDED = 1 << 62
 """The length of a run that never ends. It is a multiple of every vector and tile width that is a power of two."""
 
 
+def digits_of(index: Any, counts: Sequence[int]) -> list[Any]:
+    """`index`, which is below the product of `counts`, as a mixed-radix number with these counts, slowest first."""
+    result = []
+    for position, count in enumerate(counts):
+        digit = index // math.prod(counts[position + 1 :]) if count > 1 else 0
+        result.append(digit % count if count > 1 and math.prod(counts[:position]) > 1 else digit)
+    return result
+
+
 class Term(NamedTuple):
     """``index // divisor % modulus * stride``; a modulus of None is left out."""
 
@@ -34,6 +43,10 @@ class IndexMap:
 
     terms: tuple[Term, ...] = ()
     nested: tuple[tuple[IndexMap, IndexMap], ...] = ()
+
+    @staticmethod
+    def linear(stride: int) -> IndexMap:
+        return IndexMap((Term(1, None, stride),) if stride else ())
 
     def __call__(self, index: Any) -> Any:
         """Evaluates at anything that has ``// % * +`` with integers. A map without terms gives the integer 0."""
@@ -260,7 +273,7 @@ def copy_axes(problem: Copy) -> tuple[CopyAxis, ...]:
     for dim, size in enumerate(problem.sizes):
         maps = [dim_map(memory, dim) for memory in problem.memories]
         if padded[dim] > 1 and not maps[-1]:  # one value and its padding, in a byte
-            maps[-1] = IndexMap((Term(1, None, 1),))
+            maps[-1] = IndexMap.linear(1)
         if problem.shuffle is not None and problem.shuffle[0] == dim:
             group = problem.shuffle[1]
             source = _simplified([Term(1, size // group, group), Term(size // group, group, 1)], size)

@@ -6,8 +6,6 @@ the loads and stores of `access` and the conversions of `elements`. Only `launch
 
 from __future__ import annotations
 
-import functools
-import importlib
 from collections.abc import Sequence
 
 import jax
@@ -19,16 +17,8 @@ from jdnn.kernels.triton.tiles import weights_layout
 __all__ = ["plan", "run", "unavailable", "weights_layout"]
 
 
-@functools.cache
 def unavailable() -> str | None:
-    try:
-        importlib.import_module("jdnn.kernels.triton.launch")
-    except Exception as error:  # mismatched versions fail in many ways
-        return (
-            f"Triton's GPU kernels cannot be loaded ({type(error).__name__}: {error}). "
-            "Install them with: pip install 'jdnn[cuda]' 'jax[cuda13]'"
-        )
-    return None
+    return program.unloadable("launch", "Triton's GPU kernels", "'jdnn[cuda]' 'jax[cuda13]'")
 
 
 def plan(problem: Problem) -> Plan | Declined:

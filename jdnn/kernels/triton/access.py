@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -14,6 +13,7 @@ from jdnn.kernels.addressing import IndexMap, Term
 from jdnn.kernels.problem import Memory
 from jdnn.kernels.triton.elements import INT8, INT32, INT64, raw_type
 from jdnn.kernels.triton.source import Source, Value
+from jdnn.layouts import ceil_div
 
 INT32_LIMIT = 2**31 - 2**20
 """Indices and offsets below this stay in 32 bits, with room for a tile that overhangs."""
@@ -67,7 +67,7 @@ class Span:
 
     def bundled(self, count: int) -> Span:
         """The span that counts bundles of so many indices. A bundle is real if its first index is."""
-        size = self.size and -(-self.size // count)
+        size = self.size and ceil_div(self.size, count)
         return replace(self, unit=self.unit // count, length=self.length // count, size=size, spacing=count)
 
     def offsets(self, index_map: IndexMap, wide: bool) -> tuple[Any, Any]:
@@ -199,12 +199,3 @@ def store(code: Source, memory: Memory, walks: Sequence[Walk], raw: Value, *, el
     scalar, tile, mask, _ = _locate(walks, is_wide(memory), whole=True)
     code.do("tl.store", code.pointer(None, element or raw_type(memory.dtype)) + scalar + tile, raw, mask=mask)
     return packed and pairs is None
-
-
-def digits(index: Any, counts: Sequence[int]) -> list[Any]:
-    """`index` as a mixed-radix number with these `counts`, slowest first."""
-    result = []
-    for position, count in enumerate(counts):
-        digit = index // math.prod(counts[position + 1 :]) if count > 1 else 0
-        result.append(digit % count if count > 1 and math.prod(counts[:position]) > 1 else digit)
-    return result

@@ -12,7 +12,7 @@ from jdnn.kernels.problem import EXACT_TERMS, Operand, Product
 from jdnn.kernels.triton.hardware import Target
 
 _SHORTEST_RUN = 16
-"""A tensor core sums this many terms at once. Scales that change sooner are applied to the factors."""
+"""A tensor core sums this many terms at once. Scales that change sooner are applied to the operands."""
 
 EXACT_HALF_TERMS = 256
 """So many products of codes add up exactly in float32: 256 * 255 * 255 < 2**24."""
@@ -26,14 +26,14 @@ class Arithmetic:
         dtype: The type of the dot's operands; for 8-bit floats, that of src.
         exact: Whether the sum is made in integers. A float16 dot then holds codes less their zero points.
         run: The number of terms whose sum is scaled at once, if scales vary along K and multiply sums.
-        scales_factors: Whether scales that vary along K multiply the factors instead.
+        scales_operands: Whether scales that vary along K multiply the operands instead.
         precision: Triton's name for how float32 is multiplied.
     """
 
     dtype: DType
     exact: bool = False
     run: int | None = None
-    scales_factors: bool = False
+    scales_operands: bool = False
     precision: str | None = None
 
     @property
@@ -43,7 +43,7 @@ class Arithmetic:
     def takes_as_stored(self, operand: Operand) -> bool:
         """Whether the operand can go from shared memory to the tensor cores without passing through registers."""
         same = self.is_fp8 or operand.data.dtype == self.dtype
-        return same and operand.zero_point is None and not self.scales_factors
+        return same and operand.zero_point is None and not self.scales_operands
 
     def is_shifted(self, operand: Operand) -> bool:
         """Whether an int8 dot takes the operand with a zero point left in, which is taken off the sum."""
@@ -51,7 +51,7 @@ class Arithmetic:
         return self.dtype == S8 and (dtype == U8 or (dtype == S8 and operand.zero_point is not None))
 
 
-def arithmetic(problem: Product, k: Axis, target: Target) -> Arithmetic:
+def arithmetic_of(problem: Product, k: Axis, target: Target) -> Arithmetic:
     operands = (problem.src, problem.weights)
     types = [x.data.dtype for x in operands]
     runs = [k.map(x.scale).constant_run for x in operands if x.scale and problem.varies_along_k(x.scale)]
@@ -60,11 +60,11 @@ def arithmetic(problem: Product, k: Axis, target: Target) -> Arithmetic:
     if problem.is_integer:
         run = math.gcd(run, EXACT_TERMS) if run and run > EXACT_TERMS else run
         if run == 1:
-            return Arithmetic(F32, scales_factors=True, precision="ieee")
+            return Arithmetic(F32, scales_operands=True, precision="ieee")
         moving = any(x.data.dtype in (S8, U8) and problem.varies_along_k(x.zero_point) for x in operands)
         return Arithmetic(F16 if moving else S8, exact=True, run=run)
     if run and run < _SHORTEST_RUN:
-        return Arithmetic(F32, scales_factors=True, precision=precision)
+        return Arithmetic(F32, scales_operands=True, precision=precision)
     if all(dtype in (E4M3, E5M2) for dtype in types):
         native = target.has_fp8 and problem.precision != "highest" and (run is None or run >= 2 * _SHORTEST_RUN)
         return Arithmetic(types[0] if native else F16, run=run)

@@ -5,14 +5,16 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 
-from jdnn.core import dtypes, epilogue
+from jdnn.core import dtypes
 from jdnn.core.dtypes import F32, S32
-from jdnn.kernels.addressing import IndexMap, copy_axes
+from jdnn.kernels import formulas
+from jdnn.kernels.addressing import IndexMap, copy_axes, digits_of
 from jdnn.kernels.problem import Copy, Memory
 from jdnn.kernels.triton import access, elements
 from jdnn.kernels.triton.access import INT32_LIMIT, Span, Walk
 from jdnn.kernels.triton.hardware import Target
 from jdnn.kernels.triton.source import PREVIOUS, Kernel, Source, Value
+from jdnn.layouts import ceil_div
 
 _TILE_BYTES = 8192
 """Four 16-byte loads in flight for each thread of four warps."""
@@ -52,8 +54,8 @@ def choose(problem: Copy, target: Target) -> CopyTiles:
 
 def kernels(problem: Copy, tiles: CopyTiles) -> tuple[Kernel, ...]:
     code, axes, dst = Source(), copy_axes(problem), problem.dst.data
-    counts = [-(-axis.padded // length) for axis, length in zip(axes, tiles.lengths, strict=True)]
-    blocks = access.digits(code.call("tl.program_id", 0), counts)
+    counts = [ceil_div(axis.padded, length) for axis, length in zip(axes, tiles.lengths, strict=True)]
+    blocks = digits_of(code.call("tl.program_id", 0), counts)
     tiled = [i for i, length in enumerate(tiles.lengths) if length > 1]
 
     def span(i: int, end: int) -> Span:
@@ -79,11 +81,7 @@ def kernels(problem: Copy, tiles: CopyTiles) -> tuple[Kernel, ...]:
         x = elements.from_integer(elements.to_integer(x, src.data.dtype), dst.dtype)
     elif not problem.moves_bits:
         x = elements.to_float(x, src.data.dtype, F32, tiles.target)
-        x = x if src.zero_point is None else x - read(src.zero_point)
-        x = x if src.scale is None else x * read(src.scale)
-        x = epilogue.apply(problem.steps, elements.Math(code), x, map(read, problem.extras))
-        x = x if problem.dst.scale is None else x / read(problem.dst.scale)
-        x = x if problem.dst.zero_point is None else x + read(problem.dst.zero_point)
+        x = formulas.copied(problem, elements.Math(code), x, read, map(read, problem.extras))
         x = elements.from_float(x, dst.dtype)
     padding = (replace(s, size=axis.size).mask() for s, axis in zip(real, axes, strict=True) if axis.size < axis.padded)
     loose = access.store(code, dst, walks(stored, dst), code.where(access.every(padding), x, 0), element=element)
@@ -100,4 +98,4 @@ def _packing(dst: Memory, length: int = 1024) -> Kernel:
     index, mask = span.start() + span.lanes(), span.mask()
     pair = code.call("tl.load", code.pointer(PREVIOUS, elements.INT16) + index, mask=mask)
     code.do("tl.store", code.pointer(None, elements.INT8) + index, (pair | pair >> 4).to(elements.INT8), mask=mask)
-    return code.kernel("jdnn_pack_nibbles", dst.stored_shape, dst.stored_dtype, -(-dst.nbytes // length))
+    return code.kernel("jdnn_pack_nibbles", dst.stored_shape, dst.stored_dtype, ceil_div(dst.nbytes, length))

@@ -12,6 +12,7 @@ import numpy as np
 
 from jdnn.core import dtypes
 from jdnn.core.dtypes import BF16, BOOL, E2M1, E4M3, E5M2, E8M0, F16, F32, S4, S8, S32, U4, U8, DType
+from jdnn.kernels import formulas
 from jdnn.kernels.triton.hardware import Target
 from jdnn.kernels.triton.source import Source, Value
 
@@ -109,7 +110,7 @@ def from_float(x: Value, dtype: DType) -> Value:
     if dtype in dtypes.FLOAT_CODES:
         return _to_small_float(x, dtype)
     low, high = dtypes.limits(dtype)
-    top = float(np.nextafter(np.float32(high), np.float32(0))) if dtype == S32 else float(high)
+    top = formulas.greatest_float(dtype)
     clamped = code.call("tl.minimum", code.call("tl.maximum", code.where(x == x, x, 0.0), float(low)), top)
     whole = code.call("libdevice.float2int_rn", clamped)
     if dtype == S32:
@@ -122,13 +123,12 @@ def _to_small_float(x: Value, dtype: DType) -> Value:
     code, info, width = x.code, jnp.finfo(dtype), dtypes.bits(dtype)
     mantissa, least_exponent = int(info.nmant), int(info.minexp)
     size = code.call("tl.minimum", code.call("tl.abs", x), float(info.max))
-    bits, dropped = size.viewed(INT32), 23 - mantissa
-    normal = ((bits + (bits >> dropped & 1) + ((1 << dropped - 1) - 1)) >> dropped) - (126 + least_exponent << mantissa)
-    carrier = 2.0 ** (least_exponent + dropped)  # its last place is the subnormals' spacing
+    normal = formulas.normal_code(size.viewed(INT32), dtype)
+    carrier = 2.0 ** (least_exponent + 23 - mantissa)  # its last place is the subnormals' spacing
     subnormal = (size + carrier).viewed(INT32) - bits_of(carrier, F32)
     sign = (x.viewed(INT32) >> 32 - width) & 1 << width - 1
     rounded = code.where(size < 2.0**least_exponent, subnormal, normal) | sign
-    return code.where(x == x, rounded, 0 if dtype == E2M1 else 0x7F).to(INT8)
+    return code.where(x == x, rounded, formulas.nan_code(dtype)).to(INT8)
 
 
 def _unary(function: str) -> Any:
@@ -136,7 +136,7 @@ def _unary(function: str) -> Any:
 
 
 class Math:
-    """`jdnn.epilogue.Math` on float32 tiles, by CUDA's own math library."""
+    """`epilogue.Math` on float32 tiles, by CUDA's own math library."""
 
     def __init__(self, code: Source) -> None:
         self.code = code

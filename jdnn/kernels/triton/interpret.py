@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import importlib
 from collections.abc import Sequence
 
 import jax
@@ -19,16 +18,8 @@ __all__ = ["plan", "run", "unavailable", "weights_layout"]
 TARGET = Target(descriptors=True)
 
 
-@functools.cache
 def unavailable() -> str | None:
-    try:
-        importlib.import_module("jdnn.kernels.triton.evaluator")
-    except Exception as error:  # mismatched versions fail in many ways
-        return (
-            f"Triton's interpreter cannot be loaded ({type(error).__name__}: {error}). "
-            "Install it with: pip install 'jdnn[cuda]'"
-        )
-    return None
+    return program.unloadable("evaluator", "Triton's interpreter", "'jdnn[cuda]'")
 
 
 def plan(problem: Problem) -> Plan | Declined:

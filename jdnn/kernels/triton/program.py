@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import functools
+import hashlib
+import importlib
 from collections.abc import Callable, Sequence
 
 import jax
 
+from jdnn.kernels import dump
 from jdnn.kernels.problem import Copy, Declined, Plan, Problem
 from jdnn.kernels.triton import copy, product, tiles
 from jdnn.kernels.triton.hardware import Target
@@ -16,6 +19,16 @@ Launcher = Callable[[Kernel, Target, Sequence[jax.Array]], jax.Array]
 
 _MOST_PROGRAMS = 2**31 - 1
 """CUDA's limit on the first axis of a grid, the only one in use."""
+
+
+@functools.cache
+def unloadable(module: str, what: str, requirements: str) -> str | None:
+    """Why the `module` of this package that imports Triton cannot be loaded, with the cure; None if it can."""
+    try:
+        importlib.import_module(f"{__package__}.{module}")
+    except Exception as error:  # mismatched versions fail in many ways
+        return f"{what} cannot be loaded ({type(error).__name__}: {error}). Run: pip install {requirements}"
+    return None
 
 
 def plan(problem: Problem, target: Target) -> Plan | Declined:
@@ -42,5 +55,13 @@ def kernels(plan: Plan) -> tuple[Kernel, ...]:
 def run(plan: Plan, arrays: Sequence[jax.Array], launch: Launcher) -> jax.Array:
     slots = dict(enumerate(arrays))
     for kernel in kernels(plan):
+        if dump.is_on():
+            _dump(plan, kernel)
         slots[PREVIOUS] = launch(kernel, plan.tiles.target, [slots[slot] for slot in kernel.slots])
     return slots[PREVIOUS]
+
+
+def _dump(plan: Plan, kernel: Kernel) -> None:
+    launch = f"{kernel.programs} programs of {kernel.warps} warps, {kernel.stages} stages"
+    texts = {"plan": f"{plan.problem}\n{plan.tiles}\n{launch}\n", "py": kernel.source}
+    dump.write(f"{kernel.name}_{hashlib.sha256(repr(texts).encode()).hexdigest()[:16]}", texts)

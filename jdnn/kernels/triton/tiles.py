@@ -12,9 +12,9 @@ from jdnn.kernels.addressing import Axis, ProductAxes, following, layer_stride, 
 from jdnn.kernels.problem import EXACT_TERMS, Memory, Operand, Product
 from jdnn.kernels.triton import words
 from jdnn.kernels.triton.access import is_wide
-from jdnn.kernels.triton.arithmetic import EXACT_HALF_TERMS, Arithmetic, arithmetic
+from jdnn.kernels.triton.arithmetic import EXACT_HALF_TERMS, Arithmetic, arithmetic_of
 from jdnn.kernels.triton.hardware import Target
-from jdnn.layouts import Layout
+from jdnn.layouts import Layout, ceil_div
 
 VECTOR_BYTES = 16
 _ROW_BYTES = 128
@@ -35,7 +35,7 @@ class Tiles:
         m, n, k: The tile of the result that a program sums, and the terms in one dot.
         swapped: Whether the transpose is computed. Tensor cores take only their left operand from registers, and want
             it tall: decoded weights, and the weights of a product with few rows, belong there.
-        splits: The number of programs that share one tile's sum. A second kernel adds their parts in order.
+        splits: Split-K: the number of programs that share one tile. A second kernel adds their accumulators in order.
         unroll: The number of scale groups in one trip of the main loop.
         band: Tiles are visited in bands of so many rows, so that programs running together share operands in L2.
         persistent: Whether each processor keeps one program, which loads through TMA and walks many tiles.
@@ -66,10 +66,6 @@ class Tiles:
         return ", ".join([shape, *(note for note, holds in notes.items() if holds), f"sm_{self.target.capability}"])
 
 
-def cdiv(x: int, y: int) -> int:
-    return -(-x // y)
-
-
 def _power_of_two(x: int) -> int:
     return 1 << (x - 1).bit_length()
 
@@ -94,9 +90,9 @@ def _vector_bits(memory: Memory, axis: Axis, axes: ProductAxes) -> int:
 
 
 def with_fast_layouts(problem: Product, target: Target) -> Product:
-    """`problem`, with a factor made K-major where it is reused often enough to pay for the copy."""
+    """`problem`, with an operand made K-major where it is reused often enough to pay for the copy."""
     axes = product_axes(problem)
-    needs_k_major = arithmetic(problem, axes.k, target).dtype.itemsize == 1
+    needs_k_major = arithmetic_of(problem, axes.k, target).dtype.itemsize == 1
 
     def laid_out(operand: Operand, own: Axis, other: Axis) -> Operand:
         data = operand.data
@@ -116,7 +112,7 @@ def with_fast_layouts(problem: Product, target: Target) -> Product:
 
 
 def descriptor_strides(memory: Memory, own: Axis, axes: ProductAxes) -> tuple[int, int] | None:
-    """The strides along `own` and along K, if TMA can read the factor: a plain matrix with aligned rows."""
+    """The strides along `own` and along K, if TMA can read the operand: a plain matrix with aligned rows."""
     across, along = own.map(memory).stride, axes.k.map(memory).stride
     if not across or not along or own.limits or axes.k.limits or axes.batch.map(memory) or is_wide(memory):
         return None
@@ -124,14 +120,14 @@ def descriptor_strides(memory: Memory, own: Axis, axes: ProductAxes) -> tuple[in
     return (across, along) if aligned else None
 
 
-def shared_bytes(problem: Product, sums: Arithmetic, tiles: Tiles) -> int:
-    """An upper estimate: both factors' stages, a decoded copy of each that needs one, and the result's way out."""
+def shared_bytes(problem: Product, arithmetic: Arithmetic, tiles: Tiles) -> int:
+    """An upper estimate: both operands' stages, a decoded copy of each that needs one, and the result's way out."""
     total = _SPARE_SHARED
     for operand, length in ((problem.src, tiles.m), (problem.weights, tiles.n)):
         count = length * tiles.k * tiles.unroll
         total += tiles.stages * count * dtypes.bits(operand.data.dtype) // 8
-        if not sums.takes_as_stored(operand) or sums.dtype == F32:
-            total += count * sums.dtype.itemsize * (2 if sums.precision == "tf32x3" else 1)
+        if not arithmetic.takes_as_stored(operand) or arithmetic.dtype == F32:
+            total += count * arithmetic.dtype.itemsize * (2 if arithmetic.precision == "tf32x3" else 1)
     if not tiles.persistent:  # the result leaves through the stages, which are free by then
         return total
     width = F32.itemsize if _has_whole_extras(problem, product_axes(problem)) else problem.dst.dtype.itemsize
@@ -139,74 +135,98 @@ def shared_bytes(problem: Product, sums: Arithmetic, tiles: Tiles) -> int:
 
 
 def _has_whole_extras(problem: Product, axes: ProductAxes) -> bool:
-    """Whether the epilogue reads a whole tile, to meet which the sums may change threads while still float32."""
+    """Whether the epilogue reads a whole tile, to meet which the accumulator may change threads while still float32."""
     return any(axes.m.map(extra) and axes.n.map(extra) for extra in problem.extras)
 
 
-def _can_split(problem: Product, sums: Arithmetic, k: int) -> bool:
-    """Not if scaled runs must be added in order, nor if the parts need 64 bits."""
-    return not sums.exact or (k <= EXACT_TERMS if sums.run is None else not dtypes.is_integer(problem.dst.dtype))
+def _can_split(problem: Product, arithmetic: Arithmetic, k: int) -> bool:
+    """Not if scaled runs must be added in order, nor if the accumulators need 64 bits."""
+    return not arithmetic.exact or (
+        k <= EXACT_TERMS if arithmetic.run is None else not dtypes.is_integer(problem.dst.dtype)
+    )
 
 
-def _accumulators(problem: Product, sums: Arithmetic, k: int) -> int:
+def _accumulators(problem: Product, arithmetic: Arithmetic, k: int) -> int:
     """How many 32-bit tiles of the result's shape the main loop keeps."""
-    long = sums.exact and sums.run is None and k > EXACT_TERMS
-    return 1 + (sums.run is not None or sums.is_fp8) + (sums.exact and sums.dtype != dtypes.S8) + 2 * long
+    long = arithmetic.exact and arithmetic.run is None and k > EXACT_TERMS
+    return (
+        1
+        + (arithmetic.run is not None or arithmetic.is_fp8)
+        + (arithmetic.exact and arithmetic.dtype != dtypes.S8)
+        + 2 * long
+    )
 
 
-def _has_words(operand: Operand, sums: Arithmetic, axes: ProductAxes, step: int) -> bool:
+def _has_words(operand: Operand, arithmetic: Arithmetic, axes: ProductAxes, step: int) -> bool:
     """Whether each step along K reads whole, aligned words of codes that share their zero point."""
     data, k = operand.data, axes.k
-    if data.dtype not in words.TYPES or sums.dtype not in (BF16, F16) or k.limits:
+    if data.dtype not in words.TYPES or arithmetic.dtype not in (BF16, F16) or k.limits:
         return False
     count, maps = words.per_word(data.dtype), [axis.map(data) for axis in axes]
     strides = [term.stride for index_map in maps for term in index_map.terms]
     aligned = math.gcd(k.map(data).run(), layer_stride(data), *(s for s in strides if s > 1)) % count == 0
     shared = operand.zero_point is None or k.map(operand.zero_point).constant_run % step == 0
-    whole = step >= words.THREADS * count and (sums.run or step) % step == 0 and data.nbytes % 4 == 0
+    whole = step >= words.THREADS * count and (arithmetic.run or step) % step == 0 and data.nbytes % 4 == 0
     return aligned and shared and whole and not any(index_map.nested for index_map in maps)
 
 
 def choose(problem: Product, target: Target) -> Tiles:
     axes = product_axes(problem)
-    sums = arithmetic(problem, axes.k, target)
+    arithmetic = arithmetic_of(problem, axes.k, target)
     batch, m, n, k = (axis.size for axis in axes)
-    factors = ((problem.src, axes.m), (problem.weights, axes.n))
-    direct = [sums.takes_as_stored(operand) for operand, _ in factors]
-    scattered = any(
-        own.size > 16 and max(_vector_bits(x.data, axis, axes) for axis in (own, axes.k)) < 64 for x, own in factors
-    )
-    few_rows = min(m, n) <= _FEW_ROWS
+    direct = [arithmetic.takes_as_stored(operand) for operand in (problem.src, problem.weights)]
+    scattered, few_rows = _is_scattered(problem, axes), min(m, n) <= _FEW_ROWS
     swapped = m < n if few_rows else direct[0] and not direct[1]
-    left, (tall, wide) = factors[swapped][0], (n, m) if swapped else (m, n)
-    step, unroll = _step(sums, left, k, few_rows=few_rows, scattered=scattered)
+    left, tall, wide = (problem.weights, n, m) if swapped else (problem.src, m, n)
+    step, unroll = _step(arithmetic, left, k, few_rows=few_rows, scattered=scattered)
 
-    area = 64 * 64 if scattered else _largest_area(problem, sums, axes, target)
-    rows = min(max(_power_of_two(tall), 16), 64 if few_rows or area < 128 * 128 else 128)
-    columns = min(max(_power_of_two(wide), 16), area // max(rows, 64), 256)
-
-    def programs() -> int:
-        return batch * cdiv(tall, rows) * cdiv(wide, columns)
-
-    while max(rows, columns) > 64 and programs() < target.processors * 3 // 4:
-        rows, columns = (rows, columns // 2) if columns >= rows else (rows // 2, columns)
-    by_words = columns <= _FEW_ROWS // 2 and _has_words(left, sums, axes, step)
+    area = 64 * 64 if scattered else _largest_area(problem, arithmetic, axes, target)
+    rows, columns = _tile_shape(batch, tall, wide, area, target, few_rows=few_rows)
+    by_words = columns <= _FEW_ROWS // 2 and _has_words(left, arithmetic, axes, step)
     if by_words and tall > 64 and step * dtypes.bits(left.data.dtype) == 8 * VECTOR_BYTES:
         rows = 128  # a row for each thread, so that each still loads a whole vector
-
-    # Few rows are bound by memory, and take several programs on each processor to keep enough loads in flight.
-    splits, resident = 1, target.processors * (4 if few_rows else 1)
-    if _can_split(problem, sums, k):
-        wanted = min(resident // programs(), k // max(_SPLIT_TERMS, sums.run or 1), _MOST_SPLITS)
-        splits = 1 << max(wanted, 1).bit_length() - 1
+    programs = batch * ceil_div(tall, rows) * ceil_div(wide, columns)
+    splits = _split_k(programs, k, arithmetic, target, few_rows=few_rows) if _can_split(problem, arithmetic, k) else 1
 
     tile_m, tile_n = (columns, rows) if swapped else (rows, columns)
     warps = 8 if rows * columns >= 128 * 128 else 4
     if warps == 8 and target.capability < 90 and all(direct) and area > rows * columns:
         warps = 4  # mma reads its operands from registers, so larger shares of the tile save traffic
-    persistent = not few_rows and programs() >= target.processors and k > step and _has_tma(problem, sums, axes, target)
+    persistent = (
+        not few_rows and programs >= target.processors and k > step and _has_tma(problem, arithmetic, axes, target)
+    )
     tiles = Tiles(target, tile_m, tile_n, step, warps, 4, swapped, splits, unroll, 8, persistent, by_words)
-    while shared_bytes(problem, sums, tiles) > target.shared_bytes:
+    return _within_shared_memory(problem, arithmetic, tiles)
+
+
+def _is_scattered(problem: Product, axes: ProductAxes) -> bool:
+    """Whether a large operand allows no loads of 8 bytes, so that each of its elements needs its own address."""
+    operands = ((problem.src, axes.m), (problem.weights, axes.n))
+    return any(
+        own.size > 16 and max(_vector_bits(x.data, axis, axes) for axis in (own, axes.k)) < 64 for x, own in operands
+    )
+
+
+def _tile_shape(batch: int, tall: int, wide: int, area: int, target: Target, *, few_rows: bool) -> tuple[int, int]:
+    """The largest tile within `area`, which reuses its operands most, that leaves few processors without one."""
+    rows = min(max(_power_of_two(tall), 16), 64 if few_rows or area < 128 * 128 else 128)
+    columns = min(max(_power_of_two(wide), 16), area // max(rows, 64), 256)
+    enough = target.processors * 3 // 4
+    while max(rows, columns) > 64 and batch * ceil_div(tall, rows) * ceil_div(wide, columns) < enough:
+        rows, columns = (rows, columns // 2) if columns >= rows else (rows // 2, columns)
+    return rows, columns
+
+
+def _split_k(programs: int, k: int, arithmetic: Arithmetic, target: Target, *, few_rows: bool) -> int:
+    """Fills the GPU. Few rows are bound by memory, and need several programs a processor to keep loads in flight."""
+    resident = target.processors * (4 if few_rows else 1)
+    wanted = min(resident // programs, k // max(_SPLIT_TERMS, arithmetic.run or 1), _MOST_SPLITS)
+    return 1 << max(wanted, 1).bit_length() - 1
+
+
+def _within_shared_memory(problem: Product, arithmetic: Arithmetic, tiles: Tiles) -> Tiles:
+    """Gives up the fourth stage first, which hides little; then the tile's longer side; and then further stages."""
+    while shared_bytes(problem, arithmetic, tiles) > tiles.target.shared_bytes:
         if tiles.stages > 3 or max(tiles.m, tiles.n) <= 64:
             tiles = replace(tiles, stages=tiles.stages - 1)
         elif tiles.m > tiles.n:
@@ -216,55 +236,64 @@ def choose(problem: Product, target: Target) -> Tiles:
     return tiles
 
 
-def _step(sums: Arithmetic, left: Operand, k: int, *, few_rows: bool, scattered: bool) -> tuple[int, int]:
+def _step(arithmetic: Arithmetic, left: Operand, k: int, *, few_rows: bool, scattered: bool) -> tuple[int, int]:
     """The terms in one dot, and the dots in one trip of the main loop."""
-    least, depth = max(16, 32 // sums.dtype.itemsize), _ROW_BYTES // sums.dtype.itemsize
-    if scattered or sums.precision == "ieee":  # each element has an address, or an operand, in a register
-        depth = min(depth, 16 if sums.dtype == F32 else 32)
-    elif few_rows and sums.dtype != F32 and dtypes.bits(left.data.dtype) < dtypes.bits(sums.dtype):
+    least, depth = max(16, 32 // arithmetic.dtype.itemsize), _ROW_BYTES // arithmetic.dtype.itemsize
+    if scattered or arithmetic.precision == "ieee":  # each element has an address, or an operand, in a register
+        depth = min(depth, 16 if arithmetic.dtype == F32 else 32)
+    elif few_rows and arithmetic.dtype != F32 and dtypes.bits(left.data.dtype) < dtypes.bits(arithmetic.dtype):
         depth *= 2  # narrow weights would fill only part of a line
-    step = max(least, min(depth, _power_of_two(sums.run or k), EXACT_HALF_TERMS))
-    while sums.run and sums.run % step and step > least:
+    step = max(least, min(depth, _power_of_two(arithmetic.run or k), EXACT_HALF_TERMS))
+    while arithmetic.run and arithmetic.run % step and step > least:
         step //= 2
-    return step, math.gcd(max(depth // step, 1), cdiv(k, step), 4) if few_rows and sums.run == step else 1
+    return step, math.gcd(max(depth // step, 1), ceil_div(k, step), 4) if few_rows and arithmetic.run == step else 1
 
 
-def _largest_area(problem: Product, sums: Arithmetic, axes: ProductAxes, target: Target) -> int:
+def _largest_area(problem: Product, arithmetic: Arithmetic, axes: ProductAxes, target: Target) -> int:
     """Of a tile whose accumulators, and what is decoded or loaded beside them, stay in registers."""
-    if sums.scales_factors or sums.precision in ("ieee", "tf32x3"):
+    if arithmetic.scales_operands or arithmetic.precision in ("ieee", "tf32x3"):
         return 64 * 64
-    area = 128 * 256 // _power_of_two(_accumulators(problem, sums, axes.k.size))
-    direct = sums.takes_as_stored(problem.src) and sums.takes_as_stored(problem.weights) and sums.dtype != F32
+    area = 128 * 256 // _power_of_two(_accumulators(problem, arithmetic, axes.k.size))
+    direct = (
+        arithmetic.takes_as_stored(problem.src)
+        and arithmetic.takes_as_stored(problem.weights)
+        and arithmetic.dtype != F32
+    )
     whole_extras = _has_whole_extras(problem, axes)
     plain_store = problem.dst.dtype in dtypes.FLOATS and _vector_bits(problem.dst, axes.n, axes) == 8 * VECTOR_BYTES
     roomy = target.shared_bytes > 128 * 1024
     return area if direct and plain_store and roomy and not whole_extras else min(area, 128 * 128)
 
 
-def _has_tma(problem: Product, sums: Arithmetic, axes: ProductAxes, target: Target) -> bool:
+def _has_tma(problem: Product, arithmetic: Arithmetic, axes: ProductAxes, target: Target) -> bool:
     """Whether the main loop can be nothing but two descriptor loads and a dot."""
-    if not target.descriptors or sums.run or sums.dtype == F32 or problem.layer is not None:
+    if not target.descriptors or arithmetic.run or arithmetic.dtype == F32 or problem.layer is not None:
         return False
-    factors = ((problem.src, axes.m), (problem.weights, axes.n))
-    one_loop = not sums.exact or axes.k.size <= EXACT_TERMS
-    return one_loop and all(sums.takes_as_stored(x) and descriptor_strides(x.data, own, axes) for x, own in factors)
+    operands = ((problem.src, axes.m), (problem.weights, axes.n))
+    one_loop = not arithmetic.exact or axes.k.size <= EXACT_TERMS
+    return one_loop and all(
+        arithmetic.takes_as_stored(x) and descriptor_strides(x.data, own, axes) for x, own in operands
+    )
 
 
 def candidates(problem: Product, target: Target) -> Iterator[Tiles]:
     """The heuristic's choice, and then its neighbours that fit in shared memory."""
     axes, first = product_axes(problem), choose(problem, target)
-    sums = arithmetic(problem, axes.k, target)
+    arithmetic = arithmetic_of(problem, axes.k, target)
     changes: list[dict[str, int]] = [{"stages": first.stages + 1}, {"stages": max(first.stages - 1, 1)}]
     changes += [{"warps": 12 - first.warps}, {"band": 2 * first.band}, {"persistent": False}, {"by_words": False}]
     for name in ("m", "n"):
         length = getattr(first, name)
         changes += [{name: new} for new in (length // 2, 2 * length) if 16 <= new <= 256]
-    if sums.run is None and not first.by_words and 2 * first.k <= EXACT_HALF_TERMS:
+    if arithmetic.run is None and not first.by_words and 2 * first.k <= EXACT_HALF_TERMS:
         changes.append({"k": 2 * first.k})
-    if _can_split(problem, sums, axes.k.size) and not first.persistent:
+    if _can_split(problem, arithmetic, axes.k.size) and not first.persistent:
         changes += [{"splits": max(first.splits // 2, 1)}, {"splits": 2 * first.splits}]
     yield first
     for tiles in dict.fromkeys(replace(first, **change) for change in changes):  # type: ignore[arg-type]
-        fits = tiles.m * tiles.n <= 128 * 32 * tiles.warps and shared_bytes(problem, sums, tiles) <= target.shared_bytes
+        fits = (
+            tiles.m * tiles.n <= 128 * 32 * tiles.warps
+            and shared_bytes(problem, arithmetic, tiles) <= target.shared_bytes
+        )
         if fits and tiles != first:
             yield tiles

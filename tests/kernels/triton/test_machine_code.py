@@ -13,7 +13,9 @@ import pytest
 import jdnn
 from jdnn import post
 from jdnn.kernels import triton as kernels
-from jdnn.kernels.triton import hardware, program
+from jdnn.kernels.addressing import product_axes
+from jdnn.kernels.triton import hardware, program, tiles
+from jdnn.kernels.triton.arithmetic import arithmetic_of
 from jdnn.kernels.triton.hardware import Target
 from tests.support import problems
 
@@ -143,6 +145,9 @@ def check_fits(plan, built):
     for name, code in built:
         assert code.spilled == 0, f"{name} spills with {plan.tiles}"
         assert code.shared <= plan.tiles.target.shared_bytes, f"{name} does not fit with {plan.tiles}"
+        if name.startswith("jdnn_product"):
+            arithmetic = arithmetic_of(plan.problem, product_axes(plan.problem).k, plan.tiles.target)
+            assert code.shared <= tiles.shared_bytes(plan.problem, arithmetic, plan.tiles), "the estimate is too low"
 
 
 def check_product(plan, built):
@@ -199,6 +204,20 @@ def test_integer_results_fuse_no_multiplication(build, capability):
 def test_fp8_steps_are_added_outside_the_tensor_cores(build, capability):
     _, [(_, code)] = build(capability, *matmul("fp8", 64, 384, 64))
     assert "FADD" in code.main_loop
+
+
+def test_precision_decides_the_tf32_instructions(build):
+    def count(precision):
+        x = array((16, 16), jnp.float32)
+        _, [(_, code)] = build(80, lambda x, w: jdnn.matmul(x, w, precision=precision), x, x)
+        return len(re.findall(r"HMMA\S*TF32", code.sass))
+
+    assert count("high") >= 3 * count("default") > count("highest") == 0
+
+
+@pytest.mark.parametrize("kind", ["bf16", pytest.param("f32", marks=pytest.mark.slow)])
+def test_large_products_fit_the_least_shared_memory(build, kind):
+    check_fits(*build(89, *matmul(kind, 4096, 4096, 4096)))
 
 
 def test_a_float32_result_fits_beside_the_stages(build):

@@ -89,7 +89,7 @@ def test_the_last_run_of_a_long_sum_does_not_wrap(planned, k, group):
     plan = planned(array(1, k), jax.eval_shape(lambda *x: jdnn.as_quantized(*x, group_shape=(group, 1)), *leaves))
     writer = product._Writer(plan.problem, plan.tiles)
     code, last, steps = writer.code, plan.tiles.splits * writer.runs - 1, -(-writer.run // plan.tiles.k)
-    start = writer._terms(code.full((), last, "tl.int32"), code.full((), steps - 1, "tl.int32"), 0).start()
+    start = writer._k_span(code.full((), last, "tl.int32"), code.full((), steps - 1, "tl.int32"), 0).start()
     code.do("tl.store", code.pointer(None, "tl.int64"), start)
     expected = last * writer.run + (steps - 1) * plan.tiles.k
     assert evaluate(code.kernel("start", (1,), np.dtype(np.int64), 1)) == expected >= 2**31
@@ -118,15 +118,25 @@ def test_a_persistent_kernel_has_room_for_its_whole_result(planned):
     assert chosen.persistent and stages + chosen.m * chosen.n * 4 <= chosen.target.shared_bytes
 
 
-@pytest.mark.parametrize("capability", [80, 86, 89, 90, 100, 120])
+@pytest.mark.parametrize(("capability", "kibibytes"), [(80, 163), (86, 99), (89, 99), (90, 227), (100, 227), (120, 99)])
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.int8])
-def test_large_products_pipeline_within_shared_memory(planned, capability, dtype):
+def test_the_stages_of_large_products_fit_in_shared_memory(planned, capability, kibibytes, dtype):
+    """The limits are NVIDIA's. `test_machine_code` holds the planner's own estimate to what the compiler takes."""
     problem = planned(array(4096, 4096, dtype=dtype), array(4096, 4096, dtype=dtype)).problem
-    target = Target(capability, descriptors=capability >= 90)
-    sums = tiles.arithmetic(problem, tiles.product_axes(problem).k, target)
-    options = list(tiles.candidates(problem, target))
-    assert options[0].stages > 1
-    assert all(tiles.shared_bytes(problem, sums, option) <= target.shared_bytes for option in options)
+    options = list(tiles.candidates(problem, Target(capability, descriptors=capability >= 90)))
+    assert options[0].stages >= 3
+    assert max(x.stages * (x.m + x.n) * x.k for x in options) * np.dtype(dtype).itemsize <= kibibytes * 1024
+
+
+@needs_launcher
+def test_a_dump_has_each_kernels_plan_and_source(monkeypatch, tmp_path):
+    monkeypatch.setenv("JDNN_DUMP", str(tmp_path))
+    split = jax.jit(lambda x, w: jdnn.matmul(x, w, implementation="interpret"))
+    split.lower(array(3, 1100), array(1100, 72))
+    sources = sorted(tmp_path.glob("*.py"))
+    assert [path.name.rpartition("_")[0] for path in sources] == ["jdnn_product_reduction", "jdnn_product_split_k"]
+    assert "tl.dot" in sources[1].read_text()
+    assert all("K split 4 ways" in path.with_suffix(".plan").read_text() for path in sources)
 
 
 @pytest.fixture
