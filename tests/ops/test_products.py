@@ -9,7 +9,7 @@ import pytest
 
 import jdnn
 from tests.support import reference
-from tests.support.cases import Backward, Of, Product
+from tests.support.cases import Backward, Of, Product, skip_unless_narrows
 
 IP = "inner_product"
 
@@ -124,6 +124,28 @@ WEIGHT_ONLY = {
 }
 
 
+def narrowed(*args, **options):
+    return weight_only(*args, activations="int8", **options)
+
+
+NARROWED = {
+    "int8 src by int8": narrowed("s8", (-1, 1), m=33, grad=True),
+    "int8 src, one row": narrowed("s4", (32, 1), m=1, src="bf16", scale_type="f16"),
+    "int8 src, zero points": narrowed("u4", (64, 1), (64, 1), m=70, src="f16", view="stack"),
+    "int8 src, odd groups": narrowed("u8", (5, 1), (-1, 1), tag="ba"),
+    "int8 src, requantized": Product(
+        Of((2, 9, 150), tag="aCb8c"), Of((150, 70), "s4", "any", (32, 1)), Of((70,)), post_ops=(("relu",),),
+        out_type="u8", out_scale=(), activations="int8",
+    ),
+    "int8 images": Product(
+        Of((3, 40, 2, 2), tag="nChw16c"), Of((9, 40, 2, 2), "s8", "any", (1, 32, -1, -1)), op=IP, activations="int8"
+    ),
+    "int8 src, no terms": Product(Of((4, 0)), Of((0, 3), "s8", "any", (-1, 1)), Of((3,)), activations="int8"),
+    "bf16 src by bf16": Product(Of((33, 71)), Of((71, 50), "bf16", "any"), grad=True, activations="bfloat16"),
+    "bf16 src by int4": weight_only("s4", (32, 1), m=20, activations="bfloat16"),
+}  # fmt: skip
+
+
 def integers(src, weights, out_type, src_groups=(), weights_groups=(), *, m=11, k=150, tag="any", **options):
     x, w = Of((m, k), src, None, *src_groups), Of((k, 70), weights, tag, *weights_groups)
     return Product(x, w, out_type=out_type, **options)
@@ -172,7 +194,7 @@ CHAINS = {
     "longest": chain(*[("add", Of((37,))), ("hardswish",), ("linear", 0.5, -0.1), ("abs",)] * 8),
 }
 
-TABLE = EMPTY | DENSE | PAIRS | BACKWARD | WEIGHT_ONLY | INTEGER | CHAINS
+TABLE = EMPTY | DENSE | PAIRS | BACKWARD | WEIGHT_ONLY | NARROWED | INTEGER | CHAINS
 QUICK = ("nothing to sum", "f32 prepacked", "nChw16c by aBcd16b", "int4 groups", "requantized", "gelu and residual")
 # Every instruction set runs these, as they have code of their own for each pair of types.
 EVERYWHERE = (*QUICK[1::2], "bf16 prepacked", "u8 by s8", "s8 by s8", "s8 by u4", "requantized")
@@ -186,6 +208,8 @@ def rows():
 
 @pytest.mark.parametrize("name", list(rows()))
 def test_product(name, implementation):
+    if name in NARROWED:
+        skip_unless_narrows(implementation)
     platform = "cuda" if implementation in ("triton", "interpret") else "cpu"
     case = TABLE[name].build(np.random.default_rng(zlib.crc32(name.encode())), platform)
     results = jax.jit(case.fn)(*case.args)

@@ -14,6 +14,7 @@ import jdnn
 from jdnn import Layout, Tensor, post
 from jdnn.formats import Format
 from jdnn.ops.groups import as_groups, grouping_of
+from jdnn.tensor import as_tensor
 from tests.support import reference
 from tests.support.reference import EPS, FLOATS, INTEGERS, TYPES, Interval
 
@@ -218,6 +219,7 @@ class Product(Description):
         post_ops: ``(name, *arguments)`` each; an argument is a number or an `Of`.
         out_scale: The shape of a random one.
         grad: Whether the gradients of the bias and of the unquantized float factors follow the result.
+        activations: What the weights ask src to be narrowed to.
     """
 
     src: Of
@@ -231,6 +233,7 @@ class Product(Description):
     out_zero_point: int | None = None
     grad: bool = False
     precision: str | None = None
+    activations: str | None = None
 
     def build(self, rng, platform="cpu"):
         precision = self.precision if jax.default_backend() == "cpu" else "highest"  # a GPU's default is TF32
@@ -243,6 +246,8 @@ class Product(Description):
         def forward(src, weights, operands, out_scale):
             steps = _with_operands(chain, operands)
             bias = steps.pop(0)[1][0] if self.bias else None
+            if self.activations:
+                weights = as_tensor(weights, "weights").with_activations(self.activations)
             return getattr(jdnn, self.op)(
                 src, weights, bias, post_ops=[getattr(post, name)(*rest) for name, rest in steps],
                 out_dtype=TYPES[self.out_type], out_layout=self.out_layout, out_scale=out_scale,
@@ -250,18 +255,33 @@ class Product(Description):
             )  # fmt: skip
 
         def expected():
-            return [Expected("dst", self._result(x, w, chain, out_scale, terms), self.out_type, self.out_layout)]
+            values = self._result(self._narrowed(x), w, chain, out_scale, terms)
+            return [Expected("dst", values, self.out_type, self.out_layout)]
 
         args = (x.argument, w.argument, operands, out_scale)
         if self.grad:
             return self._with_gradients(rng, x, w, forward, args, expected)
-        exact = self._is_integer and self.out_type in INTEGERS
+        exact = (self._is_integer or self._int8_groups is not None) and self.out_type in INTEGERS
         exact &= not any(name in reference.TRANSCENDENTAL for name, *_ in chain) and not self._groups_inexactly
         return Case(self, lambda a, b, *rest: [forward(x.view(a), w.view(b), *rest)], args, expected, exact)
 
     @property
     def _is_integer(self):
         return self.src.type in INTEGERS and self.weights.type in INTEGERS
+
+    @property
+    def _int8_groups(self):
+        """The groups of src that share a scale, if it is narrowed to int8."""
+        if self.activations != "int8":
+            return None
+        groups = as_groups(self.weights.scale or None, self.weights.shape)
+        along_k = groups[-2:][:1] if self.op == "matmul" else groups[1:]
+        return None if set(along_k) == {1} else (1,) * (len(self.src.shape) - len(along_k)) + along_k
+
+    def _narrowed(self, x):
+        if self.activations == "bfloat16" or self._int8_groups is not None:
+            return x._replace(codes=reference.narrowed(x.codes, self.activations, self._int8_groups))
+        return x
 
     @property
     def _groups_inexactly(self):

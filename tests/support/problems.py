@@ -3,12 +3,13 @@
 import math
 import random
 import string
+from dataclasses import replace
 
 import numpy as np
 
 from jdnn.core import dtypes
 from tests.support import reference
-from tests.support.cases import Backward, Of, Product, Reorder, Shuffle
+from tests.support.cases import LLVM_NARROWS, Backward, Of, Product, Reorder, Shuffle
 from tests.support.reference import FLOATS, INTEGERS, SMALL_FLOATS
 
 CODES = ("s8", "u8", "s4", "u4", *SMALL_FLOATS)
@@ -39,8 +40,10 @@ def problem(seed, *, platform="cpu", kinds=KINDS, large=0.06):
         large: The share of problems that are big enough for cache blocking and threads.
     """
     r = random.Random(seed)
+    narrows = LLVM_NARROWS or platform != "cpu"
     platform = r.choice([platform] * 6 + ["cpu", "cuda"])
-    return describe(r, kinds, large).build(np.random.default_rng(seed), platform)
+    description = describe(r, kinds, large)
+    return (_narrowing(r, description) if narrows else description).build(np.random.default_rng(seed), platform)
 
 
 def describe(r, kinds=KINDS, large=0.0):
@@ -170,6 +173,14 @@ def _product(r, op, large):
     out_zero_point = r.randint(0, 100) if out_type in INTEGERS and r.random() < 0.3 else None
     precision = r.choice([None, None, None, "highest"])
     return Product(x, w, bias, op, chain, out_type, layout, out_scale, out_zero_point, precision=precision)
+
+
+def _narrowing(r, description):
+    """The same, perhaps with weights that narrow a floating src."""
+    if not isinstance(description, Product) or description.src.type not in FLOATS:
+        return description
+    choices = ["int8"] * 5 * (description.weights.type in INTEGERS) + ["bfloat16"] + [None] * 5
+    return replace(description, activations=r.choice(choices))
 
 
 def _backward(r, large):
