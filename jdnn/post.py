@@ -11,12 +11,13 @@ from typing import Any
 
 import numpy as np
 
+from jdnn.core.applied import apply
 from jdnn.core.epilogue import Formula, Math, PostOp, binary, eltwise
 
 __all__ = [
-    "PostOp", "abs", "add", "clip", "clip_v2", "div", "elu", "eq", "exp", "ge", "gelu", "gelu_erf", "gelu_tanh",
-    "gt", "hardsigmoid", "hardswish", "le", "linear", "log", "logistic", "lt", "max", "min", "mish", "mul", "ne",
-    "pow", "prelu", "relu", "round", "select", "sigmoid", "silu", "soft_relu", "sqrt", "square", "sub", "sum",
+    "PostOp", "abs", "add", "apply", "clip", "clip_v2", "div", "elu", "eq", "exp", "ge", "gelu", "gelu_erf",
+    "gelu_tanh", "gt", "hardsigmoid", "hardswish", "le", "linear", "log", "logistic", "lt", "max", "min", "mish", "mul",
+    "ne", "pow", "prelu", "relu", "round", "select", "sigmoid", "silu", "soft_relu", "sqrt", "square", "sub", "sum",
     "swish", "tanh",
 ]  # fmt: skip
 

@@ -7,12 +7,17 @@ import inspect
 import math
 import numbers
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ParamSpec, Protocol
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax.custom_derivatives import SymbolicZero
+
+from jdnn.core import programs
+from jdnn.core.dtypes import DType
 
 MAX_POST_OPS = 32
 
@@ -24,7 +29,7 @@ class Math(Protocol):
 
     Tiles also have ``+ - * /``, negation and the six comparisons, each correctly rounded and each taking a
     Python float on either side. `where` takes Python floats for one or both branches. NaN propagates through
-    everything, `maximum` and `minimum` included.
+    everything, `maximum` and `minimum` included. `narrow` rounds to bfloat16 or float16, and keeps the tile's type.
     """
 
     def where(self, condition: Any, x: Any, y: Any, /) -> Any: ...
@@ -41,6 +46,7 @@ class Math(Protocol):
     def erf(self, x: Any, /) -> Any: ...
     def logistic(self, x: Any, /) -> Any: ...
     def pow(self, x: Any, exponent: float, /) -> Any: ...
+    def narrow(self, x: Any, dtype: DType, /) -> Any: ...
 
 
 Formula = Callable[[Math, Any], Any]
@@ -50,13 +56,25 @@ _FORMULAS: dict[str, Callable[..., Formula]] = {}
 
 @dataclass(frozen=True)
 class Step:
-    """The static part of a post-op: its formula, its constants and the names of its operands."""
+    """The static part of a post-op: its formula, its constants and the names of its operands.
+
+    Attributes:
+        program: The formula itself, if it was traced and so has no name of its own.
+        rule: "jvp" or "vjp", if what was traced had derivative rules of that kind, which `program` lacks.
+        pullbacks: Then, for the running value and each operand, the step to its gradient, with the cotangent as one
+            more operand. None stands for zero, and text says why there is no such step.
+    """
 
     name: str
     constants: tuple[float, ...] = ()
     operands: tuple[str, ...] = ()
+    program: programs.Program = ()
+    rule: str | None = None
+    pullbacks: tuple[Step | str | None, ...] = ()
 
     def __str__(self) -> str:
+        if self.program:
+            return f"{self.name}({' '.join(programs.operations(self.program))})"
         return f"{self.name}({', '.join(f'{c:g}' for c in self.constants)})" if self.constants else self.name
 
 
@@ -69,6 +87,8 @@ class PostOp:
     operands: tuple[Any, ...] = ()
 
     def __repr__(self) -> str:
+        if self.step.program:
+            return f"post.{self.step}"
         return f"post.{self.step.name}({', '.join([*map(repr, self.step.constants), *self.step.operands])})"
 
 
@@ -120,8 +140,51 @@ def apply(steps: Iterable[Step], m: Math, x: Any, operands: Iterable[Any]) -> An
     """Runs a chain on the tile `x`. `operands` yields the tiles of all the steps' operands, as floats, in order."""
     tiles = iter(operands)
     for step in steps:
-        x = _FORMULAS[step.name](*step.constants, *[next(tiles) for _ in step.operands])(m, x)
+        own = [next(tiles) for _ in step.operands]
+        x = _run(step, m, x, *own) if step.program else _FORMULAS[step.name](*step.constants, *own)(m, x)
     return x
+
+
+def _run(step: Step, m: Math, *tiles: Any) -> Any:
+    """A traced step, on the running value and its operands. On JAX's arrays it has its derivative rules again."""
+
+    def value(*tiles: Any) -> Any:
+        return programs.run(step.program, m, dict(zip((programs.RUNNING, *step.operands), tiles, strict=True)))
+
+    if step.rule is None or not isinstance(tiles[0], jax.Array):
+        return value(*tiles)
+
+    def pulled_back(primals: Sequence[Any], position: int, cotangent: Any) -> Any:
+        pullback = step.pullbacks[position]
+        if isinstance(pullback, str):
+            raise NotImplementedError(f"post.{step} cannot be differentiated: {pullback}")
+        return jnp.zeros_like(cotangent) if pullback is None else _run(pullback, m, *primals, cotangent)
+
+    def forward(*primals: Any) -> tuple[Any, Any]:
+        values = [primal.value for primal in primals]
+        return ruled(*values), (values, {i: None for i, primal in enumerate(primals) if primal.perturbed})
+
+    def backward(saved: Any, cotangent: Any) -> tuple[Any, ...]:
+        values, moving = saved
+        moving = {} if isinstance(cotangent, SymbolicZero) else moving
+        return tuple(pulled_back(values, i, cotangent) if i in moving else None for i in range(len(values)))
+
+    def pushed_forward(primals: Sequence[Any], position: int, tangent: Any) -> Any:
+        """The Jacobian is diagonal, so each pullback is its own transpose."""
+        if getattr(step.pullbacks[position], "rule", None):  # JAX drops the rules of a call that it linearizes
+            return pulled_back(primals, position, jnp.ones_like(primals[0])) * tangent
+        return pulled_back(primals, position, tangent)
+
+    def jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
+        terms = [pushed_forward(primals, i, t) for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero)]
+        return ruled(*primals), functools.reduce(jnp.add, terms) if terms else tangents[0]
+
+    ruled: Any = jax.custom_vjp(value) if step.rule == "vjp" else jax.custom_jvp(value)
+    if step.rule == "vjp":
+        ruled.defvjp(forward, backward, symbolic_zeros=True)
+    else:
+        ruled.defjvp(jvp, symbolic_zeros=True)
+    return ruled(*jnp.broadcast_arrays(*tiles))
 
 
 # The rest of a product's epilogue, in the same terms.

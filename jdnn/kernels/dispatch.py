@@ -15,7 +15,7 @@ from typing import Protocol
 
 import jax
 
-from jdnn.core import dtypes
+from jdnn.core import dtypes, programs
 from jdnn.core.dtypes import DType
 from jdnn.kernels import xla
 from jdnn.kernels.problem import RESULT, Copy, Declined, Memory, Operand, Plan, Problem, Product
@@ -136,6 +136,9 @@ def _beyond_kernels(problem: Problem) -> str | None:
         return f"only XLA computes with {foreign}"
     if isinstance(problem, Product) and problem.precision not in ("default", "high", "highest"):
         return f"only XLA has the precision {problem.precision}"
+    for step in problem.steps:
+        if operation := programs.beyond_kernels(step.program):
+            return f"only XLA has the operation {operation} of post.apply"
     return None
 
 

@@ -32,7 +32,7 @@ def through(x, *post_ops):
 
 
 def test_the_reference_has_all_of_onednns_post_ops():
-    assert set(post.__all__) - {"PostOp", *reference.JAX_NAMES} == set(reference.POST_OPS)
+    assert set(post.__all__) - {"PostOp", "apply", *reference.JAX_NAMES} == set(reference.POST_OPS)
     assert (len(CONSTANTS), len(BINARY)) == (21, 13 + 2)
 
 

@@ -67,7 +67,7 @@ def pulled_back(f, *args, cotangent=Y):
 
 
 def test_the_table_has_every_post_op():
-    assert set(POST_OPS) == set(post.__all__) - {"PostOp", *reference.JAX_NAMES}
+    assert set(POST_OPS) == set(post.__all__) - {"PostOp", "apply", *reference.JAX_NAMES}
 
 
 @pytest.mark.parametrize("name", POST_OPS)

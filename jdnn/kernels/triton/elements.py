@@ -161,6 +161,9 @@ class Math:
         root = self.pow(x, exponent // 2)
         return root * root * x if exponent % 2 else root * root
 
+    def narrow(self, x: Value, dtype: DType) -> Value:
+        return x.to(FLOAT_TYPES[dtype]).to(FLOAT32)
+
     abs, sqrt, round = _unary("tl.abs"), _unary("tl.sqrt_rn"), _unary("libdevice.rint")
     exp, expm1, tanh = _unary("libdevice.exp"), _unary("libdevice.expm1"), _unary("libdevice.tanh")
     log, log1p, erf = _unary("libdevice.log"), _unary("libdevice.log1p"), _unary("libdevice.erf")

@@ -13,8 +13,15 @@ from jax import lax
 from jdnn.core import dtypes, epilogue
 from jdnn.core.epilogue import Step
 
-# The rest of `Math` has its names in `lax`.
-_RENAMED = {"maximum": jnp.maximum, "minimum": jnp.minimum, "round": dtypes.round_even}
+# The rest of `Math`, and of the operations of traced steps, has its names in `lax`.
+_RENAMED = {
+    "between": lambda *tiles: lax.clamp(*jnp.broadcast_arrays(*tiles)),
+    "maximum": jnp.maximum,
+    "minimum": jnp.minimum,
+    "power": lax.pow,
+    "round": dtypes.round_even,
+    "round_away": lax.round,
+}
 
 
 def apply(steps: Sequence[Step], x: jax.Array, operands: Sequence[jax.Array], *, exact: bool = False) -> jax.Array:
@@ -35,6 +42,9 @@ class _Math:
 
     def pow(self, x: jax.Array, exponent: float) -> jax.Array:
         return x ** (int(exponent) if exponent.is_integer() and abs(exponent) <= 64 else exponent)
+
+    def narrow(self, x: jax.Array, dtype: dtypes.DType) -> jax.Array:
+        return x.astype(dtype).astype(self.dtype)
 
     def __getattr__(self, name: str) -> Any:
         return _RENAMED.get(name) or getattr(lax, name)

@@ -6,7 +6,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from jdnn.kernels.llvm.codegen.elements import clamp
+from jdnn.core.dtypes import DType
+from jdnn.kernels.llvm.codegen.elements import clamp, from_floats, to_floats
 from jdnn.kernels.llvm.codegen.ir import Type, Value
 
 # Chebyshev interpolants, lowest power first, of (expm1(r) - r) / r**2 for |r| <= 0.35, of erf(x) / x in x**2 up to
@@ -79,6 +80,10 @@ def abs(x: Value) -> Value:
 
 def round(x: Value) -> Value:
     return x.intrinsic("roundeven")
+
+
+def narrow(x: Value, dtype: DType) -> Value:
+    return to_floats(from_floats(x, dtype), dtype)
 
 
 def sqrt(x: Value) -> Value:

@@ -1,0 +1,125 @@
+"""A formula as data: what `post.apply` and `accelerate` make of JAX's elementwise primitives.
+
+A program is a tuple of instructions, and its result is that of the last. An instruction is an operation's name and
+its arguments, each of which is the number of an earlier instruction, the name of an input, or a constant as text::
+
+    (("add", "x", "y0"), ("max", 0, "0.0"))
+
+Every value is a tile of floats, and truth is 1 or 0. As text, NaN equals itself and the two zeros differ.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from jdnn.core import dtypes
+
+Argument = int | str
+Instruction = tuple[Any, ...]
+Program = tuple[Instruction, ...]
+
+RUNNING = "x"
+"""The input that holds the running value."""
+
+MAX_INSTRUCTIONS = 256
+
+ROUNDINGS = {"bfloat16": dtypes.BF16, "float16": dtypes.F16}
+"""The operations that round to a 16-bit type, by its name."""
+
+XLA_ONLY = (
+    *("acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "bessel_i0e", "bessel_i1e", "cbrt", "cos", "cosh"),
+    *("digamma", "erf_inv", "igamma", "igammac", "lgamma", "nextafter", "polygamma", "power", "rem", "sin", "sinh"),
+    *("tan", "zeta", "betainc"),
+)
+"""The operations that no kernel has."""
+
+_ARITHMETIC = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "div": operator.truediv}
+_COMPARISONS = ("eq", "ge", "gt", "le", "lt", "ne")
+_IN_MATH = {"max": "maximum", "min": "minimum"}
+
+# A least-squares fit, lowest power first, of exp(z * z) * erfc(z) / t in t = 1 / (1 + z / 2), for z up to 10.5.
+_ERFC = (
+    *(0.2820818926, 0.2824624541, 0.2424134283, 0.2056339648, -0.03407367982),
+    *(0.2895326951, -0.4977499179, 0.2899043225, -0.06020521056),
+)
+
+
+def _erfc(m: Any, x: Any) -> Any:
+    """Unlike ``1 - erf(x)``, it keeps its relative accuracy in the tail."""
+    t = 1.0 / (m.abs(x) * 0.5 + 1.0)
+    tail = functools.reduce(lambda total, c: (total + c) * t, _ERFC[-2::-1], t * _ERFC[-1]) * m.exp(-(x * x))
+    return m.where(x < 0.0, 2.0 - tail, tail)
+
+
+def _floor(m: Any, x: Any) -> Any:
+    nearest = m.round(x)
+    return m.where(nearest > x, nearest - 1.0, nearest)
+
+
+def _sign(m: Any, x: Any) -> Any:
+    return m.where(x > 0.0, 1.0, m.where(x < 0.0, -1.0, x))
+
+
+def _round_away(m: Any, x: Any) -> Any:
+    even = m.round(x)
+    return m.where(m.abs(x - even) == 0.5, x + _sign(m, x) * 0.5, even)
+
+
+_DERIVED: dict[str, Callable[..., Any]] = {
+    "between": lambda m, low, x, high: m.minimum(m.maximum(x, low), high),
+    "ceil": lambda m, x: -_floor(m, -x),
+    "copy": lambda m, x: x,
+    "erfc": _erfc,
+    "exp2": lambda m, x: m.exp(x * math.log(2)),
+    "floor": _floor,
+    "neg": lambda m, x: -x,
+    "round_away": _round_away,
+    "rsqrt": lambda m, x: 1.0 / m.sqrt(x),
+    "sign": _sign,
+    "square": lambda m, x: x * x,
+}
+"""Operations in terms of `Math`, for the implementations that do not have them by name."""
+
+
+def run(program: Program, m: Any, inputs: Mapping[str, Any]) -> Any:
+    """The program's result, on the tiles of the `Math` `m`."""
+    x, results = inputs[RUNNING], []
+
+    def tile(argument: Argument) -> Any:
+        if isinstance(argument, int):
+            return results[argument]
+        return inputs[argument] if argument in inputs else m.where(x == x, float(argument), float(argument))
+
+    for name, *arguments in program:
+        if name == "pow":
+            results.append(m.pow(tile(arguments[0]), float(arguments[1])))
+        else:
+            results.append(_operate(m, name, [tile(argument) for argument in arguments]))
+    return results[-1]
+
+
+def _operate(m: Any, name: str, tiles: list[Any]) -> Any:
+    if name in _ARITHMETIC:
+        return _ARITHMETIC[name](*tiles)
+    if name in _COMPARISONS:
+        return m.where(getattr(operator, name)(*tiles), 1.0, 0.0)
+    if name in ROUNDINGS:
+        return m.narrow(tiles[0], ROUNDINGS[name])
+    if name == "select":
+        return m.where(tiles[0] != 0.0, *tiles[1:])
+    own = getattr(m, _IN_MATH.get(name, name), None)
+    return own(*tiles) if own else _DERIVED[name](m, *tiles)
+
+
+def operations(program: Program) -> list[str]:
+    """The names of the program's operations, in order, without those that only round or copy."""
+    return [name for name, *_ in program if name != "copy" and name not in ROUNDINGS]
+
+
+def beyond_kernels(program: Program) -> str | None:
+    """The first operation that only XLA has."""
+    return next((name for name, *_ in program if name in XLA_ONLY), None)
