@@ -8,6 +8,7 @@ from jdnn import display, post
 from jdnn.checkpoints.serialization import load, save
 from jdnn.core.settings import config
 from jdnn.explanation import explain
+from jdnn.frameworks import serialization as _flax
 from jdnn.kernels import llvm as _llvm
 from jdnn.layouts import Layout
 from jdnn.ops.einsum import dot_general, einsum
@@ -23,6 +24,7 @@ from jdnn.primitives.sharding import partition_specs
 from jdnn.tensor import Tensor, pack, unpack
 
 _llvm.register_early()
+_flax.register_tensor()
 
 # A pickle names each class and function by the module that held it when it was written.
 for _module in (
@@ -68,7 +70,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    """Imports a submodule on first use, so that Flax and Equinox stay optional."""
-    if name in ("nnx", "equinox"):
+    """Imports a submodule on first use, so that Flax, Equinox and Optax stay optional."""
+    if name in ("nnx", "equinox", "optax"):
         return importlib.import_module(f"jdnn.{name}")
     raise AttributeError(f"module 'jdnn' has no attribute {name!r}")

@@ -18,17 +18,20 @@ except ImportError as error:
 from jdnn.core import dtypes
 from jdnn.core.dtypes import DType
 from jdnn.core.epilogue import PostOp, Step
-from jdnn.frameworks import states
-from jdnn.frameworks.layers import as_steps, chain
-from jdnn.ops.matmul import matmul
-from jdnn.ops.quantization import dequantize
+from jdnn.frameworks import framework, states
+from jdnn.frameworks.framework import Framework, Role
+from jdnn.frameworks.layers import as_steps, chain, linear, pixels
+from jdnn.frameworks.readers import Readers
+from jdnn.ops.inner_product import inner_product
 from jdnn.ops.take import take
-from jdnn.rewrite.recipes import Use, dotted, is_frozen, recipes
+from jdnn.rewrite.recipes import Use, dotted, is_frozen
 from jdnn.tensor import Tensor, as_array, as_tensor
 
-__all__ = ["Embedding", "Frozen", "Linear", "convert", "restore", "state"]
+__all__ = ["Conv", "Embedding", "Frozen", "Linear", "convert", "restore", "state"]
 
 M = TypeVar("M")
+
+_PADDING_MODES = {"ZEROS": "constant", "REFLECT": "reflect", "REPLICATE": "edge", "CIRCULAR": "wrap"}
 
 
 class Frozen(eqx.Module):
@@ -43,8 +46,9 @@ class Frozen(eqx.Module):
 
     def __init__(self, tensor: Tensor) -> None:
         def bits(leaf: jax.Array) -> jax.Array:
-            integer = dtypes.is_integer(leaf.dtype)
-            return leaf if integer else lax.bitcast_convert_type(leaf, jnp.dtype(f"uint{8 * leaf.dtype.itemsize}"))
+            return (
+                leaf if dtypes.is_integer(leaf.dtype) else _bitcast(leaf, jnp.dtype(f"uint{8 * leaf.dtype.itemsize}"))
+            )
 
         self.leaf_dtypes = tuple(leaf.dtype for leaf in jax.tree.leaves(tensor))
         self.bits = jax.tree.map(bits, tensor)
@@ -52,12 +56,28 @@ class Frozen(eqx.Module):
     @property
     def tensor(self) -> Tensor:
         leaves, tree = jax.tree.flatten(self.bits)
-        pairs = zip(leaves, self.leaf_dtypes, strict=True)
-        return jax.tree.unflatten(tree, [x if x.dtype == to else lax.bitcast_convert_type(x, to) for x, to in pairs])
+        return jax.tree.unflatten(tree, [_bitcast(x, to) for x, to in zip(leaves, self.leaf_dtypes, strict=True)])
 
 
-def _tensor(weight: Any) -> Tensor:
-    return weight.tensor if isinstance(weight, Frozen) else as_tensor(weight, "weight")
+def _bitcast(x: Any, dtype: DType) -> Any:
+    return x if x.dtype == dtype else states.apply(lambda x: lax.bitcast_convert_type(x, dtype), x)
+
+
+def _value(holder: Any) -> Any:
+    return holder.tensor if isinstance(holder, Frozen) else holder
+
+
+def _holder(value: Any) -> Any:
+    return Frozen(value) if isinstance(value, Tensor) and is_frozen(value) else value
+
+
+def _weights(layer: Any, rank: int) -> tuple[Tensor, DType]:
+    """The weights of one layer, and the type that they had before they were converted."""
+    weight = as_tensor(_value(layer.weight), "weight")
+    if weight.ndim != rank:
+        needed = "be a matrix" if rank == 2 else f"have {rank} axes"
+        raise ValueError(f"weight must {needed}, got shape {weight.shape}: map or scan over a stack of layers")
+    return weight, weight.dtype if layer.original_dtype is None else layer.original_dtype
 
 
 class Linear(eqx.nn.Linear):
@@ -90,20 +110,28 @@ class Linear(eqx.nn.Linear):
 
     def __call__(self, x: Any, *, key: jax.Array | None = None, post_ops: Sequence[PostOp] = ()) -> jax.Array:
         """``post_ops(activation(weight @ x + bias))``. `x` may be a `Tensor`, quantized or not."""
-        src = as_tensor(as_array(x, "x")[..., None] if self.in_features == "scalar" else x, "x")
-        weight = _tensor(self.weight)
-        has_codes = isinstance(x, Tensor) and is_frozen(src)
-        dtype = dtypes.promote(
-            weight.dtype if self.original_dtype is None else self.original_dtype,
-            *([] if has_codes else [src.dtype]),
-            *([] if self.bias is None else [self.bias.dtype]),
-        )
-        if not has_codes and src.dtype not in dtypes.FLOATS:
-            src = src.astype(dtype)
-        if weight.ndim != 2:
-            raise ValueError(f"weight must be a matrix, got shape {weight.shape}: map or scan over a stack of layers")
-        y = matmul(src, weight.T, self.bias, post_ops=chain(self.activation, post_ops), out_dtype=dtype)
+        x = as_array(x, "x")[..., None] if self.in_features == "scalar" else x
+        as_tensor(x, "x")
+        weight, original = _weights(self, 2)
+        y = linear(x, weight.T, self.bias, original=original, post_ops=chain(self.activation, post_ops))
         return y[..., 0] if self.out_features == "scalar" else y
+
+
+class Conv(eqx.nn.Conv):
+    """What `convert` makes of a 1x1 `eqx.nn.Conv`, `Conv1d`, `Conv2d` or `Conv3d`: a product for each pixel."""
+
+    original_dtype: DType | None = eqx.field(static=True, default=None)
+
+    def __call__(self, x: Any, *, key: jax.Array | None = None) -> jax.Array:
+        x, rank = as_array(x, "x"), self.num_spatial_dims
+        if x.ndim != rank + 1:
+            raise ValueError(f"x must have channels and then {rank} spatial axes, got shape {x.shape}")
+        padding = [(0, 0)] * rank if isinstance(self.padding, str) else self.padding  # a named one adds nothing here
+        x = pixels(jnp.moveaxis(x, 0, -1), self.stride, padding, [1] * rank, _PADDING_MODES[self.padding_mode])
+        weight, original = _weights(self, rank + 2)
+        bias = None if self.bias is None else self.bias.ravel()
+        y = linear(x.reshape(-1, x.shape[-1], *[1] * rank), weight, bias, original=original, op=inner_product)
+        return jnp.moveaxis(y.reshape(*x.shape[:-1], y.shape[-1]), -1, 0)
 
 
 class Embedding(eqx.nn.Embedding):
@@ -112,10 +140,7 @@ class Embedding(eqx.nn.Embedding):
     original_dtype: DType | None = eqx.field(static=True, default=None)
 
     def __call__(self, x: Any, *, key: jax.Array | None = None) -> jax.Array:
-        return take(_tensor(self.weight), x, dtype=self.original_dtype)
-
-
-_SWAPS: dict[type, type] = {eqx.nn.Linear: Linear, Linear: Linear, eqx.nn.Embedding: Embedding}
+        return take(_value(self.weight), x, dtype=self.original_dtype)
 
 
 def convert(
@@ -126,79 +151,110 @@ def convert(
     group_size: int | None = None,
     symmetric: bool = True,
     scale_dtype: Any = None,
+    activations: Any = None,
     platform: str | None = None,
 ) -> M:
-    """A copy of `model`, any pytree, whose `Linear` layers hold prepacked weights and run on jdnn.
+    """A copy of `model`, any pytree, whose linear layers hold prepacked weights and run on jdnn.
 
     Weights of 8 or 4 bits are quantized and become `Frozen`; wider ones stay trainable. Weights tied by
     `eqx.nn.Shared`, or by being one array, stay tied. An `Embedding` is converted if `overrides` names it or it is
-    tied to a converted layer. Subclasses may compute something else and are left alone.
+    tied to a converted layer. A warning names the layers that cannot be converted, and says why.
 
     The arguments are those of `jdnn.nnx.convert`.
     """
-    computed: list[Use] = []
-    expanded = _expand(model, computed)
-    nodes, tree = jax.tree.flatten_with_path(expanded, is_leaf=_is_swappable)
-    uses = list(computed)
-    for keys, node in nodes:
-        kind = "other" if not _is_swappable(node) else "linear" if isinstance(node, eqx.nn.Linear) else "embedding"
-        uses.append(Use(dotted(keys), _identity(node if kind == "other" else node.weight), kind))
-    chosen = recipes(uses, overrides, dtype=dtype, group_size=group_size, symmetric=symmetric, scale_dtype=scale_dtype)
-
-    packed: dict[int, Any] = {}
-
-    def swapped(layer: Any) -> Any:
-        if not _is_swappable(layer) or (identity := _identity(layer.weight)) not in chosen:
-            return layer
-        if identity not in packed:
-            values = dequantize(layer.weight) if isinstance(layer.weight, Tensor) else layer.weight
-            weight = chosen[identity].apply(values, "inner_product", platform)
-            packed[identity] = Frozen(weight) if is_frozen(weight) else weight
-        original = getattr(layer, "original_dtype", None)
-        return _recast(
-            layer, weight=packed[identity], original_dtype=layer.weight.dtype if original is None else original
-        )
-
-    return _collapse(jax.tree.unflatten(tree, [swapped(node) for _, node in nodes]))
+    options = {"group_size": group_size, "symmetric": symmetric, "scale_dtype": scale_dtype, "activations": activations}
+    return _Equinox().convert(model, overrides, platform, dtype=dtype, **options)
 
 
 def state(model: Any) -> dict[str, Any]:
     """The arrays of `model` by path, for `jdnn.save`. Packed weights are `Tensor`s, which take their layouts along."""
-    return {path: states.storable(value) for path, value in _arrays(model).items()}
+    return _Equinox().state(model)
 
 
 def restore(model: M, state: Mapping[str, Any]) -> M:
-    """A copy of `model` with the arrays of a `state`, which may come from a machine that packs weights otherwise."""
-    values = states.restored(state, _arrays(model))
+    """A copy of `model` with the arrays of a `state`, which may come from a machine that packs weights otherwise.
 
-    def replaced(keys: Any, old: Any) -> Any:
-        new = values.get(dotted(keys), old)
-        return Frozen(new) if isinstance(old, Frozen) else new
-
-    return jax.tree.map_with_path(replaced, model, is_leaf=_is_packed)
+    `model` may come from `eqx.filter_eval_shape`, and need not be converted: a layer is, if the state has its weights
+    packed.
+    """
+    return _Equinox().restore(model, state)
 
 
-def _is_packed(node: Any) -> bool:
-    return isinstance(node, Frozen | Tensor)
+_SWAPS: dict[type, type] = {
+    **dict.fromkeys((Linear, eqx.nn.Linear), Linear),
+    **dict.fromkeys((Conv, eqx.nn.Conv, eqx.nn.Conv1d, eqx.nn.Conv2d, eqx.nn.Conv3d), Conv),
+    **dict.fromkeys((Embedding, eqx.nn.Embedding), Embedding),
+}
 
 
-def _arrays(model: Any) -> dict[str, Any]:
-    arrays: dict[str, Any] = {}
-    for keys, leaf in jax.tree.leaves_with_path(model, is_leaf=_is_packed):
-        if _is_packed(leaf) or eqx.is_array(leaf):
-            if (path := dotted(keys)) in arrays:
+class _Equinox(Framework):
+    def is_holder(self, node: Any) -> bool:
+        return isinstance(node, Frozen | Tensor | jax.ShapeDtypeStruct) or eqx.is_array(node)
+
+    def is_container(self, node: Any) -> bool:
+        return isinstance(node, Mapping | Sequence | eqx.nn.Shared)
+
+    def value(self, holder: Any) -> Any:
+        return _value(holder)
+
+    def identity(self, holder: Any) -> int:
+        return id(jax.tree.leaves(holder)[0])  # a `Tensor` is rebuilt with its tree; its data is not
+
+    def role(self, node: Any) -> Role | None:
+        role = Role("weight", op="inner_product", obstacle=None if type(node) in _SWAPS else framework.SUBCLASS)
+        if isinstance(node, eqx.nn.Linear):
+            return role
+        if isinstance(node, eqx.nn.Embedding):
+            return role._replace(kind="embedding")
+        if isinstance(node, eqx.nn.Conv):
+            if set(node.kernel_size) != {1} or node.groups != 1:
+                return role._replace(obstacle=framework.WINDOW)
+            if node.num_spatial_dims > 3:
+                return role._replace(obstacle="it has more than 3 spatial axes")
+            return role._replace(rank=node.num_spatial_dims + 2, may_be_plain=True)
+        if isinstance(node, eqx.nn.ConvTranspose):
+            return role._replace(obstacle=framework.TRANSPOSED)
+        if isinstance(node, eqx.nn.GRUCell | eqx.nn.LSTMCell):
+            return Role("weight_ih", obstacle="a recurrent cell holds bare arrays, and no layers")
+        return None
+
+    def readers(self) -> Readers:
+        return Readers(eqx.Module)
+
+    def opened(self, model: Any) -> tuple[Any, list[Use]]:
+        computed: list[Use] = []
+        return _expand(model, computed), computed
+
+    def swapped(self, opened: Any, weights: Mapping[int, Any]) -> Any:
+        holders = {identity: _holder(value) for identity, value in weights.items()}
+
+        def is_swapped(node: Any) -> bool:
+            return type(node) in _SWAPS and self.is_holder(node.weight) and self.identity(node.weight) in holders
+
+        def swap(node: Any) -> Any:
+            if not is_swapped(node):
+                return node
+            original = getattr(node, "original_dtype", None)
+            original = node.weight.dtype if original is None else original
+            return _recast(node, weight=holders[self.identity(node.weight)], original_dtype=original)
+
+        return _collapse(jax.tree.map(swap, opened, is_leaf=is_swapped))
+
+    def arrays(self, model: Any) -> dict[str, Any]:
+        arrays: dict[str, Any] = {}
+        for steps, _, holder in self.holders(model):
+            if (path := ".".join(steps)) in arrays:
                 raise ValueError(f"each array of model must have a path of its own, got two at {path!r}")
-            arrays[path] = leaf.tensor if isinstance(leaf, Frozen) else leaf
-    return arrays
+            arrays[path] = _value(holder)
+        return arrays
 
+    def with_arrays(self, model: Any, values: Mapping[str, Any]) -> Any:
+        def replaced(keys: Any, old: Any) -> Any:
+            if (path := dotted(keys)) not in values or not self.is_holder(old):
+                return old
+            return Frozen(values[path]) if isinstance(old, Frozen) else values[path]
 
-def _is_swappable(node: Any) -> bool:
-    return type(node) in _SWAPS and (eqx.is_array(node.weight) or isinstance(node.weight, Tensor))
-
-
-def _identity(weight: Any) -> int:
-    """A `Tensor` is rebuilt with its tree; its data is not."""
-    return id(weight.data if isinstance(weight, Tensor) else weight)
+        return jax.tree.map_with_path(replaced, model, is_leaf=self.is_holder)
 
 
 def _recast(layer: Any, **changes: Any) -> Any:
@@ -223,11 +279,16 @@ def _expand(tree: Any, computed: list[Use]) -> Any:
     those are noted in `computed`.
     """
 
+    def computes(shared: Any) -> bool:
+        own = set(map(id, jax.tree.leaves(shared.pytree)))
+        return any(eqx.is_array(leaf) and id(leaf) not in own for leaf in jax.tree.leaves(shared()))
+
     def filled(shared: Any) -> Any:
-        whole, own = shared(), set(map(id, jax.tree.leaves(shared.pytree)))
-        arrays = [leaf for leaf in jax.tree.leaves(whole) if eqx.is_array(leaf)]
-        if any(id(array) not in own for array in arrays):
-            computed.extend(Use("what an eqx.nn.Shared computes", id(array), "other") for array in arrays)
+        if eqx.filter_eval_shape(computes, shared):
+            whole = eqx.tree_at(shared.where, shared.pytree, eqx.filter_eval_shape(shared.get, shared.pytree))
+            computed.extend(Use("what an eqx.nn.Shared computes", id(leaf), "other") for leaf in jax.tree.leaves(whole))
+        else:
+            whole = shared()
         return eqx.tree_at(lambda s: s.pytree, shared, _expand(whole, computed))
 
     return _map_shared(filled, tree)

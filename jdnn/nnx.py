@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator, Mapping, Sequence
+import functools
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import opt_einsum
 from jax import lax
 
 try:
@@ -15,25 +16,41 @@ try:
 except ImportError as error:
     raise ImportError(f"jdnn.nnx needs Flax: pip install 'jdnn[nnx]' ({error})") from error
 
-from jdnn.core import dtypes
 from jdnn.core.epilogue import PostOp
-from jdnn.frameworks import states
-from jdnn.frameworks.layers import as_steps, chain
-from jdnn.ops.matmul import matmul
+from jdnn.frameworks import framework
+from jdnn.frameworks.folding import FOLDING, FORMAT, Folding, contract
+from jdnn.frameworks.framework import Framework, Role
+from jdnn.frameworks.layers import as_steps, chain, linear, pixels
+from jdnn.frameworks.readers import Readers
 from jdnn.ops.quantization import dequantize
 from jdnn.ops.take import take
-from jdnn.rewrite.recipes import Use, dotted, is_frozen, recipes
+from jdnn.rewrite.recipes import Use, is_frozen
 from jdnn.tensor import Tensor, as_array, as_tensor
 
-__all__ = ["Embed", "Frozen", "Linear", "LinearGeneral", "convert", "restore", "state", "weights"]
+__all__ = [
+    "Conv",
+    "Einsum",
+    "Embed",
+    "Frozen",
+    "Linear",
+    "LinearGeneral",
+    "LoRALinear",
+    "convert",
+    "restore",
+    "state",
+    "weights",
+]
 
 M = TypeVar("M", bound=nnx.Module)
-
-_FORMAT = "jdnn_format"
 
 
 class Frozen(nnx.Variable):
     """Holds quantized weights. It is no `nnx.Param`, so `nnx.grad` and an optimizer of parameters pass it by."""
+
+    def set_value(self, value: Any, **options: Any) -> None:
+        # Under a mesh, `nnx.eval_shape` would put one outline in place of the Tensor and all of its leaves.
+        if not isinstance(value, jax.ShapeDtypeStruct):
+            super().set_value(value, **options)
 
 
 def weights(variable: nnx.Variable) -> Tensor:
@@ -41,12 +58,12 @@ def weights(variable: nnx.Variable) -> Tensor:
 
     `nnx.Optimizer` needs a parameter to be one array. So a packed one is its data, with its format as metadata.
     """
-    held, format = variable.get_value(), variable.get_metadata().get(_FORMAT)
-    return as_tensor(held if format is None else Tensor(held, format=format), "the layer's weights")
+    return as_tensor(_value(variable), "the layer's weights")
 
 
-def _is_packed(variable: nnx.Variable) -> bool:
-    return _FORMAT in variable.get_metadata() or isinstance(variable.get_value(), Tensor)
+def _value(variable: nnx.Variable) -> Any:
+    held, format = variable.get_value(), variable.get_metadata().get(FORMAT)
+    return held if format is None else Tensor(held, format=format)
 
 
 class Linear(nnx.Linear):
@@ -69,70 +86,134 @@ class Linear(nnx.Linear):
 
     def __call__(self, inputs: Any, out_sharding: Any = None, *, post_ops: Sequence[PostOp] = ()) -> jax.Array:
         """``post_ops(activation(inputs @ kernel + bias))``. `inputs` may be a `Tensor`, quantized or not."""
-        bias = None if self.bias is None else self.bias.get_value()
-        return _product(self, inputs, bias, chain(self.activation, post_ops), out_sharding)
+        post_ops = chain(self.activation, post_ops)
+        return _product(self, inputs, _matrices(self), _bias(self), post_ops=post_ops, out_sharding=out_sharding)
+
+
+def _made_by_convert(self: Any, *args: Any, **kwargs: Any) -> None:
+    name = type(self).__name__
+    raise TypeError(f"jdnn.nnx.{name} is made by `convert`, from an nnx.{name}")
+
+
+class LoRALinear(nnx.LoRALinear):
+    """What `convert` makes of `nnx.LoRALinear`. The adapter stays as it is; the product's kernel adds its result."""
+
+    __init__ = _made_by_convert
+
+    def __call__(self, x: jax.Array, out_sharding: Any = None) -> jax.Array:
+        return _product(self, x, _matrices(self), _bias(self), addend=self.lora(x), out_sharding=out_sharding)
 
 
 class LinearGeneral(nnx.LinearGeneral):
     """What `convert` makes of `nnx.LinearGeneral`, the layer of attention. It holds its kernel as a matrix."""
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        raise TypeError("jdnn.nnx.LinearGeneral is made by `convert`, from an nnx.LinearGeneral")
+    __init__ = _made_by_convert
 
     def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
-        x, count = as_array(inputs, "inputs"), len(self.in_features)
-        axes = sorted(axis + x.ndim * (axis < 0) for axis in self.axis)
-        if not all(0 <= axis < x.ndim for axis in axes) or tuple(x.shape[a] for a in axes) != tuple(self.in_features):
-            raise ValueError(f"inputs must have extents {self.in_features} on axes {self.axis}, got shape {x.shape}")
-        x = jnp.moveaxis(x, axes, range(-count, 0))
-        batch = x.shape[:-count]
-        bias = None if self.bias is None else self.bias.get_value().ravel()
-        sharding = None if out_sharding is None else _merged(out_sharding, len(batch))
-        y = _product(self, x.reshape(*batch, math.prod(self.in_features)), bias, [], sharding)
-        return jnp.reshape(y, (*batch, *self.out_features), out_sharding=out_sharding)
+        x = as_array(inputs, "inputs")
+        batch, rows = range(len(self.batch_axis)), sorted(axis + x.ndim * (axis < 0) for axis in self.axis)
+        columns = range(x.ndim, x.ndim + len(self.out_features))
+        labels = range(x.ndim), [*batch, *rows, *columns], [axis for axis in range(columns.stop) if axis not in rows]
+        fits = all(0 <= axis < x.ndim for axis in (*batch, *rows))
+        if not fits or (y := _contract(self, labels, x, out_sharding)) is None:
+            extents, axes = (*self.batch_axis.values(), *self.in_features), (*self.batch_axis, *self.axis)
+            raise ValueError(f"inputs must have extents {extents} on axes {axes}, got shape {x.shape}")
+        return y
+
+
+class Einsum(nnx.Einsum):
+    """What `convert` makes of `nnx.Einsum`. It holds its kernel as matrices, for the subscripts that it was made with.
+
+    Subscripts given to a call may also read those transposed. Any others get the dequantized kernel.
+    """
+
+    __init__ = _made_by_convert
+    folding: Folding
+
+    def __call__(self, inputs: jax.Array, einsum_str: str | None = None, out_sharding: Any = None) -> jax.Array:
+        x, subscripts = as_array(inputs, "inputs"), (self.einsum_str if einsum_str is None else einsum_str)
+        if "->" in subscripts and subscripts.count(",") == 1:
+            operands = (subscripts, x.shape, self.folding.shape)
+            terms, result, _ = opt_einsum.parser.parse_einsum_input(operands, shapes=True)
+            if (y := _contract(self, (*terms.split(","), result), x, out_sharding)) is not None:
+                return y
+        plain = nnx.clone(self)
+        plain.kernel = nnx.Param(self.folding.unfold(dequantize(_matrices(self), self.param_dtype)))
+        return nnx.Einsum.__call__(plain, x, subscripts, out_sharding)
+
+
+class Conv(nnx.Conv):
+    """What `convert` makes of a 1x1 `nnx.Conv`: a product for each pixel. It holds its kernel as a matrix."""
+
+    __init__ = _made_by_convert
+
+    def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
+        x, rank = as_array(inputs, "inputs"), len(self.kernel_size)
+        if x.ndim <= rank:
+            raise ValueError(f"inputs must have {rank} spatial axes and then channels, got shape {x.shape}")
+
+        def per_axis(value: Any, default: int) -> list[Any]:
+            value = default if value is None or isinstance(value, str) else value  # named padding adds nothing here
+            return [value] * rank if isinstance(value, int) else list(value)
+
+        padding = [(width, width) if isinstance(width, int) else width for width in per_axis(self.padding, 0)]
+        x = pixels(x, per_axis(self.strides, 1), padding, per_axis(self.input_dilation, 1), "constant")
+        return _product(self, x, _matrices(self), _bias(self), out_sharding=out_sharding)
 
 
 class Embed(nnx.Embed):
     """What `convert` makes of `nnx.Embed`: one packed table serves the look-up and `attend`."""
 
     def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
-        rows = take(weights(self.embedding), inputs, dtype=self.dtype)
+        indices = jnp.zeros_like(inputs) if self.num_embeddings == 1 else inputs  # Flax gives that row for any index
+        rows = take(weights(self.embedding), indices, dtype=self.param_dtype if self.dtype is None else self.dtype)
         return rows if out_sharding is None else jax.sharding.reshard(rows, out_sharding)
 
     def attend(self, query: jax.Array, out_sharding: Any = None) -> jax.Array:
-        table = weights(self.embedding)
-        return matmul(jnp.asarray(query, self.dtype), table.T, out_dtype=self.dtype, out_sharding=out_sharding)
+        table = weights(self.embedding).T
+        return linear(query, table, None, original=self.param_dtype, dtype=self.dtype, out_sharding=out_sharding)
 
 
-def _merged(sharding: Any, batch_rank: int) -> Any:
-    """`sharding`, for the result with its feature axes merged. Only the first of them can stay split."""
-    spec = jax.P(*tuple(getattr(sharding, "spec", sharding))[: batch_rank + 1])
-    return sharding.update(spec=spec) if isinstance(sharding, jax.NamedSharding) else spec
+def _folding(layer: Any) -> Folding | None:
+    """How the kernel of `layer` becomes matrices; None if it is one, or if it is no factor of a product."""
+    if isinstance(layer, nnx.LinearGeneral):
+        return Folding.in_order(tuple(layer.batch_axis.values()), layer.in_features, layer.out_features)
+    if isinstance(layer, nnx.Conv):
+        return Folding.in_order((), layer.kernel_shape[:-1], layer.kernel_shape[-1:])
+    if isinstance(layer, Einsum):
+        return layer.folding
+    if isinstance(layer, nnx.Einsum):
+        return Folding.of_einsum(layer.einsum_str, tuple(layer.kernel_shape))
+    return None
 
 
-def _product(layer: Any, inputs: Any, bias: Any, post_ops: list[PostOp], out_sharding: Any) -> jax.Array:
-    """Follows Flax: computes in the layer's `dtype`, by default the promotion of the inputs and the parameters."""
-    x, w = as_tensor(inputs, "inputs"), weights(layer.kernel)
-    original = layer.param_dtype if _is_packed(layer.kernel) else w.dtype
-    has_codes = isinstance(inputs, Tensor) and is_frozen(x)
-    others = [] if has_codes else [x.dtype]
-    dtype = layer.dtype or dtypes.promote(original, *others, *([] if bias is None else [bias.dtype]))
-    if not has_codes and (layer.dtype is not None or x.dtype not in dtypes.FLOATS):
-        x = x.astype(dtype)
-    if layer.dtype is not None and not is_frozen(w) and w.dtype.itemsize > jnp.dtype(dtype).itemsize:
-        w = w.astype(dtype)
-    out_dtype = getattr(layer, "preferred_element_type", None) or dtype
-    return matmul(
-        x, w, bias, post_ops=post_ops, out_dtype=out_dtype, out_sharding=out_sharding, precision=layer.precision
+def _matrices(layer: Any) -> Tensor:
+    value = _value(layer.kernel)
+    folding = None if isinstance(value, Tensor) else _folding(layer)
+    return as_tensor(value if folding is None else folding.fold(value), "the layer's weights")
+
+
+def _bias(layer: Any) -> Any:
+    return None if layer.bias is None else layer.bias.get_value()
+
+
+def _product(layer: Any, inputs: Any, matrices: Tensor, bias: Any, **options: Any) -> jax.Array:
+    return linear(
+        inputs,
+        matrices,
+        bias,
+        original=layer.param_dtype if isinstance(_value(layer.kernel), Tensor) else matrices.dtype,
+        dtype=layer.dtype,
+        preferred=layer.preferred_element_type,
+        precision=layer.precision,
+        **options,
     )
 
 
-_SWAPS: dict[type, type] = {
-    nnx.Linear: Linear,
-    Linear: Linear,
-    nnx.LinearGeneral: LinearGeneral,
-    nnx.Embed: Embed,
-}
+def _contract(layer: Any, labels: Any, x: jax.Array, out_sharding: Any) -> jax.Array | None:
+    folding, product = _folding(layer), functools.partial(_product, layer)
+    assert folding is not None
+    return contract(labels, x, _matrices(layer), folding, _bias(layer), out_sharding, product)
 
 
 def convert(
@@ -143,122 +224,152 @@ def convert(
     group_size: int | None = None,
     symmetric: bool = True,
     scale_dtype: Any = None,
+    activations: Any = None,
     platform: str | None = None,
 ) -> M:
-    """A copy of `model` whose `Linear` and `LinearGeneral` layers hold prepacked weights and run on jdnn.
+    """A copy of `model` whose linear layers hold prepacked weights and run on jdnn.
 
     Weights of 8 or 4 bits are quantized and become `Frozen`; wider ones stay parameters. Tied weights stay tied. An
-    `Embed` is converted if `overrides` names it or it is tied to a converted layer. Subclasses, and layers with a
-    `dot_general` or `promote_dtype` of their own, compute something else and are left alone.
+    `Embed` is converted if `overrides` names it or it is tied to a converted layer. A warning names the layers that
+    cannot be converted, and says why.
 
     Args:
-        model: An `nnx.Module`; it is not changed.
+        model: An `nnx.Module`, perhaps from `nnx.eval_shape`; it is not changed.
         dtype: The stored type of the weights. None converts only the layers that `overrides` names.
         overrides: Shell-style patterns of paths (``"blocks.*.up"``), each with a type, with None to leave the layers
-            alone, or with a dict of `dtype`, `group_size`, `symmetric` and `scale_dtype`. The first match counts.
+            alone, or with a dict of `dtype` and the next four arguments. The first match counts.
         group_size: As in `prepack`.
         symmetric: As in `prepack`.
         scale_dtype: As in `prepack`.
+        activations: As in `prepack`.
         platform: As in `prepack`.
     """
-    if not isinstance(model, nnx.Module):
-        raise TypeError(f"model must be an nnx.Module, got {type(model).__name__}")
-    model = nnx.clone(model)
-    uses, layers = [], {}
-    for path, owner, variable in _variables(model, (), ()):
-        swaps = _is_swappable(owner) and path[-1] == _weights_name(owner)
-        kind = "other" if not swaps else "embedding" if isinstance(owner, nnx.Embed) else "linear"
-        uses.append(Use(".".join(path[:-1] if swaps else path), id(variable), kind))
-        if swaps:
-            layers[id(owner)] = owner, variable
-    chosen = recipes(uses, overrides, dtype=dtype, group_size=group_size, symmetric=symmetric, scale_dtype=scale_dtype)
-
-    packed: dict[int, nnx.Variable] = {}
-    for layer, old in layers.values():
-        if id(old) not in chosen:
-            continue
-        if id(old) not in packed:
-            op = "inner_product" if isinstance(layer, nnx.Embed) else "matmul"
-            t = chosen[id(old)].apply(_matrix(layer, old), op, platform)
-            packed[id(old)] = Frozen(t) if is_frozen(t) else type(old)(t.data, **{_FORMAT: t.format})
-        setattr(layer, _weights_name(layer), packed[id(old)])
-        if not _is_packed(old):
-            layer.param_dtype = old.get_value().dtype
-        if type(layer) is nnx.Linear:
-            layer.activation = ()  # type: ignore[attr-defined]
-        layer.__class__ = _SWAPS[type(layer)]  # in place, so that every reference to the layer follows
-    return model
+    options = {"group_size": group_size, "symmetric": symmetric, "scale_dtype": scale_dtype, "activations": activations}
+    return _NNX().convert(_checked(model), overrides, platform, dtype=dtype, **options)
 
 
 def state(model: nnx.Module) -> dict[str, Any]:
     """The arrays of `model` by path, for `jdnn.save`. Packed weights are `Tensor`s, which take their layouts along."""
-    return {_name(path): states.storable(_value(leaf)) for path, leaf in _flat_state(model)}
+    return _NNX().state(_checked(model))
 
 
 def restore(model: M, state: Mapping[str, Any]) -> M:
-    """A copy of `model` with the arrays of a `state`, which may come from a machine that packs weights otherwise."""
-    leaves = _flat_state(model)
-    values = states.restored(state, {_name(path): _value(leaf) for path, leaf in leaves})
-    updates = {}
-    for path, leaf in leaves:
-        is_bare_data = isinstance(leaf, nnx.Variable) and _FORMAT in leaf.get_metadata()
-        updates[path] = values[_name(path)].data if is_bare_data else values[_name(path)]
-    model = nnx.clone(model)
-    nnx.update(model, nnx.from_flat_state(updates))
+    """A copy of `model` with the arrays of a `state`, which may come from a machine that packs weights otherwise.
+
+    `model` may come from `nnx.eval_shape`, and need not be converted: a layer is, if the state has its weights packed.
+    """
+    return _NNX().restore(_checked(model), state)
+
+
+def _checked(model: M) -> M:
+    if not isinstance(model, nnx.Module):
+        raise TypeError(f"model must be an nnx.Module, got {type(model).__name__}")
     return model
 
 
-def _flat_state(model: Any) -> list[tuple[Any, Any]]:
-    if not isinstance(model, nnx.Module):
-        raise TypeError(f"model must be an nnx.Module, got {type(model).__name__}")
-    return list(nnx.to_flat_state(nnx.state(model)))
+_OURS = (Linear, LoRALinear, LinearGeneral, Einsum, Conv, Embed)
+_SWAPS: dict[type, type] = {cls: ours for ours in _OURS for cls in (ours, *ours.__bases__)}
+_OPERATIONS = {
+    "dot_general": lax.dot_general,
+    "einsum_op": jnp.einsum,
+    "conv_general_dilated": lax.conv_general_dilated,
+    "dot_general_cls": None,
+}
+
+
+def _obstacle(layer: Any) -> str | None:
+    if isinstance(layer, nnx.ConvTranspose):
+        return framework.TRANSPOSED
+    if isinstance(layer, nnx.Conv) and (set(layer.kernel_size) != {1} or layer.feature_group_count != 1):
+        return framework.WINDOW
+    if type(layer) not in _SWAPS:
+        return framework.SUBCLASS
+    for name, usual in _OPERATIONS.items():
+        given = getattr(layer, name, None)
+        if given not in (None, usual) and not getattr(given, "__module__", "").startswith("jdnn."):
+            return f"it has its own {name}"
+    if not getattr(layer.promote_dtype, "__module__", "").startswith("flax."):
+        return "it has its own promote_dtype"
+    if getattr(layer, "mask", None) is not None:
+        return "it has a mask"
+    if isinstance(layer, nnx.Einsum) and _folding(layer) is None:
+        return f"{layer.einsum_str!r} is no matrix product"
+    return None
+
+
+class _NNX(Framework):
+    def is_holder(self, node: Any) -> bool:
+        return isinstance(node, nnx.Variable)
+
+    def is_container(self, node: Any) -> bool:
+        return isinstance(node, Mapping | Sequence)
+
+    def value(self, holder: Any) -> Any:
+        return _value(holder) if isinstance(holder, nnx.Variable) else holder
+
+    def identity(self, holder: Any) -> int:
+        return id(holder)
+
+    def children(self, node: Any) -> list[tuple[str, Any]]:
+        if isinstance(node, nnx.Pytree):
+            return [(str(name), child) for name, child in vars(node).items()]
+        return super().children(node)
+
+    def role(self, node: Any) -> Role | None:
+        if isinstance(node, nnx.Embed):
+            return Role("embedding", "embedding", "inner_product", obstacle=_obstacle(node))
+        if not isinstance(node, (*_SWAPS, nnx.ConvTranspose)):
+            return None
+        may_be_plain = isinstance(node, nnx.LoRALinear | nnx.Einsum | nnx.Conv) or bool(getattr(node, "batch_axis", 0))
+        return Role("kernel", folding=_folding(node), obstacle=_obstacle(node), may_be_plain=may_be_plain)
+
+    def readers(self) -> Readers:
+        return Readers(nnx.Module, (nnx.state, nnx.variables, nnx.iter_graph), (nnx.merge,), (weights,))
+
+    def opened(self, model: Any) -> tuple[Any, list[Use]]:
+        return nnx.clone(model), []
+
+    def swapped(self, opened: Any, weights: Mapping[int, Any]) -> Any:
+        variables: dict[int, nnx.Variable] = {}
+        layers = {id(owners[-1]): (owners[-1], old) for _, owners, old in self.holders(opened) if id(old) in weights}
+        for layer, old in layers.values():
+            role = self.role(layer)
+            assert role is not None
+            if id(old) not in variables:
+                variables[id(old)] = _variable(weights[id(old)], old, role.folding)
+            setattr(layer, role.attribute, variables[id(old)])
+            if not isinstance(_value(old), Tensor):
+                layer.param_dtype = old.get_value().dtype
+            if type(layer) is nnx.Linear:
+                layer.activation = ()  # type: ignore[attr-defined]
+            elif type(layer) is nnx.Einsum:
+                layer.folding = role.folding  # type: ignore[attr-defined]
+            layer.__class__ = _SWAPS[type(layer)]  # in place, so that every reference to the layer follows
+        return opened
+
+    def arrays(self, model: Any) -> dict[str, Any]:
+        return {_name(path): self.value(leaf) for path, leaf in nnx.to_flat_state(nnx.state(model))}
+
+    def with_arrays(self, model: Any, values: Mapping[str, Any]) -> Any:
+        updates = {}
+        for path, leaf in nnx.to_flat_state(nnx.state(model)):
+            if (name := _name(path)) in values:
+                is_bare_data = isinstance(leaf, nnx.Variable) and FORMAT in leaf.get_metadata()
+                updates[path] = values[name].data if is_bare_data else values[name]
+        model = nnx.clone(model)
+        nnx.update(model, nnx.from_flat_state(updates))
+        return model
+
+
+def _variable(value: Any, old: nnx.Variable, folding: Folding | None) -> nnx.Variable:
+    parameter = nnx.Param if isinstance(old, Frozen) else type(old)
+    if not isinstance(value, Tensor):
+        return parameter(value)
+    if is_frozen(value):
+        return Frozen(value)
+    metadata: dict[str, Any] = {FORMAT: value.format} | ({FOLDING: folding} if folding else {})
+    return parameter(value.data, **metadata)
 
 
 def _name(path: tuple[Any, ...]) -> str:
     return ".".join(map(str, path))
-
-
-def _value(leaf: Any) -> Any:
-    if not isinstance(leaf, nnx.Variable):
-        return leaf
-    return weights(leaf) if _is_packed(leaf) else leaf.get_value()
-
-
-def _weights_name(layer: Any) -> str:
-    return "embedding" if isinstance(layer, nnx.Embed) else "kernel"
-
-
-def _is_swappable(layer: Any) -> bool:
-    if type(layer) not in _SWAPS or isinstance(getattr(layer, _weights_name(layer)), Frozen):
-        return False
-    product = getattr(layer, "dot_general", None)
-    usual = product in (None, lax.dot_general) or getattr(product, "__module__", "").startswith("jdnn.")
-    usual &= getattr(layer.promote_dtype, "__module__", "").startswith("flax.")
-    return usual and not getattr(layer, "dot_general_cls", None) and not getattr(layer, "batch_axis", None)
-
-
-def _matrix(layer: Any, variable: nnx.Variable) -> Any:
-    """The weights as ``[..., K, N]``; axes before the layer's own are a stack."""
-    if _is_packed(variable):
-        return dequantize(weights(variable))
-    held = variable.get_value()
-    if not isinstance(layer, nnx.LinearGeneral):
-        return held
-    stack = held.shape[: held.ndim - len(layer.in_features) - len(layer.out_features)]
-    return held.reshape(*stack, math.prod(layer.in_features), math.prod(layer.out_features))
-
-
-def _variables(
-    node: Any, path: tuple[str, ...], parents: tuple[Any, ...]
-) -> Iterator[tuple[tuple[str, ...], Any, Any]]:
-    """Each variable with its path and its owner. Unlike `nnx.iter_graph`, this gives every path to a shared one."""
-    if isinstance(node, nnx.Variable):
-        yield path, parents[-1], node
-    elif not any(node is parent for parent in parents):
-        if isinstance(node, nnx.Pytree):
-            children = [(str(name), child) for name, child in vars(node).items()]
-        else:
-            leaves = jax.tree.leaves_with_path(node, is_leaf=lambda child: child is not node)
-            children = [(dotted(keys), child) for keys, child in leaves]
-        for name, child in children:
-            yield from _variables(child, (*path, name), (*parents, node))

@@ -114,6 +114,8 @@ def test_a_computed_tie_is_left_working():
     with pytest.warns(UserWarning, match="is left as it is"):
         a, b = jdnn.equinox.convert(shared, "int8")()
     np.testing.assert_array_equal(b.weight, np.asarray(a.weight).T)
+    with pytest.warns(UserWarning, match="is left as it is"):
+        jdnn.equinox.convert(eqx.filter_eval_shape(lambda: shared), "int8")
 
 
 def test_an_ensemble_maps():
@@ -147,9 +149,9 @@ def test_equinoxs_own_checkpoints(tmp_path):
 def test_the_frameworks_are_optional():
     script = """
 import sys
-sys.modules["flax"] = sys.modules["equinox"] = None
+sys.modules["flax"] = sys.modules["equinox"] = sys.modules["optax"] = None
 import jdnn
-for name in ("nnx", "equinox"):
+for name in ("nnx", "equinox", "optax"):
     try:
         getattr(jdnn, name)
     except ImportError as error:
@@ -158,3 +160,4 @@ for name in ("nnx", "equinox"):
     lines = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
     assert "pip install 'jdnn[nnx]'" in lines
     assert "pip install 'jdnn[equinox]'" in lines
+    assert "pip install 'jdnn[optax]'" in lines

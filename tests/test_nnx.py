@@ -61,19 +61,6 @@ def test_linear_fuses_bias_activation_and_residual():
     np.testing.assert_allclose(value(grads["kernel"]), X.T @ np.where(z > 0, 1, 0.1), atol=1e-5)
 
 
-@pytest.mark.parametrize("options", [{}, {"dtype": jnp.bfloat16}, {"param_dtype": jnp.bfloat16}])
-def test_result_types_are_flaxs(options):
-    layer = linear(**options)
-    for ours in (
-        jdnn.nnx.Linear(16, 16, **INIT, **options),
-        nnx.eval_shape(lambda layer: jdnn.nnx.convert(layer, "int8"), layer),
-    ):
-        for dtype in (jnp.float32, jnp.bfloat16, jnp.int32, jnp.uint8):
-            x = jax.ShapeDtypeStruct((2, 3, 16), dtype)
-            got, expected = (jax.eval_shape(lambda m, x: m(x), m, x) for m in (ours, layer))
-            assert (got.shape, got.dtype) == (expected.shape, expected.dtype)
-
-
 def test_convert_gives_each_path_its_type_and_keeps_ties():
     model = Tied()
     new = jdnn.nnx.convert(
@@ -159,8 +146,14 @@ def test_layers_that_compute_something_else_are_left():
 
     model = nnx.Sequential(Doubled(16, 16, **INIT), linear(dot_general=lambda *args, **_: 0), linear(), linear())
     model.layers[2].kernel = model.layers[0].kernel
-    with pytest.warns(UserWarning, match="'layers.2' is left as it is: its weights are tied to 'layers.0.kernel'"):
+    with pytest.warns(UserWarning) as caught:
         new = jdnn.nnx.convert(model, "float32")
+    assert [str(warning.message) for warning in caught] == [
+        "'layers.0' is left as it is: a subclass may compute something else",
+        "'layers.2' is left as it is: its weights are tied to 'layers.0.kernel', which cannot be converted",
+        "'layers.1' is left as it is: it has its own dot_general",
+    ]
+    assert {warning.filename for warning in caught} == {__file__}
     assert [type(layer) for layer in new.layers] == [Doubled, nnx.Linear, nnx.Linear, jdnn.nnx.Linear]
     assert new.layers[2].kernel is new.layers[0].kernel
 

@@ -1,1 +1,1 @@
-"""What `jdnn.nnx` and `jdnn.equinox` share. Nothing here imports a framework."""
+"""What `jdnn.nnx`, `jdnn.equinox` and `jdnn.optax` share. Nothing here imports a framework."""

@@ -1,45 +1,55 @@
-"""A model's arrays by path, on their way to and from a checkpoint."""
+"""A model's arrays on their way to and from a checkpoint."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from jdnn.tensor import Tensor, pack
 
 
+def apply(function: Callable[[Any], Any], x: Any) -> Any:
+    """``function(x)``, or only its shapes and types if `x` comes from `jax.eval_shape`."""
+    is_abstract = any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(x))
+    return jax.eval_shape(function, x) if is_abstract else function(x)
+
+
 def storable(x: Any) -> Any:
     """An array or a `Tensor` as `jdnn.save` takes it: a random key becomes its bits."""
-    return jax.random.key_data(x) if _is_key(x) else x
+    return apply(jax.random.key_data, x) if _is_key(x) else x
 
 
-def restored(state: Any, own: Mapping[str, Any]) -> dict[str, Any]:
-    """The values of a saved `state`, checked against a model's `own` and put in their layouts."""
+def check_paths(state: Any, own: Mapping[str, Any]) -> None:
     if not isinstance(state, Mapping):
         raise TypeError(f"state must be the dict that `state` gave, got {type(state).__name__}")
     if odd := sorted(map(str, set(state) ^ set(own))):
         came = "none at" if odd[0] in own else "one more at"
         raise ValueError(f"state must have a value for each array of the model, got {came} {odd[0]!r}")
-    return {path: _like(state[path], target, path) for path, target in own.items()}
 
 
-def _like(saved: Any, target: Any, path: str) -> Any:
-    if (came := _outline(saved)) != (needed := _outline(storable(target))):
-        raise ValueError(f"state[{path!r}] must be {needed}, as in the model, got {came}")
+def like(saved: Any, target: Any, name: str) -> Any:
+    """The `saved` value called `name`, checked against `target` and put in its layout."""
+    if (came := outline(saved)) != (needed := outline(storable(target))):
+        raise ValueError(f"{name} must be {needed}, as in the model, got {came}")
     if isinstance(target, Tensor):
         return saved if saved.layout == target.layout else pack(saved, target.layout)
-    return jax.random.wrap_key_data(saved, impl=jax.random.key_impl(target)) if _is_key(target) else saved
+    if _is_key(target):
+        return jax.random.wrap_key_data(saved, impl=jax.random.key_impl(jnp.zeros((), target.dtype)))
+    return saved
 
 
-def _outline(x: Any) -> str:
+def outline(x: Any) -> str:
     """All that must agree: everything but the values and the layout."""
     if not hasattr(x, "dtype"):
         return type(x).__name__
-    outline = f"{x.dtype}{list(x.shape)}"
-    return f"a Tensor of {outline} with groups {x.groups}" if isinstance(x, Tensor) else outline
+    text = f"{x.dtype}{list(x.shape)}"
+    if isinstance(x, Tensor):
+        return f"a Tensor of {text} with groups {x.groups} and activations={x.activations!r}"
+    return text
 
 
 def _is_key(x: Any) -> bool:
-    return isinstance(x, jax.Array) and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
+    return isinstance(x, jax.Array | jax.ShapeDtypeStruct) and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)

@@ -39,11 +39,11 @@ class Recipe:
     scale_dtype: Any = None
     activations: str | None = None
 
-    def apply(self, weights: Any, op: str, platform: str | None) -> Tensor:
-        """Prepacks the last two axes of `weights`. Any before them are a stack of layers."""
+    def apply(self, weights: Any, op: str, platform: str | None, rank: int = 2) -> Tensor:
+        """Prepacks the last `rank` axes of `weights`. Any before them are a stack of layers."""
 
         def packed(w: Any) -> Tensor:
-            if w.ndim > 2:
+            if w.ndim > rank:
                 return jax.vmap(packed)(w)
             return prepack(w, op=op, platform=platform, **vars(self))
 
