@@ -1,4 +1,4 @@
-"""jdnn beside plain JAX, oneDNN, PyTorch, ONNX Runtime and the roofline, on JAX's default device."""
+"""jdnn beside plain JAX, oneDNN, PyTorch, ONNX Runtime, llama.cpp and the roofline, on JAX's default device."""
 
 from __future__ import annotations
 
@@ -7,9 +7,11 @@ import os
 import shlex
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 from benchmarks import parts
+from benchmarks.language_model import LanguageModel
 
 ONEDNN_ISAS = {
     "avx2": "AVX2",
@@ -25,10 +27,14 @@ def _parser():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     many = {"nargs": "+", "action": "extend"}
     parser.add_argument("--part", **many, metavar="NAME", help=f"all by default ({names})")
+    parser.add_argument("--target", **many, metavar="NAME", help="only the rows and peers that these targets need")
     parser.add_argument("--only", **many, metavar="TEXT", help="workloads whose name has every word of one TEXT")
     parser.add_argument("--peers", nargs="*", choices=parts.PEERS, default=parts.PEERS, help="all by default")
     parser.add_argument("--quick", action="store_true", help="only the smaller workloads")
     parser.add_argument("--rounds", type=int, default=3, help="turns for each contender (default 3)")
+    parser.add_argument("--repeats", type=int, default=2, help="how often a disturbed row is timed again (default 2)")
+    parser.add_argument("--model", default=LanguageModel.source, help="a name on the Hugging Face hub, or a folder")
+    parser.add_argument("--gguf", metavar="FILE", help="that model for llama.cpp; made in DIR by default")
     parser.add_argument("--isa", choices=ONEDNN_ISAS, help="cap jdnn and oneDNN to this instruction set")
     parser.add_argument("--seconds", type=float, default=float("inf"), help="start no workload after this long")
     parser.add_argument("--explain", action="store_true", help="print jdnn's tiles for each workload")
@@ -43,6 +49,8 @@ def main(argv):
     args = parser.parse_args(argv)
     if args.rounds < 1:
         parser.error(f"--rounds must be positive, got {args.rounds}")
+    if args.repeats < 0:
+        parser.error(f"--repeats must not be negative, got {args.repeats}")
     if (isa := args.isa or os.environ.get("JDNN_MAX_ISA")) in ONEDNN_ISAS:
         os.environ.update(JDNN_MAX_ISA=isa, ONEDNN_MAX_CPU_ISA=ONEDNN_ISAS[isa])
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # leaves GPU memory to PyTorch
@@ -50,15 +58,25 @@ def main(argv):
     from benchmarks import suite  # the libraries read the environment as they load
 
     try:
-        chosen = suite.select(args.part, args.only, args.quick)
+        chosen = suite.select(args.part, args.only, args.quick, args.target)
     except ValueError as error:
         parser.error(str(error))
+    if "model" in chosen:
+        models = [replace(w, source=args.model) for w in chosen["model"].workloads]
+        gguf = args.gguf or str(args.out / f"{models[0].model}-Q4_0.gguf")
+        chosen["model"] = replace(chosen["model"], workloads=[replace(w, gguf=gguf) for w in models])
     if args.list:
         print("\n".join(f"{name}: {w.name}" for name, part in chosen.items() for w in part.workloads))
         return 0
-    options = {"rounds": args.rounds, "deadline": start + args.seconds, "explain": args.explain}
+    options = {
+        "rounds": args.rounds,
+        "repeats": args.repeats,
+        "deadline": start + args.seconds,
+        "explain": args.explain,
+    }
     results = suite.run(chosen, args.peers, args.out, command=f"{parser.prog} {shlex.join(argv)}".strip(), **options)
-    return int(any("jdnn" in row["absent"] for row in results["rows"]))
+    ours = (why for row in results["rows"] for label, why in row["absent"].items() if label.split("/")[0] == "jdnn")
+    return int(any(why.startswith("FAILED") for why in ours))
 
 
 if __name__ == "__main__":

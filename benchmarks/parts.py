@@ -7,9 +7,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+from benchmarks.language_model import LanguageModel
 from benchmarks.workloads import FLOAT_WEIGHTS, Build, Copy, InnerProduct, Matmul, Mlp, Workload
 
-PEERS = ("jax", "onednn", "torch", "onnxruntime", "copy")
+PEERS = ("jax", "onednn", "torch", "onnxruntime", "llama.cpp", "copy")
 DIRECTIONS = ("forward", "backward_data", "backward_weights")
 
 ROWS = (1, 4, 16, 32)
@@ -27,7 +28,7 @@ ONE_LAYER, MANY_LAYERS = Build(Matmul(48, 768, 768, "f32w4")), Build(Matmul(48, 
 @dataclass(frozen=True)
 class Part:
     workloads: list[Workload]
-    peers: tuple[str, ...] = PEERS
+    peers: tuple[str, ...] = tuple(peer for peer in PEERS if peer != "llama.cpp")
 
 
 def _decoding(*kinds, shapes=DECODING, rows=ROWS, **options):
@@ -44,6 +45,12 @@ def _weight_only(*kinds):
         return replace(w, against=("jax-f32",)) if (w.m, w.k, w.n, w.kind[:3]) == (1, 4096, 4096, "f32") else w
 
     return list(map(with_baseline, _decoding(*kinds)))
+
+
+def _quantizing():
+    kinds = ("a8w8", "a8w4")
+    few_rows = _decoding(*kinds, shapes=DECODING[:2], rows=(1, 16), against=("bare",))
+    return few_rows + [Matmul(*shape, kind, against=("bare",)) for shape in TRANSFORMERS for kind in kinds]
 
 
 def _inner_products(kind):
@@ -99,10 +106,13 @@ def cpu_parts():
         "f32": Part(_dense("f32")),
         "bf16": Part(_dense("bf16")),
         "u8s8": Part(_dense("u8s8")),
+        "s8s8": Part([Matmul(*shape, "s8s8") for shape in (*TRANSFORMERS, (1024,) * 3, (2048,) * 3)], ("jax",)),
         "w8": Part(_weight_only("f32w8", "bf16w8")),
         "w4": Part(_weight_only("f32w4", "bf16w4")),
         "a8w4": Part(_decoding("a8w4"), ("onnxruntime",)),
+        "quantizing": Part(_quantizing(), ()),
         "streaming": Part(_decoding(*streamed, rows=[1], streaming=True)),
+        "streaming_a8": Part(_decoding("a8w8", "a8w4", rows=[1], streaming=True), ("copy",)),
         "streaming_floats": Part(_decoding(*FLOAT_WEIGHTS, rows=[1], streaming=True), ("copy",)),
         "prefill": Part(
             _decoding("f32w8", "bf16w8", "f32w4", "bf16w4", shapes=prefill, rows=[512], against=("dense",)), ()
@@ -110,10 +120,11 @@ def cpu_parts():
         "inner_product": Part(_inner_products("f32")),
         "copy": Part(_copies()),
         "fused": Part(_fused(TRANSFORMERS[:1]), ("jax",)),
-        "mlp": Part([Mlp(256, width, kind) for width in (1024, 2048) for kind in ("f32", "bf16")], ("jax",)),
+        "mlp": Part([Mlp(256, width, kind) for width in (512, 1024, 2048) for kind in ("f32", "bf16")], ("jax",)),
         "tiny": Part(_tiny(), ("jax",)),
         "scaling": Part(list(dict.fromkeys(w for pair in scaling_pairs() for w in pair)), ()),
         "build": Part(_builds(), ()),
+        "model": Part([LanguageModel("prefill"), LanguageModel("decoding")], ("llama.cpp",)),
     }
 
 
@@ -146,4 +157,6 @@ def is_quick(workload, gpu):
             return shape[0] <= 32
         case Mlp(width=width):
             return width == 1024
+        case LanguageModel():
+            return False
     return True

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import json
 
-from benchmarks import targets
+from benchmarks import roofline, targets
 from benchmarks.targets import best
 from benchmarks.timing import peer_of
 
@@ -26,38 +26,50 @@ def _cell(row, peer):
     return _ms(theirs) + (f" ({theirs / ours:.2f}x)" if ours and peer != "chained" else "")
 
 
-def _rates(row, roofline):
-    """jdnn's operations and bytes a second, and its share of the roofline; cache and narrow types can exceed it."""
-    if not (ours := best(row, "jdnn")):
+def _our_details(row):
+    """Those of jdnn's best form."""
+    forms = [label for label in row["seconds"] if peer_of(label) == "jdnn"]
+    return row["details"].get(min(forms, key=row["seconds"].get, default="jdnn"), {})
+
+
+def _rates(row, limits):
+    """jdnn's operations and bytes a second, and its share of the roofline."""
+    if not (ours := best(row, "jdnn")) or not row["nbytes"]:
         return "", "", ""
-    floor = max(row["flops"] / roofline["flops"], row["nbytes"] / roofline["read" if row["flops"] else "copy"])
-    return f"{row['flops'] / ours / 1e9:.0f}", f"{row['nbytes'] / ours / 1e9:.1f}", f"{floor / ours:.0%}"
+    least = roofline.least_seconds(row, _our_details(row).get("arithmetics"), limits)
+    return (
+        f"{row['flops'] / ours / 1e9:.0f}",
+        f"{row['nbytes'] / ours / 1e9:.1f}",
+        f"{least / ours:.0%}" if least else "",
+    )
 
 
 def _implementation(row):
-    forms = [label for label in row["seconds"] if peer_of(label) == "jdnn"]
-    return row["details"].get(min(forms, key=row["seconds"].get, default="jdnn"), {}).get("implementation", "")
+    details = _our_details(row)
+    return " ".join(filter(None, [details.get("implementation"), *details.get("arithmetics", ())]))
 
 
 def failures(row):
     return [f"{row['name']}: {label} {why}" for label, why in row["absent"].items() if why.startswith("FAILED")]
 
 
-def line(row, roofline):
+def line(row, limits):
     ours = best(row, "jdnn")
-    rates = "{:>4} GF/s {:>5} GB/s {:>4}".format(*_rates(row, roofline)) if ours else ""
+    rates = "{:>4} GF/s {:>5} GB/s {:>4}".format(*_rates(row, limits)) if ours and row["nbytes"] else ""
+    rates = f"{1 / ours:.1f} tokens/s" if ours and "phase" in row else rates
     cells = "  ".join(f"{peer} {_cell(row, peer)}" for peer in _peers([row]))
-    text = f"{row['name']:<46} {_ms(ours) if ours else '-':>8} ms {_implementation(row):<5}{rates} | {cells}"
-    return "\n    ".join([text + "  [disturbed]" * row.get("disturbed", False), *failures(row)])
+    text = f"{row['name']:<46} {_ms(ours) if ours else '-':>8} ms {_implementation(row):<11}{rates} | {cells}"
+    return "\n    ".join([text + (f"  [{row['disturbed']}]" if row["disturbed"] else ""), *failures(row)])
 
 
 def heading(results):
-    machine, roofline = results["machine"], results["roofline"]
+    machine, limits = results["machine"], results["roofline"]
+    peaks = "".join(f"{flops / 1e9:.0f} GFLOP/s in {name}, " for name, flops in limits["peaks"].items())
     versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
     return (
         f"{machine['device']}{', capped to ' + machine['isa'] if machine['isa'] else ''}; {versions}.\n"
-        f"Roofline: {roofline['flops'] / 1e9:.0f} GFLOP/s in {'bf16' if machine['gpu'] else 'f32'}, "
-        f"{roofline['read'] / 1e9:.1f} GB/s read, {roofline['copy'] / 1e9:.1f} GB/s copied (read and written)."
+        f"Roofline: {peaks}"
+        f"{limits['read'] / 1e9:.1f} GB/s read, {limits['copy'] / 1e9:.1f} GB/s copied (read and written)."
         + "".join(f"\nWithout {peer}: {why}" for peer, why in results["missing"].items())
     )
 
@@ -70,6 +82,7 @@ def summary(results, measured_only=False):
     rows = [
         [
             verdict["target"],
+            verdict["name"],
             f"{'≤' if verdict['at_most'] else '≥'} {verdict['goal']:g}",
             f"{verdict['measured']:.2f}" if "measured" in verdict else "",
             verdict["status"],
@@ -80,18 +93,19 @@ def summary(results, measured_only=False):
         for verdict in targets.judge(results)
         if verdict["rows"] or not measured_only
     ]
-    table = _table(["Target", "Goal", "Measured", "Verdict", "Chained", "Rows", "Worst row"], rows)
+    table = _table(["Target", "--target", "Goal", "Measured", "Verdict", "Chained", "Rows", "Worst row"], rows)
     if any(details.get("clock") == "host" for row in results["rows"] for details in row["details"].values()):
         table += "\n\nThe profiler saw no GPU kernel for some contenders, whose times include their launches."
-    if disturbed := sum(row.get("disturbed", False) for row in results["rows"]):
-        return f"{table}\n\nOther processes used the processor during {disturbed} rows, whose times are unreliable."
+    if disturbed := sum(bool(row["disturbed"]) for row in results["rows"]):
+        table += f"\n\n{disturbed} rows were disturbed each time that they were measured, and count towards no verdict."
     return table
 
 
 def markdown(results):
     sections = [
         f"# Benchmarks\n\n`{results['command']}`\n\n{heading(results)}",
-        "Times are medians in milliseconds, of each contender's best form. In brackets is a peer's time over jdnn's. "
+        "Times are medians in milliseconds, of each contender's best form, and a language model's are for one token. "
+        "In brackets is a peer's time over jdnn's. "
         '"chained" is jdnn\'s time for one of eight calls in one program, which share the cost of dispatch. '
         "A target over several rows is their geometric mean, unless it names the worst.",
         f"## Targets\n\n{summary(results)}",
@@ -101,7 +115,7 @@ def markdown(results):
         peers = _peers(rows)
         cells = [
             [
-                row["name"],
+                row["name"] + " (disturbed)" * bool(row["disturbed"]),
                 _ms(best(row, "jdnn")) if best(row, "jdnn") else "",
                 _implementation(row),
                 *_rates(row, results["roofline"]),
@@ -130,7 +144,7 @@ def plot(results, path):
     """One dot for each workload and peer, by part."""
     from matplotlib.figure import Figure
 
-    rows = [row for row in results["rows"] if best(row, "jdnn")]
+    rows = [row for row in results["rows"] if best(row, "jdnn") and not row["disturbed"]]
     peers = [peer for peer in _peers(rows) if peer != "chained"]
     parts = list(dict.fromkeys(row["part"] for row in rows if any(best(row, peer) for peer in peers)))
     if not parts:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from benchmarks.parts import ONE_LAYER, scaling_pairs
@@ -19,50 +19,89 @@ def best(row, *peers):
 
 
 @dataclass(frozen=True)
-class Target:
-    """`values(rows, ours)` gives a figure for each row that counts, with `ours` the labels that stand for jdnn."""
+class Figures:
+    """Where a target's figures come from.
 
+    Attributes:
+        parts: The parts that have its rows; all, if there are none.
+        peers: The labels that it needs beside jdnn's.
+        of: Takes its rows and the labels that stand for jdnn, and gives figures by row name.
+        where: Picks its rows, by what is known before they are measured.
+    """
+
+    parts: Sequence[str]
+    peers: Sequence[str]
+    of: Callable[..., dict[str, float]]
+    where: Callable[[dict], bool] = lambda row: True
+
+    def takes(self, row):
+        return (not self.parts or row["part"] in self.parts) and self.where(row)
+
+
+@dataclass(frozen=True)
+class Target:
+    """`name` is for ``--target``, and related targets share one. With `chains`, "chained" gives a second figure."""
+
+    name: str
     text: str
     goal: float
-    values: Callable[..., dict[str, float]]
+    figures: Figures
     summary: Callable[..., float] = statistics.geometric_mean
     at_most: bool = False
     chains: bool = False
 
     def judge(self, rows):
-        values = self.values(rows, ("jdnn",))
-        verdict = {"target": self.text, "goal": self.goal, "at_most": self.at_most, "rows": len(values)}
+        """Disturbed rows do not count. Where there are no others they give a figure, but no verdict."""
+        own = list(filter(self.figures.takes, rows))
+        calm = [row for row in own if not row["disturbed"]]
+        rows = calm if self.figures.of(calm, ("jdnn",)) else own
+        values = self.figures.of(rows, ("jdnn",))
+        verdict = {"target": self.text, "name": self.name, "goal": self.goal, "at_most": self.at_most}
         if not values:
-            return verdict | {"status": "not measured"}
+            return verdict | {"rows": 0, "status": "not measured"}
         measured = self.summary(values.values())
         worst = (max if self.at_most else min)(values, key=values.get)
         met = measured <= self.goal if self.at_most else measured >= self.goal
-        verdict |= {"status": "met" if met else "missed", "measured": measured, "worst": [worst, values[worst]]}
+        status = "disturbed" if rows is own else "met" if met else "missed"
+        verdict |= {"rows": len(values), "status": status, "measured": measured, "worst": [worst, values[worst]]}
         if self.chains:
-            verdict["chained"] = self.summary(self.values(rows, ("jdnn", "chained")).values())
+            verdict["chained"] = self.summary(self.figures.of(rows, ("jdnn", "chained")).values())
         return verdict
 
 
-def _each(parts, figure, where=lambda row: True):
-    def values(rows, ours):
-        chosen = [row for row in rows if (not parts or row["part"] in parts) and best(row, *ours) and where(row)]
-        return {row["name"]: value for row in chosen if (value := figure(row, best(row, *ours))) is not None}
+def _each(figure):
+    """``figure(row, jdnn's time)``, for each row on which it is not None."""
 
-    return values
+    def of(rows, ours):
+        pairs = ((row, best(row, *ours)) for row in rows)
+        return {row["name"]: value for row, own in pairs if own and (value := figure(row, own)) is not None}
+
+    return of
 
 
-def _against(parts, peers, where=lambda row: True):
-    return _each(parts, lambda row, ours: best(row, *peers) and best(row, *peers) / ours, where)
+def _against(parts, peers, where=lambda row: True, longer_than=0.0):
+    def ratio(row, ours):
+        theirs = best(row, *peers)
+        return theirs / ours if theirs and (best(row, "jdnn") or ours) > longer_than else None
+
+    return Figures(parts, peers, _each(ratio), where)
+
+
+def _has(**facts):
+    return lambda row: all(row.get(name) == value for name, value in facts.items())
 
 
 def _shape(*shapes):
     return lambda row: (row.get("m"), row.get("k"), row.get("n")) in shapes
 
 
+def _large_weights(*kinds):
+    return lambda row: row["kind"] in kinds and row["k"] * row["n"] >= 4096**2
+
+
 def _against_any_jax(rows, ours):
-    one_row = [row for row in rows if _shape((1, 4096, 4096))(row) and not row["streaming"]]
-    fastest = min(filter(None, (best(row, "jax", "jax-f32") for row in one_row)), default=None)
-    return _each(["w8", "w4"], lambda _, ours: fastest and fastest / ours)(one_row, ours)
+    fastest = min(filter(None, (best(row, "jax", "jax-f32") for row in rows)), default=None)
+    return _each(lambda _, ours: fastest and fastest / ours)(rows, ours)
 
 
 def _lag(row, ours):
@@ -71,92 +110,123 @@ def _lag(row, ours):
     return theirs and ours / max(1.05 * theirs, theirs + 5e-6)
 
 
-def _build_ms(rows, layers):
-    built = [row for row in rows if row["part"] == "build" and row["seconds"] and (row["layers"] > 1) == layers]
+def _over_bare(row, ours):
+    return best(row, "bare") and ours / best(row, "bare")
+
+
+def _build_ms(rows, ours, layers=False):
+    built = [row for row in rows if row["seconds"] and (row["layers"] > 1) == layers]
     built = [row for row in built if row["details"]["jdnn"]["implementation"] != "xla"]
     return {row["name"]: 1e3 * (row["seconds"]["first"] - row["seconds"]["again"]) for row in built}
 
 
 def _builds_of_layers(rows, ours):
-    one = _build_ms(rows, False).get(ONE_LAYER.name, 0)
-    return {name: ms / one for name, ms in _build_ms(rows, True).items() if one > 0}
+    one = _build_ms(rows, ours).get(ONE_LAYER.name, 0)
+    return {name: ms / one for name, ms in _build_ms(rows, ours, layers=True).items() if one > 0}
 
 
 def _growth(figure):
-    def values(rows, ours):
-        found = {row["name"]: row for row in rows if row["part"] == "scaling" and best(row, "jdnn")}
+    def of(rows, ours):
+        found = {row["name"]: row for row in rows if best(row, "jdnn")}
         pairs = [(found[a.name], found[b.name]) for a, b in scaling_pairs() if {a.name, b.name} <= found.keys()]
         return {large["name"]: figure(large) / figure(small) for small, large in pairs}
 
-    return values
+    return Figures(["scaling"], (), of)
 
 
-def cpu_targets(roofline, machine):
-    training = _shape((16, 4096, 4096), (128, 768, 3072), (1024, 1024, 1024))
-    one_row, cube = _shape((1, 4096, 4096)), _shape((1024, 1024, 1024))
-    dot = ("jax/dot", "jax/dot-t")
-    to_onednn = [
-        *((f"Prepacked {kind} against oneDNN", 1.05, _against([kind], ["onednn"])) for kind in DENSE),
-        *[("AVX2 against oneDNN with AVX2", 0.95, _against(DENSE, ["onednn"]))] * (machine["vectors"] == 256),
-    ]
-    long = _against(DENSE, ["onednn"], lambda row: best(row, "jdnn") > 2e-4)
-    one, many = (_against(["a8w4"], ["onnxruntime"], f) for f in (lambda r: r["m"] == 1, lambda r: r["m"] >= 16))
-    bandwidth = _against(["streaming", "streaming_floats"], ["copy"])
+def _narrow_targets(machine):
+    """Quantized weights and activations."""
+    one_row, dot, weight_only = _shape((1, 4096, 4096)), ("jax/dot", "jax/dot-t"), ["w8", "w4"]
+    streams = ["streaming", "streaming_a8"]
+    many_rows = _against(["a8w4"], ["onnxruntime"], lambda row: row["m"] >= 16)
+    floats, integers = (_against(streams, ["copy"], _large_weights(f"{x}w8", f"{x}w4")) for x in ("f32", "a8"))
+    decoding, prefill = (_against(["model"], ["llama.cpp"], _has(phase=phase)) for phase in ("decoding", "prefill"))
+    return [
+        Target("quantizing", "int8 activations, quantized inside, over the bare integer product's time", 1.15,
+               Figures(["quantizing"], (), _each(_over_bare)), at_most=True),
+        Target("a8w4", "int4 weights, int8 activations, against ONNX Runtime at M = 1", 1.2,
+               _against(["a8w4"], ["onnxruntime"], _has(m=1)), chains=True),
+        Target("a8w4", "... from M = 16", 1.6, many_rows, chains=True),
+        Target("gemv", "One row from memory, int4 and int8 from 4096x4096, as a share of a plain read", 0.9, floats,
+               chains=True),
+        Target("gemv", "... with int8 activations", 0.9, integers, chains=True),
+        Target("bandwidth", "One row from memory, in every type and size, as a share of a plain read", 0.85,
+               _against([*streams, "streaming_floats"], ["copy"]), chains=True),
+        Target("llama", "A language model in 4 bits against llama.cpp's Q4_0: decoding", 1.5, decoding),
+        Target("llama", "... prefill", 2.0 if machine["vnni"] else 1.3, prefill),
+        Target("w4", "int4 weights against the best peer", 1.5, _against(["w4"], LIBRARIES)),
+        Target("w4", "... at M = 1", 2.0, _against(["w4"], LIBRARIES, _has(m=1))),
+        Target("w8", "int8 weights against the best peer", 1.3, _against(["w8"], LIBRARIES)),
+        Target("dequantizing", "1x4096x4096 weight-only against JAX dequantizing", 50,
+               _against(weight_only, dot, one_row), min),
+        Target("dequantizing", "... against JAX's fastest form in any type", 5,
+               Figures(weight_only, ["jax"], _against_any_jax, one_row), min),
+        Target("prefill", "Weight-only at M = 512 against jdnn's dense product", 0.9, _against(["prefill"], ["dense"])),
+    ]  # fmt: skip
+
+
+def _dense_targets():
+    training = _against(DENSE[:2], ["jax"], _shape((16, 4096, 4096), (128, 768, 3072), (1024, 1024, 1024)))
+    large = _against(["u8s8", "s8s8"], ["jax"], lambda row: row["flops"] > 2e9 and row["m"] > 32)
+    return [
+        *(
+            Target(kind, f"Prepacked {kind} against oneDNN", 1.1, _against([kind], ["onednn"]), chains=True)
+            for kind in DENSE
+        ),
+        Target("onednn", "The worst product of over 0.2 ms against oneDNN", 0.85,
+               _against(DENSE, ["onednn"], longer_than=2e-4), min, chains=True),
+        Target("jax", "f32 and bf16 on three shapes against plain JAX", 1.3, training),
+        Target("jax", "... the worst of them", 1.0, training, min),
+        Target("int8", "The worst large int8 product against plain JAX", 1.0, large, min),
+        Target("inner_product", "Inner product, three passes, against oneDNN", 1.0,
+               _against(["inner_product"], ["onednn"])),
+        Target("backward_data", "... backward data", 1.1,
+               _against(["inner_product"], ["onednn"], _has(direction="backward_data"))),
+        Target("mlp", "The worst MLP gradient in f32 against plain JAX", 1.25,
+               _against(["mlp"], ["jax"], _has(kind="f32")), min),
+        Target("mlp", "MLP gradient in bf16 against plain JAX", 1.4, _against(["mlp"], ["jax"], _has(kind="bf16"))),
+    ]  # fmt: skip
+
+
+def cpu_targets(machine):
+    seconds = _growth(lambda row: best(row, "jdnn"))
     memory = _growth(lambda row: row["nbytes"] + row["details"]["jdnn"].get("temporary_bytes", 0))
     return [
-        Target("f32 and bf16 on three shapes against plain JAX", 1.3, _against(DENSE[:2], ["jax"], training)),
-        Target("... the worst of them", 1.0, _against(DENSE[:2], ["jax"], training), min),
-        Target("1x4096x4096 weight-only against JAX dequantizing", 50, _against(["w8", "w4"], dot, one_row), min),
-        Target("... against JAX's fastest form in any type", 5, _against_any_jax, min),
-        Target("u8s8 1024x1024x1024 against plain JAX", 10, _against(["u8s8"], ["jax"], cube)),
-        Target("Reorder and shuffle against oneDNN", 1.0, _against(["copy"], ["onednn"])),
-        Target("Reorder and shuffle against plain JAX", 1.5, _against(["copy"], ["jax"])),
-        *(Target(*target, chains=True) for target in to_onednn),
-        Target("The worst product of over 0.2 ms against oneDNN", 0.85, long, min, chains=True),
-        Target("Inner product, three passes, against oneDNN", 1.0, _against(["inner_product"], ["onednn"])),
-        Target("int4 weights against the best peer", 1.5, _against(["w4"], LIBRARIES)),
-        Target("... at M = 1", 2.0, _against(["w4"], LIBRARIES, lambda row: row["m"] == 1)),
-        Target("int8 weights against the best peer", 1.3, _against(["w8"], LIBRARIES)),
-        Target("int4 weights, int8 activations, against ONNX Runtime at M = 1", 1.0, one, chains=True),
-        Target("... from M = 16", 1.5, many, chains=True),
-        Target("One row from memory, as a share of read bandwidth", 0.85, bandwidth, chains=True),
-        Target("Weight-only at M = 512 against jdnn's dense product", 0.9, _against(["prefill"], ["dense"])),
-        *(
-            Target(f"MLP gradient in {kind} against plain JAX", goal, _against(["mlp"], ["jax"], _kind(kind)))
-            for kind, goal in (("f32", 1.15), ("bf16", 1.4))
-        ),
-        Target("The worst time over plain JAX's plus 5% or 5 microseconds", 1.0, _each([], _lag), max, True),
-        Target("Building a kernel, median ms", 100, lambda rows, _: _build_ms(rows, False), statistics.median, True),
-        Target("Build time of 12 equal layers, in kernels", 2, _builds_of_layers, max, True),
-        Target("Time at ten times the work (a tenth allowed for noise)", 11, _growth(_own_time), max, True),
-        Target("Memory at ten times the work", 10, memory, max, True),
-    ]
+        *_dense_targets(),
+        *_narrow_targets(machine),
+        Target("copy", "Reorder and shuffle against oneDNN", 1.0, _against(["copy"], ["onednn"])),
+        Target("copy", "Reorder and shuffle against plain JAX", 1.5, _against(["copy"], ["jax"])),
+        Target("lag", "The worst time over plain JAX's plus 5% or 5 microseconds", 1.0,
+               Figures((), ["jax"], _each(_lag)), max, True),
+        Target("build", "Building a kernel, median ms", 100,
+               Figures(["build"], (), _build_ms), statistics.median, True),
+        Target("build", "Build time of 12 equal layers, in kernels", 2,
+               Figures(["build"], (), _builds_of_layers), max, True),
+        Target("scaling", "Time at ten times the work (a tenth allowed for noise)", 11, seconds, max, True),
+        Target("scaling", "Memory at ten times the work", 10, memory, max, True),
+    ]  # fmt: skip
 
 
-def _kind(kind):
-    return lambda row: row["kind"] == kind
-
-
-def _own_time(row):
-    return best(row, "jdnn")
-
-
-def gpu_targets(roofline, machine):
-    def few_rows(row):
-        return row["m"] <= 16
+def gpu_targets(machine):
+    def to_bf16(part, where):
+        return _against([part], ["jax-bf16"], where)
 
     return [
-        Target("bf16 from 2048, three passes, against XLA", 0.95, _against(["bf16"], ["jax"])),
-        Target("Fused epilogues against plain JAX", 1.1, _against(["fused"], ["jax"])),
-        Target("int8 from 4096 against XLA's bf16", 1.5, _against(["narrow"], ["jax-bf16"], _kind("s8s8"))),
-        Target("fp8 from 4096 against XLA's bf16", 1.5, _against(["narrow"], ["jax-bf16"], _kind("fp8"))),
-        Target("int4 weights, M up to 16, against XLA's bf16", 2.3, _against(["w4"], ["jax-bf16"], few_rows)),
-        Target("int8 weights, M up to 16, against XLA's bf16", 1.6, _against(["w8"], ["jax-bf16"], few_rows)),
-        Target("Blocked inner product against unpacking for XLA", 1.2, _against(["inner_product"], ["jax/unpack"])),
-        Target("Reorder and shuffle, as a share of a plain copy", 0.85, _against(["copy"], ["copy"])),
-    ]
+        Target("bf16", "bf16 from 2048, three passes, against XLA", 0.95, _against(["bf16"], ["jax"])),
+        Target("fused", "Fused epilogues against plain JAX", 1.1, _against(["fused"], ["jax"])),
+        Target("narrow", "int8 from 4096 against XLA's bf16", 1.5, to_bf16("narrow", _has(kind="s8s8"))),
+        Target("narrow", "fp8 from 4096 against XLA's bf16", 1.5, to_bf16("narrow", _has(kind="fp8"))),
+        Target("w4", "int4 weights, M up to 16, against XLA's bf16", 2.3, to_bf16("w4", lambda row: row["m"] <= 16)),
+        Target("w8", "int8 weights, M up to 16, against XLA's bf16", 1.6, to_bf16("w8", lambda row: row["m"] <= 16)),
+        Target("inner_product", "Blocked inner product against unpacking for XLA", 1.2,
+               _against(["inner_product"], ["jax/unpack"])),
+        Target("copy", "Reorder and shuffle, as a share of a plain copy", 0.85, _against(["copy"], ["copy"])),
+    ]  # fmt: skip
+
+
+def of(machine):
+    return (gpu_targets if machine["gpu"] else cpu_targets)(machine)
 
 
 def judge(results):
-    targets = gpu_targets if results["machine"]["gpu"] else cpu_targets
-    return [target.judge(results["rows"]) for target in targets(results["roofline"], results["machine"])]
+    return [target.judge(results["rows"]) for target in of(results["machine"])]

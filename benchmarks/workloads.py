@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import math
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import ClassVar
 
 import ml_dtypes
@@ -30,7 +30,8 @@ KINDS = {  # name: the types of src, weights and dst
     "bf16w8": (BF16, S8, BF16),
     "f32w4": (F32, S4, F32),
     "bf16w4": (BF16, S4, BF16),
-    "a8w4": (F32, S4, F32),  # the contender quantizes src to int8, inside the timing
+    "a8w8": (F32, S8, F32),  # these two quantize src to int8, inside the timing
+    "a8w4": (F32, S4, F32),
 }
 FLOAT_WEIGHTS = {  # only jdnn is timed on these
     "f32f16": (F32, np.dtype(np.float16), F32),
@@ -87,7 +88,7 @@ class Workload:
 
     streaming = False
     baselines = ()
-    """Further contenders, as (label, contender module, workload), that compute something else for comparison."""
+    """Further contenders, as (label, contender, workload), that compute something else for comparison."""
 
     _store: ClassVar[dict] = {}
 
@@ -104,6 +105,11 @@ class Workload:
             del self._store[key]
 
     @property
+    def facts(self):
+        """What its row says before it is measured."""
+        return {name: getattr(self, name) for name in ("name", "kind", "flops", "nbytes", "streaming")} | asdict(self)
+
+    @property
     def weights_key(self):
         return self
 
@@ -115,7 +121,13 @@ class Workload:
 
 @dataclass(frozen=True)
 class Matmul(Workload):
-    """``[batch, m, k] x [batch, k, n]``. `epilogue` is "", "residual" (bias, GELU, add) or "requantize"."""
+    """``[batch, m, k] x [batch, k, n]``.
+
+    Attributes:
+        epilogue: "", "residual" (bias, GELU, add) or "requantize".
+        against: The names of its `baselines`.
+        bare: Whether src is quantized beforehand, which leaves the bare integer product.
+    """
 
     m: int
     k: int
@@ -126,6 +138,7 @@ class Matmul(Workload):
     streaming: bool = False
     epilogue: str = ""
     against: tuple[str, ...] = ()
+    bare: bool = False
     op = "matmul"
 
     @property
@@ -140,6 +153,7 @@ class Matmul(Workload):
             "jax-f32": ("jax", replace(plain, kind="f32")),
             "jax-bf16": ("jax", replace(plain, kind="bf16")),
             "dense": ("jdnn", replace(plain, kind="bf16" if self.types[0] == BF16 else "f32")),
+            "bare": ("jdnn", replace(plain, bare=True)),
         }
         return [(label, *known[label]) for label in self.against]
 
@@ -162,6 +176,10 @@ class Matmul(Workload):
     @property
     def scaled(self):
         return "w" in self.kind
+
+    @property
+    def narrows(self):
+        return self.kind.startswith("a8")
 
     @property
     def group(self):

@@ -1,24 +1,35 @@
 """The benchmark suite's checks, verdicts and reports. No test depends on a time."""
 
 import json
+import re
 import sys
-from types import SimpleNamespace
 
 import jax
 import numpy as np
 import pytest
 
-from benchmarks import contenders, gpu, machine, parts, report, suite, targets, timing
-from benchmarks.timing import Referee, Runner
+import jdnn
+from benchmarks import contenders, gpu, machine, parts, report, roofline, suite, targets, timing
+from benchmarks.language_model import LanguageModel
+from benchmarks.referee import Entry, Referee
+from benchmarks.stages import Failure, Remote, Stage, Turn
+from benchmarks.timing import Runner
 from benchmarks.workloads import KINDS, Copy, InnerProduct, Matmul, Mlp
+from jdnn.kernels.llvm.plan import isa
+from tests.support import faulty_peer, onednn
+from tests.support.programs import on_cpu
+from tests.test_examples import folder  # noqa: F401
 
-ROOFLINE = {"flops": 1e11, "read": 2e10, "copy": 2e10}
-MACHINE = {"device": "a processor", "gpu": False, "isa": None, "vectors": 512, "versions": {}}
+ROOFLINE = {"peaks": {"fma": 1e11, "int8": 8e11}, "read": 2e10, "copy": 2e10, "cache": 2**25}
+MACHINE = {"device": "a processor", "gpu": False, "isa": None, "vectors": 512, "vnni": True, "versions": {}}
+one_call = faulty_peer.one_call
 
 
-def one_call(runner, seconds):
-    runner.wait(runner.call())
-    return [1e-3]
+@pytest.fixture(scope="module")
+def stages():
+    """Those of all the peers that are installed."""
+    with suite.staged(parts.PEERS, one_call) as (stages, _):
+        yield stages
 
 
 def cases(fast, slow):
@@ -38,33 +49,173 @@ def cases(fast, slow):
             Matmul(24, 128, 64, "bf16", epilogue="residual"),
             Matmul(24, 128, 64, "s8s8", epilogue="requantize"),
             Matmul(1, 4096, 4096, "bf16w4", streaming=True, against=("jax-bf16", "dense")),
+            *(Matmul(3, 256, 64, kind, against=("bare",)) for kind in ("a8w8", "a8w4")),
             *(InnerProduct(4, (16, 2, 2), 8, "nChw16c", direction, "bf16") for direction in parts.DIRECTIONS),
             Copy((32, 128), "ab", "BA16a64b"),
             Mlp(8, 32, "bf16"),
         ],
     ),
 )
-def test_every_contender_passes_the_check(workload, monkeypatch, request):
-    monkeypatch.setattr(timing, "settle", lambda: None)
-    modules, _ = suite.load_peers(parts.PEERS if request.node.get_closest_marker("slow") else ["jax", "onednn"])
-    row = suite.measure(workload, modules, Referee(rounds=1, clock=one_call))
+def test_every_contender_passes_the_check(workload, request):
+    if request.node.get_closest_marker("slow"):
+        row = suite.measure(workload, request.getfixturevalue("stages"), parts.PEERS, Referee(1, 0))
+    else:
+        here = {name: Stage(contenders.module_of(name), one_call) for name in ("jdnn", "jax")}
+        here |= {} if onednn.unavailable() else {"onednn": Stage(contenders.module_of("onednn"), one_call)}
+        row = suite.measure(workload, here, parts.PEERS, Referee(1, 0))
     assert report.failures(row) == []
-    assert targets.best(row, "jdnn") and targets.best(row, "jax")
+    assert all(targets.best(row, label) for label in ("jdnn", "jax", *workload.facts.get("against", ())))
 
 
-def test_a_wrong_or_failing_contender_is_reported_and_not_timed():
-    w = Matmul(3, 5, 4, "u8s8")
-    right = w.src.astype(np.int32) @ w.weights
-    builds = {"jax": lambda: Runner(lambda: right), "torch": lambda: Runner(lambda: right + 1), "onednn": lambda: 1 / 0}
-    seconds, _, absent = Referee(rounds=1, clock=one_call).measure(w, {name: (w, b) for name, b in builds.items()})
-    assert list(seconds) == ["jax"]
-    assert "wrong result" in absent["torch"] and "ZeroDivisionError" in absent["onednn"]
+def tiny_model(phase, path, gguf=""):
+    return LanguageModel(phase, str(path), gguf, prompt=16, decoded=8)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("phase", ["prefill", "decoding"])
+def test_a_language_model_runs_on_jdnn_and_on_llama_cpp(stages, folder, tmp_path, phase):  # noqa: F811
+    if "llama.cpp" not in stages:
+        pytest.skip("needs llama-cpp-python")
+    row = suite.measure(tiny_model(phase, folder, str(tmp_path / "a.gguf")), stages, ["llama.cpp"], Referee(1, 0))
+    assert report.failures(row) == []
+    assert set(row["seconds"]) == {"jdnn", "jdnn/asymmetric", "llama.cpp", "llama.cpp/flash"}
+
+
+def test_a_language_models_unlikely_tokens_are_refused(folder):  # noqa: F811
+    with pytest.raises(AssertionError, match="wrong result"):
+        tiny_model("decoding", folder).check(np.arange(9))
+
+
+def test_a_peers_fault_costs_only_its_own_row():
+    """The peer is wrong, raises, declines, dies and hangs, each on one workload, and is right in between."""
+    ours, peer = Scripted(CALM * 9), Remote(faulty_peer.__name__, one_call, lives=1)
+
+    def absence(fault):
+        w = Matmul(fault, 5, 4, "u8s8")
+        row = Referee(2, 0).measure(w, [Entry("torch", peer, w), Entry("jdnn", ours, w)])
+        assert row["seconds"] == {"jdnn": 1e-3} | ({} if row["absent"] else {"torch": 1e-3})
+        return row["absent"].get("torch")
+
+    try:
+        assert "wrong result" in absence(faulty_peer.WRONG)
+        assert absence(faulty_peer.RAISES) == "FAILED: ZeroDivisionError: as told"
+        assert absence(faulty_peer.DECLINES) == "unsupported: as told"
+        assert absence(faulty_peer.CRASHES) == "FAILED: its process died of SIGSEGV"
+        assert absence(faulty_peer.NONE) is None
+        peer.limit = 2
+        assert absence(faulty_peer.HANGS) == absence(faulty_peer.NONE) == "FAILED: it hung for 2 s"
+    finally:
+        peer.close()
+
+
+@pytest.mark.slow
+def test_a_peer_that_does_not_load_says_why():
+    with pytest.raises(Failure, match="No module named"):
+        Remote("benchmarks.contenders.absent", one_call)
 
 
 def test_a_missing_peer_is_reported(monkeypatch):
-    monkeypatch.setitem(sys.modules, "benchmarks.contenders.pytorch", None)
-    modules, missing = suite.load_peers(["jax", "torch"])
-    assert list(modules) == ["jdnn", "jax"] and list(missing) == ["torch"]
+    monkeypatch.setitem(sys.modules, "benchmarks.contenders.plain_copy", None)
+    with suite.staged(["jax", "copy"], one_call) as (stages, missing):
+        assert list(stages) == ["jdnn", "jax"] and list(missing) == ["copy"]
+
+
+class Scripted(Remote):
+    """A peer whose turns are given: milliseconds, the share that it stalled, and the seconds that others took."""
+
+    def __init__(self, turns):
+        self.turns, self.others, self.cpu_seconds = list(turns), 0.0, 0.0
+
+    def _ask(self, method, *args):
+        if method != "turn":
+            return {"forms": [""], "enter": 1e-3}.get(method)
+        milliseconds, stalled, others = self.turns.pop(0)
+        self.others += others
+        return Turn(milliseconds / 1e3, stalled, {})
+
+    begin = staticmethod(id)
+
+
+CALM, WAITING, CROWDED = [(1, 0, 0)] * 3, [(8, 0.5, 0)] * 3, [(2, 0, 100)] * 3
+UNEVEN = [(1, 0, 0), *[(8, 0, 0)] * 4]
+
+
+@pytest.mark.parametrize(
+    ("turns", "milliseconds", "disturbed"),
+    [
+        (CALM, 1, ""),
+        ([(1, 0, 0), (8, 0.9, 0), (1, 0, 0)], 1, ""),
+        (WAITING + CALM, 1, ""),
+        (UNEVEN + CROWDED + CALM, 1, ""),
+        (WAITING * 3, 8, "onednn stalled"),
+        (UNEVEN * 3, 8, "onednn stalled"),
+        (CROWDED * 3, 2, "other processes had the cores"),
+    ],
+)
+def test_a_disturbed_row_is_timed_again(monkeypatch, turns, milliseconds, disturbed):
+    w, peer = Matmul(1, 5, 4, "u8s8"), Scripted(turns)
+    monkeypatch.setattr(machine, "others_seconds", lambda: peer.others)
+    monkeypatch.setattr(machine, "on_gpu", lambda: False)
+    row = Referee(turn=1e-9).measure(w, [Entry("onednn", peer, w)])
+    assert (row["seconds"], row["disturbed"], peer.turns) == ({"onednn": milliseconds / 1e3}, disturbed, [])
+
+
+def test_only_long_waits_for_a_core_are_stalls():
+    before = {"woken often": (1.0, 100), "stalled": (1.0, 100), "ended": (9.0, 1)}
+    after = {"woken often": (1.02, 1100), "stalled": (1.008, 102), "new": (9.0, 1)}
+    assert machine.longest_stall(before, after) == pytest.approx(0.008)
+
+
+INSTRUCTIONS = {
+    "x86_64": {"fma": "vfmadd", "bf16": "vdpbf16ps", "int16": "vpmaddwd|vpdpwssd", "int8": "vpdpbusd",
+               "int4": "vpmaddubsw"},
+    "aarch64": {"fma": "fmla", "int8": "sdot"},
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("target", isa.ALL.values(), ids=isa.ALL)
+def test_each_peak_is_a_loop_of_its_instruction_at_the_kernels_width(target):
+    module, compiler = roofline.loops(target)
+    assembly, register = compiler.emit_assembly(module), {4: r"v\d", 8: "%ymm", 16: "%zmm"}[target.lanes]
+    for name in roofline.multiply_adds(target):
+        _, loop = re.search(rf"^peak_{name}:.*?^(\.LBB\w+):(.*?)\1", assembly, re.DOTALL | re.MULTILINE).groups()
+        found = re.findall(rf"(?:{INSTRUCTIONS[target.arch][name]})\S*\s+{register}", loop)
+        assert len(found) == target.registers * 3 // 4, loop
+        assert not re.search(r"\(%r|\[", loop), "it touches memory"
+
+
+@on_cpu
+@pytest.mark.parametrize(
+    ("name", "arithmetics"),
+    [
+        ("avx2", {"f32": "fma", "bf16": "fma", "u8s8": "int16"}),
+        ("avx512_bf16", {"f32": "fma", "bf16": "bf16", "u8s8": "int8"}),
+    ],
+)
+def test_a_row_is_held_to_the_arithmetic_of_its_kernel(name, arithmetics):
+    if not isa.runnable():
+        pytest.skip("this CPU gets no kernels")
+    with isa.using(name if name in isa.runnable() else f"{name}_model"):
+        for kind, arithmetic in arithmetics.items():
+            x, w = (jax.ShapeDtypeStruct((256, 256), dtype) for dtype in KINDS[kind][:2])
+            decisions = jdnn.explain(jdnn.matmul, x, jax.eval_shape(jdnn.prepack, w))
+            assert roofline.arithmetics(decisions, kind) == [arithmetic]
+
+
+@pytest.mark.parametrize(
+    ("workload", "arithmetics", "seconds"),
+    [
+        (Matmul(1000, 1000, 1000, "f32"), ["fma"], 2e9 / 1e11),
+        (Matmul(1000, 1000, 1000, "u8s8"), ["int8"], 2e9 / 8e11),
+        (Matmul(1000, 1000, 1000, "u8s8"), [None], None),
+        (Matmul(1, 1000, 1000, "f32"), ["fma"], 2e6 / 1e11),
+        (Matmul(1, 1000, 1000, "f32", streaming=True), ["fma"], 4.008e6 / 2e10),
+        (Copy((1024, 1024), "ab", "ba"), [], None),
+        (Copy((4096, 4096), "ab", "ba"), [], (2**27 - 2**25) / 2e10),
+    ],
+)
+def test_the_roofline_counts_memory_only_for_what_the_cache_cannot_hold(workload, arithmetics, seconds):
+    assert roofline.least_seconds(workload.facts | {"seconds": {}}, arithmetics, ROOFLINE) == pytest.approx(seconds)
 
 
 def test_streaming_rotates_through_more_than_the_cache():
@@ -75,22 +226,40 @@ def test_streaming_rotates_through_more_than_the_cache():
 
 def made_up(known, seconds):
     """Results in which every workload has these times."""
-    details = {"jdnn": {"implementation": "llvm"}}
-    referee = SimpleNamespace(measure=lambda w, entries: (seconds, details, {}))
-    modules = {"jdnn": SimpleNamespace(build_times=lambda w: ({"first": 0.3, "again": 0.25}, details))}
-    rows = [{"part": name} | suite.measure(w, modules, referee) for name, part in known.items() for w in part.workloads]
+    row = {"seconds": seconds, "details": {"jdnn": {"implementation": "llvm"}}, "absent": {}, "disturbed": ""}
+    build = {"seconds": {"first": 0.3, "again": 0.25}}
+    rows = [
+        {"part": name} | w.facts | row | (build if name == "build" else {})
+        for name, part in known.items()
+        for w in part.workloads
+    ]
     return {"command": "", "machine": MACHINE, "roofline": ROOFLINE, "missing": {}, "rows": rows}
+
+
+def test_disturbed_rows_count_towards_no_verdict():
+    results = made_up({"f32": parts.cpu_parts()["f32"]}, {"jdnn": 1e-3, "onednn": 1e-3})
+    count = len(results["rows"])
+    stalled = {"seconds": {"jdnn": 1e-3, "onednn": 8e-3}, "disturbed": "onednn stalled"}
+    for disturbed, expected in ((count - 2, ("missed", 1, 2)), (count, ("disturbed", 8, count))):
+        results["rows"][:disturbed] = [row | stalled for row in results["rows"][:disturbed]]
+        verdict = next(v for v in targets.judge(results) if v["name"] == "f32")
+        assert (verdict["status"], round(verdict["measured"], 6), verdict["rows"]) == expected
+        assert f"{disturbed} rows were disturbed" in report.summary(results)
 
 
 def test_every_target_is_judged_against_each_peers_best_form(tmp_path):
     seconds = {"jdnn": 1e-3, "jax/dot": 6e-2, "jax/sum": 4e-3, "onednn": 1e-3, "onnxruntime": 2e-3, "dense": 1e-3}
-    report.write(made_up(parts.cpu_parts(), seconds | {"copy/read": 9e-4}), tmp_path)
+    report.write(made_up(parts.cpu_parts(), seconds | {"copy/read": 8e-4, "bare": 8e-4, "llama.cpp": 1.6e-3}), tmp_path)
     verdicts = {v["target"]: v for v in json.loads((tmp_path / "results.json").read_text())["targets"]}
     assert all(verdict["rows"] for verdict in verdicts.values())
     for target, measured, status in [
         ("1x4096x4096 weight-only against JAX dequantizing", 60, "met"),
         ("... against JAX's fastest form in any type", 4, "missed"),
         ("int4 weights against the best peer", 1, "missed"),
+        ("int8 activations, quantized inside, over the bare integer product's time", 1.25, "missed"),
+        ("... with int8 activations", 0.8, "missed"),
+        ("A language model in 4 bits against llama.cpp's Q4_0: decoding", 1.6, "met"),
+        ("... prefill", 1.6, "missed"),
         ("Building a kernel, median ms", 50, "met"),
     ]:
         assert (verdicts[target]["measured"], verdicts[target]["status"]) == (pytest.approx(measured), status)
@@ -108,6 +277,11 @@ def test_selection(monkeypatch):
     assert [w.name for w in suite.select(["w4"], ["bf16 16x576"])["w4"].workloads] == ["bf16w4 16x576x1536"]
     with pytest.raises(ValueError, match=r"--part must be among f32.*got w5"):
         suite.select(["w5"])
+    backward = suite.select(aims=["backward_data"])
+    assert [(name, part.peers) for name, part in backward.items()] == [("inner_product", ("onednn",))]
+    assert {w.direction for w in backward["inner_product"].workloads} == {"backward_data"}
+    with pytest.raises(ValueError, match=r"--target must be among f32.*got fast"):
+        suite.select(aims=["fast"])
     with pytest.raises(ValueError, match="--only must match"):
         suite.select(None, ["no such thing"])
 

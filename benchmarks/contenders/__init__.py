@@ -5,7 +5,6 @@
 
 from __future__ import annotations
 
-import importlib
 import itertools
 import math
 
@@ -17,12 +16,16 @@ _MODULES = {
     "onednn": "onednn",
     "torch": "pytorch",
     "onnxruntime": "onnx_runtime",
+    "llama.cpp": "llama_cpp",
     "copy": "plain_copy",
 }
 
+APART = ("onednn", "torch", "onnxruntime", "llama.cpp")
+"""The libraries with kernels and thread pools of their own, each of which gets a process."""
 
-def load(name):
-    return importlib.import_module(f"{__name__}.{_MODULES[name]}")
+
+def module_of(name):
+    return f"{__name__}.{_MODULES[name]}"
 
 
 def rotation(workload, weights, duplicate):

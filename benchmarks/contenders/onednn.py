@@ -44,7 +44,7 @@ def matmul(w):
         supply = rotation(w, first, lambda _: _matmul(w, Memory(kept[0].desc, kept[0].buffer)))
         return Runner(lambda: next(supply)(), lambda primitive: primitive["dst"].numpy(), details=_details(first))
 
-    return {} if w.kind == "a8w4" or w.epilogue else {"": build}
+    return {} if w.narrows or w.epilogue else {"": build}
 
 
 def inner_product(w):

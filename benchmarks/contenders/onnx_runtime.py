@@ -18,7 +18,7 @@ def _node(w):
     bits, block = 4 if w.types[1] == S4 else 8, np.gcd(w.k, 128).item()
     codes = w.weights_t.view(U8) + U8.type(2 ** (bits - 1))
     codes = codes[:, ::2] | codes[:, 1::2] << 4 if bits == 4 else codes
-    attributes = {"K": w.k, "N": w.n, "bits": bits, "block_size": block, "accuracy_level": 4 if w.kind == "a8w4" else 1}
+    attributes = {"K": w.k, "N": w.n, "bits": bits, "block_size": block, "accuracy_level": 4 if w.narrows else 1}
     node = helper.make_node("MatMulNBits", ["x", "w", "scale"], ["y"], domain="com.microsoft", **attributes)
     return node, {"w": codes.reshape(w.n, w.k // block, -1), "scale": np.repeat(w.scale_t, w.group // block, axis=1)}
 

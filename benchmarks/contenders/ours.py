@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import time
 
 import jax
@@ -9,20 +10,23 @@ import jax.numpy as jnp
 import numpy as np
 
 import jdnn
+from benchmarks import roofline
 from benchmarks.contenders import jitted, rotation
+from benchmarks.timing import Runner
 from benchmarks.workloads import S4, S8
 from jdnn import post
 
 
-def _explained(runner, fn, *args):
+def _explained(runner, w, fn, *args):
     decisions = jdnn.explain(fn, *args)
     runner.details["implementation"] = "+".join(sorted({decision.implementation for decision in decisions}))
     runner.details["explain"] = repr(decisions)
+    runner.details["arithmetics"] = roofline.arithmetics(decisions, w.kind)
     return runner
 
 
-def _runner(fn, *args):
-    return _explained(jitted.runner(fn, *args), fn, *args)
+def _runner(w, fn, *args):
+    return _explained(jitted.runner(fn, *args), w, fn, *args)
 
 
 def as_tensor(buffer, shape, layout):
@@ -33,8 +37,6 @@ def as_tensor(buffer, shape, layout):
 
 def _product(w):
     def fn(x, extras, weights):
-        if w.kind == "a8w4":
-            x = jdnn.quantize(x, S8, group_shape=(-1,))
         if w.epilogue == "residual":
             return jdnn.matmul(x, weights, extras[0], post_ops=[post.gelu_tanh(), post.add(extras[1])])
         if w.epilogue == "requantize":
@@ -45,19 +47,26 @@ def _product(w):
 
 
 def _weights(w):
+    activations = "int8" if w.narrows and not w.bare else None
+
     @jax.jit
     def prepack(codes, scale):
-        return jdnn.prepack(jdnn.as_quantized(codes, scale, dtype=S4 if w.types[1] == S4 else None))
+        codes = jdnn.as_quantized(codes, scale, dtype=S4 if w.types[1] == S4 else None)
+        return jdnn.prepack(codes, activations=activations)
 
     if not w.prepacked:
         return w.weights
-    return w.shared("jdnn", lambda: prepack(w.weights, w.scale_t.T) if w.scaled else jdnn.prepack(w.weights))
+    key = "jdnn", activations
+    return w.shared(key, lambda: prepack(w.weights, w.scale_t.T) if w.scaled else jdnn.prepack(w.weights))
 
 
 def matmul(w):
     def build():
         fn, weights = _product(w), _weights(w)
-        return _explained(jitted.product_runner(w, fn, weights), fn, w.src, w.extras, weights)
+        if not w.bare:
+            return _explained(jitted.product_runner(w, fn, weights), w, fn, w.src, w.extras, weights)
+        src = jax.jit(lambda x: jdnn.quantize(x, S8, group_shape=(w.group,)))(w.src)
+        return _runner(w, fn, src, w.extras, weights)
 
     return {"": build}
 
@@ -78,12 +87,12 @@ def inner_product(w):
 
     if w.direction == "forward":
         return {
-            "": lambda: _runner(jdnn.inner_product, src(), weights(False), w.bias),
-            "prepacked": lambda: _runner(jdnn.inner_product, src(), weights(True), w.bias),
+            "": lambda: _runner(w, jdnn.inner_product, src(), weights(False), w.bias),
+            "prepacked": lambda: _runner(w, jdnn.inner_product, src(), weights(True), w.bias),
         }
     if w.direction == "backward_data":
-        return {"": lambda: _runner(backward_data, w.diff_dst, weights(False))}
-    return {"": lambda: _runner(backward_weights, src(), w.diff_dst)}
+        return {"": lambda: _runner(w, backward_data, w.diff_dst, weights(False))}
+    return {"": lambda: _runner(w, backward_weights, src(), w.diff_dst)}
 
 
 def copy(w):
@@ -92,14 +101,59 @@ def copy(w):
         return (jdnn.shuffle(t, group_size=w.group_size) if w.group_size else jdnn.reorder(t, w.target)).data
 
     def build():
-        return _explained(jitted.runner(fn, supply=rotation(w, jax.device_put(w.src), jnp.copy)), fn, w.src)
+        return _explained(jitted.runner(fn, supply=rotation(w, jax.device_put(w.src), jnp.copy)), w, fn, w.src)
 
     return {"": build}
 
 
 def mlp(w):
     fn = jitted.squared_mlp_gradient(lambda x, w, b: jdnn.matmul(x, w, b, post_ops=[post.gelu_tanh()]))
-    return {"": lambda: _runner(fn, w.params, w.src)}
+    return {"": lambda: _runner(w, fn, w.params, w.src)}
+
+
+_LAYER_FORMATS = {
+    "": {"dtype": "int4", "group_size": 32, "scale_dtype": jnp.float16},  # as llama.cpp's Q4_0
+    "asymmetric": {"dtype": "uint4", "group_size": 32, "symmetric": False, "scale_dtype": jnp.bfloat16},
+}
+
+
+def _packed_model(weights, layer_format):
+    """With int8 activations throughout. The table is int8, as llama.cpp too keeps it wider than the layers."""
+
+    def prepacked(tree, **options):
+        return jax.tree.map(lambda w: jdnn.prepack(w.T, activations="int8", **options) if w.ndim == 2 else w, tree)
+
+    layer = jax.jit(functools.partial(prepacked, **layer_format))
+    stack = jax.jit(lambda layers: jax.tree.map(lambda *leaves: jnp.stack(leaves), *layers))
+    layers = stack([jax.block_until_ready(layer(own)) for own in weights["layers"]])
+    return jax.jit(functools.partial(prepacked, dtype="int8"))(weights | {"layers": None}) | {"layers": layers}
+
+
+def language_model(w):
+    def build(form):
+        from examples import llama
+
+        config, weights, _ = w.checkpoint
+        model, params = (
+            llama.Packed(config),
+            w.shared(("jdnn", form), lambda: _packed_model(weights, _LAYER_FORMATS[form])),
+        )
+
+        def prefill(params, tokens):
+            return llama.prefill(model, params, tokens, w.prompt, w.prompt + w.decoded)
+
+        def decode(params, first, cache):
+            return llama.decode(model, params, first, cache, w.prompt, w.decoded)
+
+        tokens = jax.device_put(w.tokens)
+        if w.phase == "prefill":
+            fn, args, read, count = prefill, (params, tokens), lambda result: np.asarray(result[0]), w.prompt
+        else:
+            first, cache = prefill(params, tokens)
+            fn, args, read, count = decode, (params, first, cache), lambda rest: np.append(first, rest), w.decoded
+        return _explained(Runner(lambda: fn(*args), read, jax.block_until_ready, count), w, fn, *args)
+
+    return {form: functools.partial(build, form) for form in _LAYER_FORMATS}
 
 
 def build_times(build):

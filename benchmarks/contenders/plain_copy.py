@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks import machine
+from benchmarks import machine, roofline
 from benchmarks.contenders import jitted
 from benchmarks.timing import Runner
 
@@ -14,16 +16,16 @@ def copy(w):
     def build():
         src = np.ones(w.nbytes // 8, np.float32)
         if machine.on_gpu():
-            return jitted.runner(jnp.negative, src)
+            return replace(jitted.runner(jnp.negative, src), read=None)
         dst = np.empty_like(src)
-        return Runner(lambda: machine.copy_in_parallel(dst, src))
+        return Runner(lambda: roofline.copy_in_parallel(dst, src), None)
 
     return {"": build}
 
 
 def matmul(w):
     def build():
-        read, nbytes = machine.plain_read()
-        return Runner(read, repeats=nbytes / w.nbytes)
+        read, nbytes = roofline.plain_read()
+        return Runner(read, None, repeats=nbytes / w.nbytes)
 
     return {"read": build} if w.streaming and not machine.on_gpu() else {}
