@@ -19,7 +19,7 @@ import jax
 import numpy as np
 
 import jdnn
-from jdnn.kernels.llvm.plan import isa
+from jdnn.kernels.llvm.runtime import host
 from tests.support import llvm_hosts, problems, reference
 
 _QUICK_BUILD = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
@@ -67,8 +67,8 @@ def _parse(argv):
 
 def main(argv=None):
     args, tally, start = _parse(argv), collections.Counter(), time.monotonic()
-    names = list(isa.runnable()) if args.isa == "all" else [args.isa]
-    machine = dataclasses.replace(isa.machine(), threads=args.threads or isa.machine().threads)
+    names = list(host.runnable()) if args.isa == "all" else [args.isa]
+    machine = dataclasses.replace(host.machine(), threads=args.threads or host.machine().threads)
     for seed in range(args.seed, args.seed + args.count):
         name, case = names[seed % len(names)], None
         options = f"--implementation {args.implementation}" + f" --isa {name}" * bool(name)
@@ -76,8 +76,8 @@ def main(argv=None):
         command = f"python -m tests.fuzz --count 1 --seed {seed} {options}" + f" --kind {args.kind}" * bool(args.kind)
         try:
             with (
-                isa.using(name) if name else contextlib.nullcontext(),
-                mock.patch.object(isa, "machine", return_value=machine),
+                host.using(name) if name else contextlib.nullcontext(),
+                mock.patch.object(host, "machine", return_value=machine),
                 llvm_hosts.guard_pages() if args.guard else contextlib.nullcontext(),
             ):
                 case = problem(seed, args.implementation, (args.kind,) if args.kind else problems.KINDS)

@@ -58,9 +58,9 @@ def _version(package: str) -> str | None:
 
 
 def _instruction_set() -> str | None:
-    from jdnn.kernels.llvm.plan import isa
+    from jdnn.kernels.llvm.runtime import host
 
-    current = isa.current()
+    current = host.current()
     return None if current is None else current.name
 
 

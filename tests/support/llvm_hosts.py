@@ -13,8 +13,7 @@ from unittest import mock
 import jax
 import numpy as np
 
-from jdnn.kernels.llvm.plan import isa
-from jdnn.kernels.llvm.runtime import handler, jit
+from jdnn.kernels.llvm.runtime import compiler, handler, host, jit
 from jdnn.kernels.problem import result_of
 
 _TASK = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
@@ -61,7 +60,7 @@ def guard_pages():
 
     def prepare(plan):
         program = jit.generate(plan)
-        task = _TASK(jit.link(jit.compile_module(program.module, plan.tiles.isa), ["task"])["task"])
+        task = _TASK(compiler.link(compiler.compile_module(program.module, plan.tiles.isa), ["task"])["task"])
 
         def run(arguments):
             results = []
@@ -81,18 +80,18 @@ def guard_pages():
     return _hosting(prepare)
 
 
-def c_program(folder, target, compiler, launcher=(), pool="threads"):
+def c_program(folder, target, cc, launcher=(), pool="threads"):
     """Runs each kernel, built for `target`, through the real handler in `ffi_host.c`, whose thread `pool` may fail."""
-    entry, host = folder / "handler.o", folder / "host.o"
-    entry.write_bytes(jit.compile_module(handler.generate(target.arch), target))
+    entry, caller = folder / "handler.o", folder / "host.o"
+    entry.write_bytes(compiler.compile_module(handler.generate(target.arch), target))
     source = Path(__file__).with_name("ffi_host.c")
-    subprocess.run([compiler, "-c", "-I", jax.ffi.include_dir(), source, "-o", host], check=True)
+    subprocess.run([cc, "-c", "-I", jax.ffi.include_dir(), source, "-o", caller], check=True)
 
     def prepare(plan):
         program = jit.generate(for_hardware(plan, target))
         kernel, executable = (folder / f"{len(list(folder.iterdir()))}{suffix}" for suffix in (".o", ""))
-        kernel.write_bytes(jit.compile_module(program.module, target))
-        subprocess.run([compiler, "-static", "-pthread", host, entry, kernel, "-o", executable], check=True)
+        kernel.write_bytes(compiler.compile_module(program.module, target))
+        subprocess.run([cc, "-static", "-pthread", caller, entry, kernel, "-o", executable], check=True)
 
         def run(arguments):
             sizes = [*map(len, arguments), result_of(plan.problem).nbytes, program.scratch_bytes]
@@ -111,4 +110,4 @@ def for_hardware(plan, target):
 
 def using(name):
     """Plans for an instruction set, whether or not this CPU has it."""
-    return isa.using(name if name in isa.runnable() else f"{name}_model")
+    return host.using(name if name in host.runnable() else f"{name}_model")

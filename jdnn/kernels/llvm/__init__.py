@@ -13,8 +13,9 @@ import jax
 
 from jdnn.core import dtypes
 from jdnn.core.dtypes import DType
-from jdnn.kernels.llvm.plan import copy_tiling, isa, tiling
-from jdnn.kernels.llvm.runtime import handler
+from jdnn.kernels.llvm.codegen import arithmetic
+from jdnn.kernels.llvm.plan import copy_tiling, product
+from jdnn.kernels.llvm.runtime import handler, host
 from jdnn.kernels.problem import Declined, Plan, Problem, Product, result_of
 from jdnn.layouts import Layout
 
@@ -26,7 +27,7 @@ def unavailable() -> str | None:
     except (ImportError, OSError) as error:
         return f"llvmlite does not load ({error}). Run `pip install --upgrade --force-reinstall llvmlite`"
     try:
-        if isa.native():
+        if host.native():
             jax.devices("cpu")  # with the back end up, a refusal comes here and not in the caller's next JAX call
             jit.register()
     except (RuntimeError, AttributeError) as error:
@@ -43,23 +44,21 @@ def register_early() -> None:
     with contextlib.suppress(ImportError, OSError, RuntimeError, AttributeError):
         header = Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h").read_text()
         version = tuple(map(int, re.findall(r"#define XLA_FFI_API_M(?:AJ|IN)OR (\d+)", header)))
-        if version in handler.ACCEPTED_BY and isa.native():
+        if version in handler.ACCEPTED_BY and host.native():
             from jdnn.kernels.llvm.runtime import jit
 
             jit.register()
 
 
 def plan(problem: Problem) -> Plan | Declined:
-    if (target := isa.current()) is None:
+    if (target := host.current()) is None:
         return Declined(
-            f"kernels need Linux, and AVX2 with FMA or NEON with dot products within {isa.CAP_VARIABLE}; "
+            f"kernels need Linux, and AVX2 with FMA or NEON with dot products within {host.CAP_VARIABLE}; "
             f"this is {platform.system()} on {platform.machine()}"
         )
     if isinstance(problem, Product):
-        return (
-            Declined("it does not narrow src") if problem.activations else tiling.plan(problem, target, isa.machine())
-        )
-    return copy_tiling.plan(problem, target, isa.machine())
+        return product.plan(problem, target, host.machine(), arithmetic.choose)
+    return copy_tiling.plan(problem, target, host.machine())
 
 
 def run(plan: Plan, arrays: Sequence[jax.Array]) -> jax.Array:
@@ -73,11 +72,11 @@ def run(plan: Plan, arrays: Sequence[jax.Array]) -> jax.Array:
 
 def weights_layout(dtype: DType, k: int, n: int) -> Layout:
     """Panels as wide as the register tile. Each 32-bit lane holds successive values along K, if that decodes best."""
-    if (target := isa.current()) is None:
+    if (target := host.current()) is None:
         return Layout.plain(2)
     if n < target.lanes:  # a panel would be mostly padding
         return Layout((1, 0))
-    vectors = target.tile[1]
+    vectors = target.vectors
     while vectors > 1 and n <= vectors // 2 * target.lanes:
         vectors //= 2
     depth = 1 if dtype in (dtypes.F16, dtypes.E4M3, dtypes.E5M2) else 32 // dtypes.bits(dtype)

@@ -13,12 +13,12 @@ import pytest
 import jdnn
 from jdnn import post
 from jdnn.kernels.llvm.plan import isa
-from jdnn.kernels.llvm.runtime import handler, jit
+from jdnn.kernels.llvm.runtime import compiler, handler, host, jit
 from tests import fuzz
 from tests.support import llvm_hosts, problems
 
 pytestmark = pytest.mark.skipif(
-    not isa.runnable() or jax.default_backend() != "cpu", reason="needs the CPU back end and its kernels"
+    not host.runnable() or jax.default_backend() != "cpu", reason="needs the CPU back end and its kernels"
 )
 
 
@@ -60,9 +60,9 @@ def test_kernels_stay_between_guard_pages():
 def compile_for_every_instruction_set():
     def call(plan, arrays):
         target = isa.ALL[plan.tiles.isa.name.removesuffix("_model")]
-        code = jit.compile_module(jit.generate(llvm_hosts.for_hardware(plan, target)).module, target)
-        if target.arch == isa.host_arch():
-            jit.link(code, ["task"])  # refuses a call to a helper that is not there
+        code = compiler.compile_module(jit.generate(llvm_hosts.for_hardware(plan, target)).module, target)
+        if target.arch == host.arch():
+            compiler.link(code, ["task"])  # refuses a call to a helper that is not there
         return real_call(plan, arrays)
 
     real_call = jit.call
@@ -79,8 +79,8 @@ def test_every_engine_compiles_for_every_x86_instruction_set():
 
 @needs("aarch64-linux-gnu-gcc", "qemu-aarch64")
 def test_neon_kernels_and_handler_under_qemu(tmp_path):
-    host = llvm_hosts.c_program(tmp_path, isa.ALL["neon"], "aarch64-linux-gnu-gcc", ["qemu-aarch64", "-cpu", "max"])
-    with llvm_hosts.using("neon"), host:
+    emulated = llvm_hosts.c_program(tmp_path, isa.ALL["neon"], "aarch64-linux-gnu-gcc", ["qemu-aarch64", "-cpu", "max"])
+    with llvm_hosts.using("neon"), emulated:
         for got, expected in (*every_engine(1), *every_engine(9)):
             np.testing.assert_array_equal(got, expected)
         for seed in range(800, 812):
@@ -92,7 +92,7 @@ def test_neon_kernels_and_handler_under_qemu(tmp_path):
 def test_handler_survives_its_thread_pool(tmp_path, pool):
     rng = np.random.default_rng(0)
     x, w = rng.integers(-9, 9, (3, 9000), np.int8), rng.integers(-9, 9, (9000, 200), np.int8)
-    with llvm_hosts.c_program(tmp_path, isa.current(), "gcc", pool=pool):
+    with llvm_hosts.c_program(tmp_path, host.current(), "gcc", pool=pool):
         y = jax.jit(lambda x, w: jdnn.matmul(x, w, implementation="llvm"))(x, w)
     np.testing.assert_array_equal(y, x.astype(np.int64) @ w)
 
@@ -134,7 +134,7 @@ def test_a_broken_installation_warns_once_and_uses_xla(fault):
     assert output.count("falls back to XLA") == 1
 
 
-@pytest.mark.skipif(isa.host_arch() != "x86_64", reason="AVX2 is an x86 instruction set")
+@pytest.mark.skipif(host.arch() != "x86_64", reason="AVX2 is an x86 instruction set")
 def test_the_environment_caps_the_instruction_set():
     assert "runs on llvm: avx2 fma" in in_subprocess(_PRODUCT, JDNN_MAX_ISA="avx2").stdout
     with pytest.raises(AssertionError, match=r"JDNN_MAX_ISA must be one of avx2, .* got 'sse'"):
@@ -158,7 +158,7 @@ def test_repeated_layers_build_one_kernel():
 @pytest.mark.parametrize("machine", [isa.Machine(64, 16 << 10, 32 << 10), isa.Machine(5, 16 << 10, 16 << 10)], ids=str)
 def test_blocks_and_tasks_of_other_machines(machine):
     """Small caches and many cores make modest shapes take every level of blocking and splitting."""
-    with mock.patch.object(isa, "machine", lambda: machine):
+    with mock.patch.object(host, "machine", lambda: machine):
         for seed in range(900 + machine.threads, 912 + machine.threads):
             fuzz.check(problems.problem(seed, large=1.0), "llvm", xla=False)
 
@@ -166,9 +166,9 @@ def test_blocks_and_tasks_of_other_machines(machine):
 def test_tasks_that_split_k_share_no_totals():
     """Three panels in tiles of two, on more threads than tiles. A race would show as results that differ."""
     rng = np.random.default_rng(0)
-    x, codes = rng.integers(-9, 9, (1, 16384)), rng.integers(-8, 8, (16384, 3 * isa.current().lanes * 2))
+    x, codes = rng.integers(-9, 9, (1, 16384)), rng.integers(-8, 8, (16384, 3 * host.current().lanes * 2))
     w = jdnn.prepack(jdnn.as_quantized(codes, np.ones((512, 1), np.float32), dtype="int4"))
-    with mock.patch.object(isa, "machine", lambda: isa.Machine(8)):
+    with mock.patch.object(host, "machine", lambda: isa.Machine(8)):
         product = jax.jit(lambda x, w: jdnn.matmul(x, w, implementation="llvm"))
         results = np.stack([product(x.astype(np.float32), w) for _ in range(300)])
     np.testing.assert_array_equal(results, np.broadcast_to(x @ codes, results.shape))

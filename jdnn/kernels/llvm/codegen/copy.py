@@ -10,13 +10,13 @@ from jdnn.core import dtypes, epilogue
 from jdnn.kernels.llvm.codegen import elements
 from jdnn.kernels.llvm.codegen import math as post_math
 from jdnn.kernels.llvm.codegen.arrays import Array, Extent, Point, moved
-from jdnn.kernels.llvm.codegen.index import Index, ceil_div, maximum, minimum
-from jdnn.kernels.llvm.codegen.ir import Type, Value, Variable
+from jdnn.kernels.llvm.codegen.index import Index, maximum, minimum
+from jdnn.kernels.llvm.codegen.ir import Type, Value
 from jdnn.kernels.llvm.codegen.prefetch import Footprint, Prefetcher
 from jdnn.kernels.llvm.codegen.program import Program, Task
 from jdnn.kernels.llvm.plan.copy_tiling import LINE, CopyTiles, loops_of, transposable
 from jdnn.kernels.problem import Copy, Memory
-from jdnn.layouts import round_up
+from jdnn.layouts import ceil_div, round_up
 
 _UNCACHED_BYTES = 16 << 20
 """From this size on, a copy is taken to go through memory and not through the caches."""
@@ -80,7 +80,7 @@ class _Generator:
 
         with f.loop(first, end) as tile:
             corner = corner_of(tile)
-            self.prefetchers, self.steps_taken = self._prefetchers(corner_of(tile + 1), spans), Variable(f.value(0))
+            self.prefetchers, self.steps_taken = self._prefetchers(corner_of(tile + 1), spans), f.variable(f.value(0))
             self._tile(corner, {axis: minimum(corner[axis] + n, self.loops[axis].padded) for axis, n in spans.items()})
         return Program(self.task.module, (0, tiles.tasks, 0), tiles.workers)
 

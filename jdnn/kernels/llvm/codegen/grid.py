@@ -1,27 +1,30 @@
-"""How a product's tiles and blocks cover it, and where their intermediate values lie in scratch."""
+"""How a product's blocks and register tiles cover it."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
+from jdnn.kernels.llvm.codegen import index
 from jdnn.kernels.llvm.codegen.arrays import Point
-from jdnn.kernels.llvm.codegen.factors import PackedRows
-from jdnn.kernels.llvm.codegen.index import Index, IndexLike, ceil_div, maximum, minimum
-from jdnn.kernels.llvm.codegen.ir import Value
-from jdnn.kernels.llvm.codegen.operands import Operands
+from jdnn.kernels.llvm.codegen.index import Index, IndexLike, maximum, minimum
+from jdnn.kernels.llvm.codegen.ir import Function, Value
 from jdnn.kernels.llvm.codegen.prefetch import Prefetcher
-from jdnn.kernels.llvm.plan.engines import DEPTHS
-from jdnn.layouts import round_up
+from jdnn.kernels.llvm.plan.blocking import Tiles
+from jdnn.layouts import ceil_div, round_up
+
+Cell = tuple[int, int]
+"""One accumulator: a row and a vector of the register tile."""
 
 
 @dataclass(frozen=True)
 class Block:
-    """The block of B at `corner`, `depth` values along k and `width` columns.
+    """The block of B at `corner`: `depth` values along K, at most KC, and `width` columns, at most NC.
 
     Attributes:
         is_later: Whether its task has had another block of these columns; None if there is never another.
         is_last: Whether its task will have no other; None likewise.
+        prefetchers: What to fetch, share by share, while the block is multiplied.
     """
 
     corner: Point
@@ -34,125 +37,64 @@ class Block:
 
 @dataclass(frozen=True)
 class Tile:
-    """The register tile at `point`: `column` within its block, and the `call`-th of its task on that block."""
+    """The register tile at `point`: at `column` within its block, and the `number`-th of its task on that block."""
 
     point: Point
     column: Index
     rows: int
-    call: Index
-    packed_a: PackedRows | None
+    number: Index
 
 
-@dataclass(frozen=True)
-class Totals:
-    """Rows of running sums in memory."""
+class Share(NamedTuple):
+    """A task's work: one index of the batch, and ranges of row tiles, of blocks along N and of blocks along K."""
 
-    base: Value
-    width: int
-    element_bytes: int
-
-    def at(self, row: IndexLike, column: IndexLike) -> Value:
-        return self.base.at((Index.of(row) * self.width + column) * self.element_bytes)
-
-    def starting(self, row: IndexLike, column: IndexLike) -> Totals:
-        return Totals(self.at(row, column), self.width, self.element_bytes)
-
-
-def share(count: int, parts: int, part: Index) -> tuple[Index, Index]:
-    """One of `parts` nearly equal ranges."""
-    return (Index(), Index.of(count)) if parts == 1 else (part * count // parts, (part + 1) * count // parts)
-
-
-def clipped(start: IndexLike, size: int, end: int) -> Index:
-    """The length of the piece of `size` that begins at `start`, a multiple of it, and stops at `end`."""
-    return Index.of(size) if end % size == 0 else minimum(end - Index.of(start), size)
+    batch: Index
+    row_tiles: tuple[Index, Index]
+    n_blocks: tuple[Index, Index]
+    k_blocks: tuple[Index, Index]
+    k_part: Index
 
 
 class Grid:
-    """The counts of tiles and blocks, and the scratch: first the regions that all share, then each worker's own."""
+    """The sizes of a GEMM, and the counts of its tiles and blocks."""
 
-    def __init__(self, x: Operands) -> None:
-        self.x, self.tiles = x, x.tiles
-        tiles = x.tiles
-        self.batch, self.m, self.n, self.k = (axis.size for axis in x.axes.values())
-        self.row_tiles = ceil_div(self.m, tiles.rows)
-        self.tall_tiles = self.m - self.row_tiles * (tiles.rows - 1)
-        self.k_blocks, self.n_blocks = ceil_div(self.k, tiles.block_k), ceil_div(self.n, tiles.block_n)
-        self.block_steps = ceil_div(min(tiles.block_k, self.k), tiles.step)
-        self.splits_k = tiles.parts[2] > 1
-        self._total_bytes = x.total_type.element_bits // 8
-        self._shared_rows, self._part_width = round_up(self.m, 4), self.n_blocks * tiles.block_n
+    def __init__(self, sizes: tuple[int, int, int, int], tiles: Tiles) -> None:
+        self.batch, self.m, self.n, self.k = sizes
+        self.tiles = tiles
+        self.row_tiles = ceil_div(self.m, tiles.mr)
+        self.tall_tiles = self.m - self.row_tiles * (tiles.mr - 1)
+        self.k_blocks, self.n_blocks = ceil_div(self.k, tiles.kc), ceil_div(self.n, tiles.nc)
+        self.block_steps = ceil_div(min(tiles.kc, self.k), tiles.step)
+        self.padded_k = round_up(self.k, tiles.step)
+        self.tasks = self.batch * tiles.m_tasks * tiles.n_tasks * tiles.split_k
 
-        task_rows = ceil_div(self.row_tiles, tiles.parts[0]) * tiles.rows
-        a_row, strip_row = (PackedRows.row_bytes(tiles, k, x.needs_row_sums) for k in (x.a_depth, tiles.block_k))
-        shared = {
-            "a": self.batch * self._shared_rows * a_row * (tiles.a_source == "shared"),
-            "parts": tiles.parts[2] * self.batch * self.m * self._part_width * self._total_bytes * self.splits_k,
-        }
-        own = {
-            "strip": round_up(tiles.strip * tiles.rows, 4) * strip_row * (tiles.a_source == "strips"),
-            "b": tiles.block_k * tiles.block_n * 4 // DEPTHS[tiles.engine] * tiles.packs_b,
-            "column_sums": ceil_div(tiles.block_k, tiles.run) * tiles.block_n * 4 * (x.a_zero_point is not None),
-            "totals": task_rows * tiles.block_n * self._total_bytes * (self.k_blocks > 1 and not self.splits_k),
-        }
-        own_bytes = sum(round_up(size, 64) for size in own.values())
-        self._regions, start = {}, 0
-        for name, size in (*shared.items(), *own.items()):
-            self._regions[name] = x.task.worker * (own_bytes * (name in own)) + start
-            start += round_up(size, 64)
-        self.scratch_bytes = start + own_bytes * (tiles.workers - 1)
+    def share(self, task: Index) -> Share:
+        m_tasks, n_tasks, split_k = self.tiles.m_tasks, self.tiles.n_tasks, self.tiles.split_k
+        k_part, n_part, m_part = task % split_k, task // split_k % n_tasks, task // (split_k * n_tasks) % m_tasks
+        return Share(
+            task // (m_tasks * n_tasks * split_k) if self.batch > 1 else Index(),
+            index.share(self.row_tiles, m_tasks, m_part),
+            index.share(self.n_blocks, n_tasks, n_part),
+            index.share(self.k_blocks, split_k, k_part),
+            k_part,
+        )
 
     def first_row(self, tile: IndexLike) -> Index:
-        """The `tall_tiles` have `rows` rows, and those after them one less."""
+        """The `tall_tiles` have MR rows, and those after them one less."""
         short = 0 if self.tall_tiles == self.row_tiles else maximum(Index.of(tile) - self.tall_tiles, 0)
-        return Index.of(tile) * self.tiles.rows - short
+        return Index.of(tile) * self.tiles.mr - short
 
-    def heights(self, tile: Index) -> Iterator[tuple[int, Value | None]]:
-        """Each height that a row tile can have, with the condition under which this one has it."""
-        f, rows, tall = self.x.task.f, self.tiles.rows, self.tall_tiles
-        if tall == self.row_tiles:
-            yield rows, None
-        else:
-            yield rows, f.less(tile, tall)
-            yield rows - 1, f.less(tall - 1, tile)
+    @property
+    def heights(self) -> tuple[int, ...]:
+        """The rows that a tile can have."""
+        return (self.tiles.mr,) if self.tall_tiles == self.row_tiles else (self.tiles.mr, self.tiles.mr - 1)
+
+    def has_height(self, f: Function, tile: Index, rows: int) -> Value | None:
+        if self.tall_tiles == self.row_tiles:
+            return None
+        return f.less(tile, self.tall_tiles) if rows == self.tiles.mr else f.less(self.tall_tiles - 1, tile)
 
     def first_column(self, block: Index) -> Index:
         tiles = self.tiles
-        start = block * tiles.block_n
-        return minimum(start, tiles.width - tiles.block_n) if tiles.width % tiles.columns else start
-
-    def _region(self, name: str) -> Value:
-        return self.x.task.scratch.at(self._regions[name])
-
-    def shared_a(self, batch: IndexLike) -> PackedRows:
-        whole = PackedRows(self._region("a"), self.tiles, self.x.a_depth, self.x.needs_row_sums, Index(), Index())
-        return PackedRows(whole.at(Index.of(batch) * self._shared_rows, 0), *whole[1:])
-
-    def strip(self, row: Index, k: IndexLike) -> PackedRows:
-        return PackedRows(
-            self._region("strip"), self.tiles, self.tiles.block_k, self.x.needs_row_sums, row, Index.of(k)
-        )
-
-    def packed_b(self, column: IndexLike, k: IndexLike) -> Value:
-        """Within a block: panels of the tile's width, each a word for each column, word after word along k."""
-        column, tiles, depth = Index.of(column), self.tiles, DEPTHS[self.tiles.engine]
-        words = column // tiles.columns * (tiles.block_k // depth) + Index.of(k) // depth
-        return self._region("b").at((words * tiles.columns + column % tiles.columns) * 4)
-
-    def column_sums(self, column: IndexLike, k: Index) -> Value:
-        """Within a block, for the run that begins at `k`."""
-        return self._region("column_sums").at((k // self.tiles.run * self.tiles.block_n + column) * 4)
-
-    def part_totals(self, part: IndexLike, batch: IndexLike) -> Totals:
-        """The whole result over one part of a split k."""
-        parts = Totals(self._region("parts"), self._part_width, self._total_bytes)
-        return parts.starting((Index.of(part) * self.batch + batch) * self.m, 0)
-
-    def task_totals(self) -> Totals:
-        """A task's rows of one block of columns, between the blocks along k."""
-        return Totals(self._region("totals"), self.tiles.block_n, self._total_bytes)
-
-    def tile_totals(self) -> Totals:
-        """One tile on the stack, on its way to the epilogue."""
-        space = self.x.task.f.allocate(f"[{self.tiles.rows * self.tiles.vectors} x {self.x.total_type}]")
-        return Totals(space, self.tiles.columns, self._total_bytes)
+        start = block * tiles.nc
+        return minimum(start, tiles.width - tiles.nc) if tiles.width % tiles.nr else start

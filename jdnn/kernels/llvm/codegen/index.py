@@ -103,5 +103,11 @@ def maximum(x: IndexLike, y: IndexLike) -> Index:
     return _extreme("smax", x, y)
 
 
-def ceil_div(x: int, y: int) -> int:
-    return -(-x // y)
+def clipped(start: IndexLike, size: int, end: int) -> Index:
+    """The length of the piece of `size` that begins at `start`, a multiple of it, and stops at `end`."""
+    return Index.of(size) if end % size == 0 else minimum(end - Index.of(start), size)
+
+
+def share(count: int, parts: int, part: Index) -> tuple[Index, Index]:
+    """One of `parts` nearly equal ranges."""
+    return (Index(), Index.of(count)) if parts == 1 else (part * count // parts, (part + 1) * count // parts)

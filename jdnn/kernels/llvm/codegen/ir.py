@@ -10,11 +10,13 @@ import itertools
 import struct
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from jdnn.kernels.llvm.codegen.index import Atom, Index, IndexLike
+
+T = TypeVar("T")
 
 _FLOAT_BITS = {"float": 32, "half": 16, "bfloat": 16}
 
@@ -135,12 +137,11 @@ class Value:
         self.f.do(f"store {value}, {self.at(offset)}, align 1")
 
 
-class Variable:
+class Variable(NamedTuple):
     """A value that changes in loops and branches. LLVM keeps it in a register."""
 
-    def __init__(self, initial: Value) -> None:
-        self.type, self.slot = initial.type, initial.f.allocate(str(initial.type))
-        self.set(initial)
+    type: Type
+    slot: Value
 
     def get(self) -> Value:
         return self.slot.load(self.type)
@@ -153,7 +154,7 @@ class _Scope(NamedTuple):
     """The body of a loop or a branch. Its lines join the enclosing scope's when it ends."""
 
     lines: list[str]
-    known: dict[Hashable, Value]
+    known: dict[Hashable, Any]
 
 
 class Function:
@@ -174,7 +175,7 @@ class Function:
         self.do(f"{name} = {instruction}")
         return Value(self, type, name)
 
-    def once(self, key: Hashable, make: Callable[[], Value]) -> Value:
+    def once(self, key: Hashable, make: Callable[[], T]) -> T:
         """Emits code without side effects, unless an enclosing scope already has it under this `key`."""
         for scope in self._scopes:
             if key in scope.known:
@@ -198,6 +199,11 @@ class Function:
     def allocate(self, type: str) -> Value:
         with self.at_entry():
             return self.emit(PTR, f"alloca {type}, align 64")
+
+    def variable(self, initial: Value) -> Variable:
+        variable = Variable(initial.type, self.allocate(str(initial.type)))
+        variable.set(initial)
+        return variable
 
     def value(self, x: Any, type: Type = I64) -> Value:
         """A number, an `Index` or a value as a value of `type`."""

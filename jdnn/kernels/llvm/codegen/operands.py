@@ -1,104 +1,120 @@
-"""A product's arrays on the kernel's loop axes, with each scale and zero point given to the stage that applies it."""
+"""A product's buffers as `Array`s on the kernel's loop axes, and the decoding of an operand's values."""
 
 from __future__ import annotations
 
-from dataclasses import replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
-from jdnn.core import dtypes, epilogue
-from jdnn.kernels.addressing import IndexMap, Term, layer_stride
-from jdnn.kernels.llvm.codegen import elements, math, vectors
+from jdnn.core import dtypes
+from jdnn.core.dtypes import DType
+from jdnn.kernels.addressing import Axis, IndexMap, Term, layer_stride
+from jdnn.kernels.llvm.codegen import elements
 from jdnn.kernels.llvm.codegen.arrays import Array, Extent, Point
-from jdnn.kernels.llvm.codegen.factors import A_GAIN, Columns, Factor, Rows
-from jdnn.kernels.llvm.codegen.ir import I32, Type, Value
+from jdnn.kernels.llvm.codegen.ir import Value
 from jdnn.kernels.llvm.codegen.program import Task
-from jdnn.kernels.llvm.plan.engines import PACK_DEPTH, View, looks_up, source_depth
-from jdnn.kernels.llvm.plan.tiling import Tiles
-from jdnn.kernels.problem import EXACT_TERMS, Memory, Operand, Product
-from jdnn.layouts import round_up
+from jdnn.kernels.llvm.plan.gemm import Gemm
+from jdnn.kernels.llvm.plan.register_tile import RegisterTile
+from jdnn.kernels.llvm.plan.traits import Traits
+from jdnn.kernels.problem import Memory, Operand, Product
 
 
-class Operands:
-    """The arrays of one kernel.
+@dataclass(frozen=True)
+class Buffers:
+    """Finds a `Memory` among the task's buffers, unless the kernel has `made` it in scratch."""
 
-    Attributes:
-        origin: The part of every point that is fixed for the call: the layer of a stack.
-        run_scales: The scales applied after each run along k; `final_scales` are applied to the total.
-        a_zero_point, b_zero_point: The zero points that the byte engines correct for after each run.
-        total_type: The type in which runs are summed.
-    """
-
-    def __init__(self, problem: Product, tiles: Tiles, task: Task) -> None:
-        self.problem, self.tiles, self.task = problem, tiles, task
-        self.view = view = View.of(problem, tiles.swapped)
-        self.axes = {"batch": view.batch, "m": view.m, "n": view.n, "k": view.k}
-        self.load_depth = max(tiles.step, source_depth(tiles.b_source, view.b.data, tiles.engine))
-        reaches = {"n": tiles.width, "k": round_up(view.k.size, self.load_depth)}
-        self.extents = {name: Extent(x.size, reaches.get(name, x.size), x.limits) for name, x in self.axes.items()}
-        self.origin: Point = {"layer": 0}
-        layers = 1
-        if problem.layer is not None:
-            layers = problem.weights.data.shape[0]
-            self.origin = {"layer": task.f.index(task.buffer(problem.layer).load(I32).convert("zext", "i64"))}
-        self.extents["layer"] = Extent(layers, layers)
-
-        scales = [x.scale for x in (problem.src, problem.weights) if x.scale is not None]
-        varying = [scale for scale in scales if view.k.map(scale)]
-        deferred = [s for s in varying if tiles.scales_runs and (tiles.engine != "fma" or s == view.b.scale)]
-        self.run_scales = [self.array(scale) for scale in deferred]
-        self.final_scales = [self.array(scale) for scale in scales if scale not in varying]
-        corrects = tiles.engine in ("int8", "int4")
-
-        def factor(x: Operand, **reach: int) -> Factor:
-            scale = self.array(x.scale, **reach) if x.scale in varying and x.scale not in deferred else None
-            zero_point = None if corrects or x.zero_point is None else self.array(x.zero_point, **reach)
-            return Factor(self.array(x.data, **reach), scale, zero_point)
-
-        self.a_is_signed = elements.is_signed(view.a.data.dtype)
-        wants_signed = view.b.data.dtype not in dtypes.PACKED and vectors.partner_is_signed(tiles.isa, self.a_is_signed)
-        b = factor(view.b)
-        flips = corrects and elements.is_signed(b.dtype) != wants_signed
-        self.b = Columns(b, tiles, flips, looks_up(view.b, tiles.engine, tiles.isa))
-        self.a_zero_point, self.b_zero_point = (
-            self.array(x.zero_point) if corrects and x.zero_point else None for x in (view.a, view.b)
-        )
-        self.a_in_place = self.array(view.a.data)
-        self.a_depth = round_up(view.k.size, max(PACK_DEPTH, self.load_depth))
-        overrun = 3 if self.a_in_place.maps["k"].run() < 4 else 0  # transposing takes four rows at a time
-        reach = {"k": self.a_depth, "m": view.m.size + overrun}
-        summed = self.array(view.a.zero_point, **reach) if corrects and view.a.zero_point else None
-        self.a = Rows(factor(view.a, **reach), self.b, summed)
-        self.needs_row_sums = corrects and (self.b.flips or self.b_zero_point is not None)
-
-        exact = tiles.engine.startswith("int") and not self.run_scales
-        self.total_type = Type(
-            "float" if not exact else "i32" if view.k.size <= EXACT_TERMS else "i64", tiles.isa.lanes
-        )
-        self.extras = [self.array(extra) for extra in problem.extras]
-        self.dst = self.array(problem.dst)
+    task: Task
+    axes: Mapping[str, Axis]
+    extents: Mapping[str, Extent]
+    made: Mapping[Memory, Array] = field(default_factory=dict)
 
     def array(self, memory: Memory, **reach: int) -> Array:
-        maps = {name: axis.map(memory) for name, axis in self.axes.items()}
-        stride = layer_stride(memory)
-        maps["layer"] = IndexMap((Term(1, None, stride),) if stride else ())
-        array = Array(self.task.buffer(memory.slot), memory, maps, self.extents)
+        """`memory`, for code that goes as far as the `extents` say, or as `reach` says for some axes."""
+        array = self.made.get(memory)
+        if array is None:
+            maps, stride = {name: axis.map(memory) for name, axis in self.axes.items()}, layer_stride(memory)
+            maps["layer"] = IndexMap((Term(1, None, stride),) if stride else ())
+            array = Array(self.task.buffer(memory.slot), memory, maps, self.extents)
         for axis, count in reach.items():
             array = array.within(axis, count)
         return array
 
-    def finish(self, total: Value, point: Point, reach: int | None = None) -> None:
-        """Takes one vector of totals through the epilogue, and stores it. It ends by the column `reach`, if given."""
-        problem, lanes, reach = self.problem, total.type.lanes, reach or self.tiles.width
-        extras = [extra.within("n", reach) for extra in self.extras]
-        if problem.stays_integer:
-            terms = [extra.integers(point, "n", lanes).convert("sext", "i64") for extra in extras]
-            bits = elements.saturate(sum(terms, total.convert("sext", "i64")) if terms else total, dtypes.S32)
+    def optional(self, memory: Memory | None, **reach: int) -> Array | None:
+        return None if memory is None else self.array(memory, **reach)
+
+
+class Scales(NamedTuple):
+    """The scales, src's first, by when they are applied: to each value, to each group's sum, or to the whole sum."""
+
+    of_values: tuple[Memory, ...]
+    of_groups: tuple[Memory, ...]
+    of_sums: tuple[Memory, ...]
+
+    @staticmethod
+    def of(problem: Product, gemm: Gemm, arithmetic: Traits, tile: RegisterTile) -> Scales:
+        in_order = (gemm.b, gemm.a) if gemm.a is problem.weights else (gemm.a, gemm.b)
+        scales = [operand.scale for operand in in_order if operand.scale is not None]
+        varying = [scale for scale in scales if gemm.k.map(scale)]
+        # Packing A applies its scale for nothing, if a word can hold the result.
+        waiting = [s for s in varying if tile.scales_groups and (s == gemm.b.scale or not arithmetic.scales_values)]
+        return Scales(
+            of_values=tuple(scale for scale in varying if scale not in waiting),
+            of_groups=tuple(waiting),
+            of_sums=tuple(scale for scale in scales if scale not in varying),
+        )
+
+
+@dataclass(frozen=True)
+class Decoder:
+    """An operand's data, with the `scale` and the `zero_point` that are applied to each value, if any are."""
+
+    data: Array
+    scale: Array | None
+    zero_point: Array | None
+    held_zero_point: Value | None = None
+
+    @property
+    def dtype(self) -> DType:
+        return self.data.memory.dtype
+
+    def within(self, axis: str, reach: int) -> Decoder:
+        """For code that stays below `reach` along one axis."""
+        scale, zero_point = (array and array.within(axis, reach) for array in (self.scale, self.zero_point))
+        return Decoder(self.data.within(axis, reach), scale, zero_point)
+
+    def holding_zero_points(self, start: Point, group: int, lanes: int) -> Decoder:
+        """For one vector of columns in the `group` that begins at `start`: reads its zero points now, if they allow."""
+        zero_point = self.zero_point
+        if zero_point is None or not dtypes.is_integer(self.dtype):
+            return self
+        if zero_point.maps["k"] and zero_point.maps["k"].constant_run % group:
+            return self
+        return replace(self, held_zero_point=zero_point.integers(start, "n", lanes))
+
+    def zero_points(self, point: Point, axis: str, lanes: int) -> Value | None:
+        if self.zero_point is None or self.held_zero_point is not None:
+            return self.held_zero_point
+        return self.zero_point.integers(point, axis, lanes)
+
+    def integers(self, bits: Value, point: Point, axis: str, shift: int = 0) -> Value:
+        """The codes that start at bit `shift` of each lane, less their zero points. The lanes run along `axis`."""
+        x = elements.to_integers(bits, self.dtype, shift)
+        return x if self.zero_point is None else x - self.zero_points(point, axis, bits.type.lanes)
+
+    def floats(self, bits: Value, point: Point, axis: str, shift: int = 0) -> Value:
+        """The same as float32, for any type, and scaled."""
+        if dtypes.is_integer(self.dtype):
+            x = self.integers(bits, point, axis, shift).convert("sitofp", "float")
         else:
-            x = total.convert("sitofp", "float")
-            x = x * (1 / (self.b.gain * A_GAIN)) if self.tiles.top_byte else x
-            for scale in self.final_scales:
-                x = x * scale.within("n", reach).floats(point, "n", lanes)
-            x = epilogue.apply(problem.steps, math, x, (extra.floats(point, "n", lanes) for extra in extras))
-            bits = elements.from_floats(x, problem.dst.dtype)
-        f = total.f
-        with f.when(self.extents["batch"].real(f, point["batch"])), f.when(self.extents["m"].real(f, point["m"])):
-            self.dst.write(point, "n", bits, replace(self.extents["n"], reach=reach))
+            x = elements.to_floats(bits, self.dtype, shift)
+            x = x if self.zero_point is None else x - self.zero_point.floats(point, axis, bits.type.lanes)
+        return self.scaled(x, point, axis)
+
+    def scaled(self, x: Value, point: Point, axis: str) -> Value:
+        return x if self.scale is None else x * self.scale.floats(point, axis, x.type.lanes)
+
+
+def decoder(buffers: Buffers, operand: Operand, scales: Scales, arithmetic: Traits, **reach: int) -> Decoder:
+    scale = buffers.optional(operand.scale if operand.scale in scales.of_values else None, **reach)
+    zero_point = buffers.optional(None if arithmetic.corrects else operand.zero_point, **reach)
+    return Decoder(buffers.array(operand.data, **reach), scale, zero_point)

@@ -8,9 +8,9 @@ from typing import Any
 
 from jdnn.kernels.llvm.codegen import vectors
 from jdnn.kernels.llvm.codegen.arrays import Array, Point
-from jdnn.kernels.llvm.codegen.index import Index, IndexLike, ceil_div
+from jdnn.kernels.llvm.codegen.index import Index, IndexLike
 from jdnn.kernels.llvm.codegen.ir import Value
-from jdnn.layouts import round_up
+from jdnn.layouts import ceil_div, round_up
 
 LINE = 64
 MOST_AT_ONCE = 32

@@ -44,6 +44,24 @@ def total(x: Value) -> Value:
     return x.f.call(f"llvm.vector.reduce.add.{x.type.suffix}", Type(x.type.element), x)
 
 
+def largest(x: Value) -> Value:
+    """The greatest of a vector of integers."""
+    return x.f.call(f"llvm.vector.reduce.smax.{x.type.suffix}", Type(x.type.element), x)
+
+
+def nearest_integers(x: Value) -> Value:
+    """Floats below 2**22, rounded half to even: adding 1.5 * 2**23 leaves that in the low bits."""
+    magic = x.like(1.5 * 2**23)
+    return (x + magic).view("i32") - magic.view("i32")
+
+
+def repeated(x: Value, element: str) -> Value:
+    """Each 32-bit lane filled with copies of its lowest `element`."""
+    parts = x.view(element)
+    count = parts.type.lanes // x.type.lanes
+    return parts.shuffle([i - i % count for i in range(parts.type.lanes)])
+
+
 def totals_of_four(four: Sequence[Value]) -> Value:
     """The sums of four vectors of floats, in four lanes."""
     a, b, c, d = transpose_quads(four)

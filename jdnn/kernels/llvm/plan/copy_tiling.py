@@ -13,10 +13,9 @@ from dataclasses import dataclass, replace
 from jdnn.core import dtypes
 from jdnn.core.dtypes import DType
 from jdnn.kernels.addressing import CopyAxis, IndexMap, copy_axes
-from jdnn.kernels.llvm.codegen.index import ceil_div
 from jdnn.kernels.llvm.plan.isa import Isa, Machine
 from jdnn.kernels.problem import Copy, Plan
-from jdnn.layouts import round_up
+from jdnn.layouts import ceil_div, round_up
 
 _TILE_ELEMENTS = 4096
 _TASK_BYTES = 128 << 10

@@ -12,10 +12,10 @@ from __future__ import annotations
 
 import ctypes
 
-from jdnn.kernels.llvm.codegen.ir import I32, I64, PTR, VOID, Function, Module, Type, Value, Variable
+from jdnn.kernels.llvm.codegen.ir import I32, I64, PTR, VOID, Function, Module, Type, Value
 
 FFI_VERSION = (0, 3)
-ACCEPTED_BY = ((0, 3), (0, 4), (0, 5))
+ACCEPTED_BY = ((0, 3), (0, 4), (0, 5), (0, 6))
 """The FFI versions of jaxlib that have been seen to accept a handler of `FFI_VERSION`."""
 
 OFFSETS = {
@@ -106,7 +106,7 @@ def _table(module: Module) -> None:
 
     f = module.function("find", PTR, I64)
     (key,) = f.arguments
-    cursor = Variable(_acquire(_bucket(f, key), PTR))
+    cursor = f.variable(_acquire(_bucket(f, key), PTR))
     with f.forever():
         kernel = cursor.get()
         with f.when(kernel == 0):
@@ -221,7 +221,7 @@ def _new_job(frame: Value, kernel: Value) -> Value:
 def _wake_workers(frame: Value, job: Value, wanted: Value) -> None:
     f, context = frame.f, _member(frame, "CallFrame.ctx")
     job.store(f.call("sched_getcpu", I32), _CALLER_CPU)
-    threads = Variable(f.value(1))
+    threads = f.variable(f.value(1))
     error = _call_api(frame, "ThreadPool_NumThreads", context, threads.slot)
     with f.when(error != 0):
         _call_api(frame, "Error_Destroy", error)

@@ -1,4 +1,4 @@
-"""Compiles kernels, keeps them for the life of the process, and calls them from JAX."""
+"""Builds each plan's kernel once, publishes it to the handler, and calls it from JAX."""
 
 from __future__ import annotations
 
@@ -7,24 +7,22 @@ import functools
 import hashlib
 import itertools
 import logging
-import threading
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
-from llvmlite import binding
 
 from jdnn.core import codec
 from jdnn.core.epilogue import Step
+from jdnn.kernels import dump
 from jdnn.kernels import problem as problems
-from jdnn.kernels.llvm.codegen import copy, product
-from jdnn.kernels.llvm.codegen.ir import Module
+from jdnn.kernels.llvm.codegen import copy, loop_nest
 from jdnn.kernels.llvm.codegen.program import Program
-from jdnn.kernels.llvm.plan import copy_tiling, isa, tiling
+from jdnn.kernels.llvm.plan import blocking, copy_tiling
 from jdnn.kernels.llvm.plan.isa import Isa
-from jdnn.kernels.llvm.runtime import handler
+from jdnn.kernels.llvm.runtime import compiler, handler, host
 from jdnn.kernels.problem import Plan, result_of
 from jdnn.layouts import Layout
 
@@ -32,72 +30,10 @@ TARGET = "jdnn_cpu"
 
 _PLAN_CLASSES = (
     *(Plan, problems.Product, problems.Copy, problems.Operand, problems.Memory, Layout, Step),
-    *(Isa, tiling.Tiles, copy_tiling.CopyTiles),
-)
-_LIBC = (
-    *("calloc", "free", "madvise", "memcpy", "memset"),
-    *("sched_yield", "sched_getcpu", "sched_getaffinity", "sched_setaffinity"),
+    *(Isa, blocking.Tiles, copy_tiling.CopyTiles),
 )
 
-_lock = threading.RLock()
 _scratch_bytes: dict[int, int] = {}
-_forever: list[Any] = []
-"""Code and descriptors. Executables may call them until the process ends, so they are never freed."""
-
-
-@functools.cache
-def _target_machine(arch: str, features: tuple[str, ...]) -> Any:
-    binding.initialize_all_targets()
-    binding.initialize_all_asmprinters()
-    # The generic CPU has no feature beyond those listed. The last ones are tuning that it would get wrong.
-    tuning = ("-slow-unaligned-mem-32", "+fast-variable-perlane-shuffle", "-prefer-256-bit") * (arch == "x86_64")
-    flags = ",".join([*(f"+{feature}" for feature in features), *tuning])
-    target = binding.Target.from_triple(f"{arch}-unknown-linux-gnu")
-    return target.create_target_machine(features=flags, opt=2, reloc="pic", codemodel="small")
-
-
-def compile_module(module: Module, target: Isa) -> bytes:
-    """An object file. A model is compiled for the host."""
-    target = isa.native()[-1] if target.model else target
-    with _lock:
-        machine = _target_machine(target.arch, target.features)
-        parsed = binding.parse_assembly(str(module), binding.create_context())
-        parsed.triple, parsed.data_layout = machine.triple, str(machine.target_data)
-        parsed.verify()
-        passes = binding.create_new_module_pass_manager()
-        passes.add_sroa_pass()
-        passes.add_simplify_cfg_pass()
-        passes.add_instruction_combine_pass()
-        passes.run(parsed, binding.create_pass_builder(machine, binding.create_pipeline_tuning_options(2)))
-        return machine.emit_object(parsed)
-
-
-@functools.cache
-def _linker() -> Any:
-    binding.initialize_native_target()
-    binding.initialize_native_asmprinter()
-    linker = binding.create_lljit_compiler(suppress_errors=True)
-    _keep(linker)
-    return linker
-
-
-def _keep(item: Any) -> None:
-    _forever.append(item)
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(item))  # outlives the interpreter's clean-up, as pool threads may
-
-
-def link(code: bytes, exports: Sequence[str], **imports: Any) -> dict[str, int]:
-    """Loads an object file and gives the addresses of `exports`. A symbol that is not supplied is an error."""
-    libc = ctypes.CDLL(None)
-    builder = binding.JITLibraryBuilder().add_object_img(code)
-    for name, function in {**{name: getattr(libc, name) for name in _LIBC}, **imports}.items():
-        builder.import_symbol(name, ctypes.cast(function, ctypes.c_void_p).value)
-    for name in exports:
-        builder.export_symbol(name)
-    with _lock:
-        library = builder.link(_linker(), f"jdnn{len(_forever)}")
-        _keep(library)
-    return {name: library[name] for name in exports}
 
 
 @ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64)
@@ -107,7 +43,7 @@ def _build_for_executable(key: int, text: int, length: int) -> None:
         description = ctypes.string_at(text, length).decode()
         if _key(description) == key:
             plan = codec.loads(description, _PLAN_CLASSES)
-            if plan.tiles.isa.model or plan.tiles.isa in isa.native():
+            if plan.tiles.isa.model or plan.tiles.isa in host.native():
                 _build(plan, key)
     except Exception:
         logging.getLogger("jdnn").exception("building the kernel of a loaded executable failed")
@@ -115,10 +51,9 @@ def _build_for_executable(key: int, text: int, length: int) -> None:
 
 @functools.cache
 def _publisher() -> Any:
-    host = isa.native()[0]
-    symbols = link(
-        compile_module(handler.generate(host.arch), host), ("handler", "publish"), build=_build_for_executable
-    )
+    weakest = host.native()[0]
+    code = compiler.compile_module(handler.generate(weakest.arch), weakest)
+    symbols = compiler.link(code, ("handler", "publish"), build=_build_for_executable)
     entry = jax.ffi.pycapsule(ctypes.cast(symbols["handler"], ctypes.CFUNCTYPE(None)))
     jax.ffi.register_ffi_target(TARGET, {"instantiate": entry, "execute": entry}, platform="cpu")
     return ctypes.PYFUNCTYPE(None, ctypes.POINTER(handler.Kernel))(symbols["publish"])
@@ -126,7 +61,7 @@ def _publisher() -> Any:
 
 def register() -> Any:
     """Registers the handler with XLA, once."""
-    with _lock:
+    with compiler.lock:
         return _publisher()
 
 
@@ -143,19 +78,31 @@ def _key(description: str) -> int:
 
 def generate(plan: Plan) -> Program:
     if isinstance(plan.problem, problems.Product):
-        return product.generate(plan.problem, plan.tiles)
+        return loop_nest.generate(plan.problem, plan.tiles)
     return copy.generate(plan.problem, plan.tiles)
+
+
+def _dump(plan: Plan, program: Program, key: int) -> None:
+    choices = "".join(f"{name} = {value}\n" for name, value in vars(plan.tiles).items())
+    texts = {
+        "plan.txt": f"{plan.problem}\n{plan.tiles}\n\n{choices}scratch_bytes = {program.scratch_bytes}\n",
+        "ll": str(program.module),
+        "s": compiler.assembly(program.module, plan.tiles.isa),
+    }
+    dump.write(f"llvm-{type(plan.problem).__name__.lower()}-{key % 2**64:016x}", texts)
 
 
 def _build(plan: Plan, key: int) -> int:
     """Builds a kernel unless it is there, and gives the size of its scratch."""
-    with _lock:
+    with compiler.lock:
         if key not in _scratch_bytes:
             program = generate(plan)
-            task = link(compile_module(program.module, plan.tiles.isa), ("task",))["task"]
+            if dump.is_on():
+                _dump(plan, program, key)
+            task = compiler.link(compiler.compile_module(program.module, plan.tiles.isa), ("task",))["task"]
             first, second, tasks = itertools.accumulate(program.phases)
             kernel = handler.Kernel(0, key, task, tasks, first, second, program.workers, result_of(plan.problem).nbytes)
-            _keep(kernel)
+            compiler.keep(kernel)
             register()(kernel)
             _scratch_bytes[key] = program.scratch_bytes
         return _scratch_bytes[key]

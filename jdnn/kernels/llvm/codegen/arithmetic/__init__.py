@@ -1,0 +1,21 @@
+"""The multiply-adds that a micro-kernel can be built on. `contract.Arithmetic` says what each must provide."""
+
+from __future__ import annotations
+
+from jdnn.kernels.llvm.codegen.arithmetic.contract import Arithmetic
+from jdnn.kernels.llvm.codegen.arithmetic.floats import BfloatPairs, Float32, Float32ByTopByte
+from jdnn.kernels.llvm.codegen.arithmetic.integers import ByteDots, Int16Pairs, NibblePairs
+from jdnn.kernels.llvm.plan.gemm import Gemm
+from jdnn.kernels.llvm.plan.isa import Isa
+from jdnn.kernels.llvm.plan.register_tile import RegisterTile
+
+ARITHMETICS: tuple[type[Arithmetic], ...] = (ByteDots, NibblePairs, Int16Pairs, BfloatPairs, Float32)
+"""Quickest first. The last applies to everything."""
+
+
+def choose(gemm: Gemm, isa: Isa) -> Arithmetic:
+    return next(arithmetic for cls in ARITHMETICS if (arithmetic := cls(gemm, isa)).applies())
+
+
+def planned(gemm: Gemm, isa: Isa, tile: RegisterTile) -> Arithmetic:
+    return Float32ByTopByte(gemm, isa) if tile.top_byte else choose(gemm, isa)

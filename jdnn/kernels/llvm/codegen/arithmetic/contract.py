@@ -1,0 +1,108 @@
+"""What the micro-kernel and the packing routines ask of an arithmetic. `plan.traits` has what planning asks."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import ClassVar, NamedTuple
+
+from jdnn.kernels.llvm.codegen.arrays import Point, moved
+from jdnn.kernels.llvm.codegen.ir import Type, Value
+from jdnn.kernels.llvm.codegen.operands import Decoder
+from jdnn.kernels.llvm.plan.traits import Traits
+
+
+class Field(NamedTuple):
+    """One value of B in each lane of `bits`, from the bit `shift` on. The first lane's is that at `point`."""
+
+    bits: Value
+    point: Point
+    shift: int = 0
+
+
+class Sum(NamedTuple):
+    """An accumulator within a step: what it `held`, and products that are still `pending` in a narrower type."""
+
+    held: Value
+    pending: Value | None = None
+
+
+class ZeroPointTerms(NamedTuple):
+    """For one accumulator and one group. Each is None unless it is needed; all but `row_sum` are vectors along N."""
+
+    column_sum: Value | None
+    a_zero_point: Value | None
+    row_sum: Value | None
+    b_zero_point: Value | None
+
+
+class Arithmetic(Traits):
+    """The methods that emit code.
+
+    The micro-kernel is ``sum = multiply_add(sum, a, b)``, where `b` is a vector of words and `a` one word in every
+    lane. The contract is that, after `settle` and `corrected`, each lane has gained the KR products of the values in
+    those words, zero points taken off, exactly if the arithmetic `is_integer`, and times `gain`. For that:
+
+    - Word ``j`` of a stored word of B holds its values ``j * KR`` onwards or, with an `interleave` above 1, the values
+      ``j``, ``j + interleave`` and so on.
+    - A word whose bits are all zero adds nothing, in A and in B. That is how K is padded.
+    - An instruction that not every CPU has is named in `vectors`, beside its software model.
+
+    Attributes:
+        pending_words: So many words may be multiplied before `settle` must be called; None for any number.
+        is_latency_bound: Whether the multiply lies on the path from one sum to the next, and not only an addition.
+    """
+
+    is_latency_bound: ClassVar[bool] = True
+
+    @property
+    def pending_words(self) -> int | None:
+        return None
+
+    @property
+    def gain(self) -> float:
+        """How much too large the sums are. The epilogue takes it back."""
+        return 1.0
+
+    @property
+    def accumulator_type(self) -> Type:
+        return Type("i32" if self.is_integer else "float", self.isa.lanes)
+
+    # Loads
+
+    @abstractmethod
+    def a_values(self, a: Decoder, bits: Value, point: Point) -> Value:
+        """Stored values along K, one in each 32-bit lane, as the numbers to multiply."""
+
+    def a_bits(self, values: Value) -> Value:
+        """`a_values` as int32, whose lowest 32 / KR bits are packed."""
+        return values.view("i32")
+
+    @abstractmethod
+    def join(self, b: Decoder, fields: Sequence[Field]) -> Value:
+        """A vector of words from its KR values."""
+
+    def split(self, b: Decoder, stored: Value, point: Point, number: int) -> Value:
+        """One of the vectors of words that a vector of stored words holds. Its first lane is that at `point`."""
+        values = range(number * self.kr, (number + 1) * self.kr)
+        return self.join(b, [Field(stored, moved(point, "k", i), i * b.data.bits) for i in values])
+
+    @property
+    def split_order(self) -> Sequence[int]:
+        """The numbers of the words in a stored word, in the order that keeps the fewest registers busy."""
+        return range(self.gemm.b_word_depth // self.kr)
+
+    # The multiply
+
+    @abstractmethod
+    def multiply_add(self, total: Sum, a: Value, b: Value) -> Sum: ...
+
+    def settle(self, total: Sum) -> Sum:
+        """The sum with nothing pending."""
+        return total
+
+    # Corrections
+
+    def corrected(self, total: Value, terms: ZeroPointTerms) -> Value:
+        """A group's sum, as if the zero points had been taken off each code. Asked only if it `corrects`."""
+        raise NotImplementedError(f"the arithmetic {self.name} takes zero points off each value")

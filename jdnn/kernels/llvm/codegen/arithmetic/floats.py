@@ -1,0 +1,141 @@
+"""The arithmetics that sum in float32."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from jdnn.core import dtypes
+from jdnn.kernels.llvm.codegen import vectors
+from jdnn.kernels.llvm.codegen.arithmetic.contract import Arithmetic, Field, Sum
+from jdnn.kernels.llvm.codegen.arrays import Point
+from jdnn.kernels.llvm.codegen.ir import Value
+from jdnn.kernels.llvm.codegen.operands import Decoder
+from jdnn.kernels.problem import Operand
+
+_E2M1_DOUBLED = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
+_NIBBLE_VALUES = {
+    dtypes.U4: tuple(range(16)),
+    dtypes.S4: (*range(8), *range(-8, 0)),
+    dtypes.E2M1: tuple(x / 2 for x in _E2M1_DOUBLED),
+}
+
+
+class _Floating(Arithmetic):
+    def a_values(self, a: Decoder, bits: Value, point: Point) -> Value:
+        return a.floats(bits, point, "k")
+
+    @property
+    def _looks_up(self) -> bool:
+        """Whether one vector holds the values of all of B's codes, so that one permutation decodes them."""
+        return self.isa.lanes == 16 and self.gemm.b.data.dtype in dtypes.PACKED and self.gemm.b.zero_point is None
+
+    def _b_values(self, b: Decoder, field: Field) -> Value:
+        if not self._looks_up:
+            return b.floats(field.bits, field.point, "n", field.shift)
+        values = vectors.look_up_floats(self.isa, _NIBBLE_VALUES[b.dtype], field.bits >> field.shift)
+        return b.scaled(values, field.point, "n")
+
+
+class Float32(_Floating):
+    """One fused multiply-add. Every type decodes to it."""
+
+    name, kr = "fma", 1
+    scales_values = has_gemv = True
+
+    def applies(self) -> bool:
+        return True
+
+    def is_native(self, operand: Operand) -> bool:
+        return operand.data.dtype == dtypes.F32 and operand.zero_point is None
+
+    @property
+    def decodes_slowly(self) -> bool:
+        return self.gemm.b.data.dtype in (*dtypes.PACKED, dtypes.E4M3)
+
+    @property
+    def has_top_byte(self) -> bool:
+        b = self.gemm.b
+        return (
+            b.data.dtype in dtypes.PACKED or (b.data.dtype, b.zero_point) == (dtypes.S8, None)
+        ) and not self._looks_up
+
+    def join(self, b: Decoder, fields: Sequence[Field]) -> Value:
+        return self._b_values(b, fields[0]).view("i32")
+
+    def multiply_add(self, total: Sum, a: Value, b: Value) -> Sum:
+        return Sum(vectors.pinned(self.isa, a.view("float").intrinsic("fma", b.view("float"), total.held)))
+
+
+class Float32ByTopByte(Float32):
+    """Makes a float of a signed byte with one shuffle, to the top of its lane, and one conversion.
+
+    B's codes then come out 2**24 or more too large. Packing A takes back `_A_GAIN` of that, and the epilogue the rest:
+    the sums neither overflow nor underflow unless they are within 2**16 of doing so anyway.
+    """
+
+    _A_GAIN = 2.0**-12
+
+    @property
+    def gain(self) -> float:
+        dtype, zero_point = self.gemm.b.data.dtype, self.gemm.b.zero_point
+        exponent = 28 if dtype == dtypes.S4 and zero_point is None else 25 if dtype == dtypes.E2M1 else 24
+        return 2.0**exponent * self._A_GAIN
+
+    def a_values(self, a: Decoder, bits: Value, point: Point) -> Value:
+        return super().a_values(a, bits, point) * self._A_GAIN
+
+    @property
+    def split_order(self) -> Sequence[int]:
+        """The low nibbles, and then the high ones."""
+        return (0, 2, 4, 6, 1, 3, 5, 7) if self.gemm.b_word_depth == 8 else range(4)
+
+    def split(self, b: Decoder, stored: Value, point: Point, number: int) -> Value:
+        byte, half = divmod(number, 8 // b.data.bits)
+        codes = stored.f.once((stored.text, half), lambda: self._signed_bytes(b, stored, point, half))
+        picks = [i - 3 + byte if i % 4 == 3 else codes.type.lanes for i in range(codes.type.lanes)]
+        return codes.shuffle(picks, codes.like(0)).view("i32").convert("sitofp", "float").view("i32")
+
+    def _signed_bytes(self, b: Decoder, stored: Value, point: Point, half: int) -> Value:
+        codes = stored if b.data.bits == 8 else self._nibbles(b, stored, point, half).view("i32")
+        return vectors.pinned(self.isa, codes).view("i8")
+
+    def _nibbles(self, b: Decoder, stored: Value, point: Point, half: int) -> Value:
+        """The low or the high nibble of each byte as a signed byte: see `gain` for its size."""
+        zero_point = b.zero_points(point, "n", stored.type.lanes)
+        if b.dtype == dtypes.S4 and zero_point is None:
+            return (stored if half else stored << 4) & 0xF0F0F0F0
+        if b.dtype == dtypes.S4 and zero_point is not None:
+            stored, zero_point = stored ^ 0x88888888, zero_point + 8
+        codes = (stored >> 4 * half & 0x0F0F0F0F).view("i8")
+        if b.dtype == dtypes.E2M1:
+            codes = vectors.look_up_bytes(self.isa, _E2M1_DOUBLED, codes)
+        return codes if zero_point is None else codes - vectors.repeated(zero_point, "i8")
+
+
+class BfloatPairs(_Floating):
+    """Two bfloat16 products into each lane: AVX-512 BF16. Codes are exact in bfloat16, so they take it too."""
+
+    name, kr = "bf16", 2
+    decodes_cheaply = False
+
+    def applies(self) -> bool:
+        a, b = self.gemm.a, self.gemm.b
+        exact = all(x.data.dtype in dtypes.CODES or self.is_native(x) for x in (a, b))
+        decoding_dominates = b.data.dtype != dtypes.BF16 and self.gemm.m.size <= self.isa.mr
+        return self.isa.bf16_dot and exact and self.gemm.group(a.scale, b.scale) % 32 == 0 and not decoding_dominates
+
+    def is_native(self, operand: Operand) -> bool:
+        return operand.data.dtype == dtypes.BF16 and operand.zero_point is None
+
+    def a_bits(self, values: Value) -> Value:
+        return values.view("i32") >> 16
+
+    def join(self, b: Decoder, fields: Sequence[Field]) -> Value:
+        low, high = (self._b_values(b, field) for field in fields)
+        return low.view("i32") >> 16 | high.view("i32") & 0xFFFF0000
+
+    def split(self, b: Decoder, stored: Value, point: Point, number: int) -> Value:
+        return stored if b.dtype == dtypes.BF16 else super().split(b, stored, point, number)
+
+    def multiply_add(self, total: Sum, a: Value, b: Value) -> Sum:
+        return Sum(vectors.pinned(self.isa, vectors.dot_bfloats(self.isa, total.held, a, b)))

@@ -1,0 +1,153 @@
+"""The arithmetics that sum integer codes exactly, in int32."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from jdnn.core import dtypes
+from jdnn.kernels.addressing import UNBOUNDED
+from jdnn.kernels.llvm.codegen import elements, vectors
+from jdnn.kernels.llvm.codegen.arithmetic.contract import Arithmetic, Field, Sum, ZeroPointTerms
+from jdnn.kernels.llvm.codegen.arrays import Point
+from jdnn.kernels.llvm.codegen.ir import Value
+from jdnn.kernels.llvm.codegen.operands import Decoder
+from jdnn.kernels.llvm.plan.gemm import PACK_DEPTH
+from jdnn.kernels.problem import Operand
+
+
+class _Integer(Arithmetic):
+    is_integer = True
+
+    @property
+    def interleave(self) -> int:
+        """A shift and a mask take every second or fourth value of a stored word, and leave it where it is needed."""
+        return self.gemm.b_word_depth // self.kr
+
+    @property
+    def _bias(self) -> int:
+        """What flipping adds to each of B's codes."""
+        dtype = self.gemm.b.data.dtype
+        half = 1 << dtypes.bits(dtype) - 1
+        return self.flips_b * (half if elements.is_signed(dtype) else -half)
+
+    def a_values(self, a: Decoder, bits: Value, point: Point) -> Value:
+        return a.integers(bits, point, "k")
+
+    def join(self, b: Decoder, fields: Sequence[Field]) -> Value:
+        width, codes = 32 // self.kr, [b.integers(field.bits, field.point, "n", field.shift) for field in fields]
+        word = None
+        for i, x in enumerate(codes):
+            placed = (x + self._bias & (1 << width) - 1) << i * width
+            word = placed if word is None else word | placed
+        assert word is not None
+        return word
+
+
+class Int16Pairs(_Integer):
+    """Two 16-bit products into each lane. A code less its zero point fits, so there is nothing to correct."""
+
+    name, kr = "int16", 2
+    is_latency_bound = False
+
+    def applies(self) -> bool:
+        return self.gemm.is_integer and self.gemm.group(self.gemm.a.scale, self.gemm.b.scale) % 8 == 0
+
+    @property
+    def splits_words(self) -> bool:
+        return self.gemm.group(self.gemm.b.zero_point) % self.gemm.b_word_depth == 0
+
+    def split(self, b: Decoder, stored: Value, point: Point, number: int) -> Value:
+        zero_point = stored.f.once((stored.text, "zero point"), lambda: b.zero_points(point, "n", stored.type.lanes))
+        x = elements.to_integers(stored.view("i16"), b.dtype, number * b.data.bits)
+        return (x if zero_point is None else x - vectors.repeated(zero_point, "i16")).view("i32")
+
+    def multiply_add(self, total: Sum, a: Value, b: Value) -> Sum:
+        return Sum(vectors.pinned(self.isa, vectors.dot_shorts(self.isa, total.held, a, b)))
+
+
+class _Bytes(_Integer):
+    """Multiplies the codes as they are. With ``za`` and ``zb`` for the zero points, over one group,
+
+    ``sum((a - za) * (b - zb)) = sum(a * b) - za * sum(b) - zb * sum(a - za)``.
+
+    Flipping B's codes adds `_bias` to each, and so counts as that much more zero point.
+    """
+
+    kr = 4
+    corrects = True
+
+    @property
+    def _can_correct(self) -> bool:
+        """Zero points must hold still for a group of scales, and A's sums are taken a packed vector at a time."""
+        gemm = self.gemm
+        scales, zero_points = gemm.group(gemm.a.scale, gemm.b.scale), gemm.group(gemm.a.zero_point, gemm.b.zero_point)
+        aligned = zero_points == UNBOUNDED or zero_points % (PACK_DEPTH if scales == UNBOUNDED else scales) == 0
+        return gemm.is_integer and aligned and scales % PACK_DEPTH == 0
+
+    @property
+    def _a_is_signed(self) -> bool:
+        return elements.is_signed(self.gemm.a.data.dtype)
+
+    @property
+    def flips_b(self) -> bool:
+        """4-bit codes become 0 to 15, which is right as a signed byte and as an unsigned one."""
+        dtype = self.gemm.b.data.dtype
+        wants_signed = dtype not in dtypes.PACKED and vectors.partner_is_signed(self.isa, self._a_is_signed)
+        return elements.is_signed(dtype) != wants_signed
+
+    def split(self, b: Decoder, stored: Value, point: Point, number: int) -> Value:
+        def words() -> list[Value]:
+            codes = stored ^ (0x88888888 if b.data.bits == 4 else 0x80808080) if self.flips_b else stored
+            return [codes & 0x0F0F0F0F, codes >> 4 & 0x0F0F0F0F] if b.data.bits == 4 else [codes]
+
+        return stored.f.once((stored.text, "words"), words)[number]
+
+    def corrected(self, total: Value, terms: ZeroPointTerms) -> Value:
+        if terms.a_zero_point is not None:
+            total = total - terms.a_zero_point * terms.column_sum
+        if terms.row_sum is None:
+            return total
+        if terms.b_zero_point is None:
+            return total - (terms.row_sum * self._bias).splat(self.isa.lanes)
+        return total - (terms.b_zero_point + self._bias) * terms.row_sum.splat(self.isa.lanes)
+
+
+class ByteDots(_Bytes):
+    """Four byte products into each lane: VNNI, or NEON's dot products."""
+
+    name = "int8"
+
+    def applies(self) -> bool:
+        return self.isa.byte_dot is not None and self._can_correct
+
+    def is_native(self, operand: Operand) -> bool:
+        return operand.data.dtype in (dtypes.S8, dtypes.U8)
+
+    def multiply_add(self, total: Sum, a: Value, b: Value) -> Sum:
+        return Sum(vectors.pinned(self.isa, vectors.dot_bytes(self.isa, total.held, a, b, self._a_is_signed)))
+
+
+class NibblePairs(_Bytes):
+    """Bytes by 4-bit codes without VNNI: pairs of products are summed in 16 bits, where these cannot saturate."""
+
+    name = "int4"
+    step_words = 8
+    spare_rows = 2  # each accumulator has its pending sums too
+    is_latency_bound = False
+
+    def applies(self) -> bool:
+        return self.gemm.b.data.dtype in dtypes.PACKED and self._can_correct
+
+    @property
+    def pending_words(self) -> int:
+        """2 * 8 * 128 * 15 and 2 * 4 * 255 * 15 are below 2**15."""
+        return 8 if self._a_is_signed else 4
+
+    def multiply_add(self, total: Sum, a: Value, b: Value) -> Sum:
+        pairs = vectors.dot_byte_pairs(self.isa, a, b, self._a_is_signed)
+        return Sum(total.held, vectors.pinned(self.isa, pairs if total.pending is None else total.pending + pairs))
+
+    def settle(self, total: Sum) -> Sum:
+        if total.pending is None:
+            return total
+        return Sum(vectors.dot_shorts(self.isa, total.held, total.pending, total.pending.like(1)))

@@ -1,0 +1,111 @@
+"""Takes sums through the scales and the post-ops to the result, with as few copies of that code as speed allows.
+
+The shorter the sum, the more the epilogue weighs. So the tiles inside the result get code without guards, and the one
+at its edge a loop that serves any shape.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from jdnn.core import dtypes, epilogue
+from jdnn.kernels.llvm.codegen import elements, math
+from jdnn.kernels.llvm.codegen.arrays import Array, Point, moved
+from jdnn.kernels.llvm.codegen.grid import Cell, Grid
+from jdnn.kernels.llvm.codegen.index import IndexLike, clipped
+from jdnn.kernels.llvm.codegen.ir import Value
+from jdnn.kernels.llvm.codegen.scratch import Sums
+from jdnn.layouts import round_up
+
+_SHORT_SUM = 128
+"""Up to so many terms, the sums' trip through memory shows in the time."""
+_LONG_SUM = 512
+"""Beyond so many, a second copy of the epilogue for a ragged result is not worth building."""
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    """For one vector of sums.
+
+    Attributes:
+        gain: How much too large the sums are.
+        operands: Those of the `steps`, in order.
+        stays_integer: See `Product.stays_integer`.
+    """
+
+    gain: float
+    scales: list[Array]
+    steps: tuple[epilogue.Step, ...]
+    operands: list[Array]
+    stays_integer: bool
+    dst: Array
+
+    def store(self, total: Value, point: Point, reach: int | None = None) -> None:
+        """The vector ends by the column `reach`, if that is given."""
+        f, extents, lanes = total.f, self.dst.extents, total.type.lanes
+        reach = reach or extents["n"].reach
+        operands = [operand.within("n", reach) for operand in self.operands]
+        if self.stays_integer:
+            terms = [operand.integers(point, "n", lanes).convert("sext", "i64") for operand in operands]
+            bits = elements.saturate(sum(terms, total.convert("sext", "i64")) if terms else total, dtypes.S32)
+        else:
+            x = total.convert("sitofp", "float")
+            x = x if self.gain == 1 else x * (1 / self.gain)
+            for scale in self.scales:
+                x = x * scale.within("n", reach).floats(point, "n", lanes)
+            x = epilogue.apply(self.steps, math, x, (operand.floats(point, "n", lanes) for operand in operands))
+            bits = elements.from_floats(x, self.dst.memory.dtype)
+        with f.when(extents["batch"].real(f, point["batch"])), f.when(extents["m"].real(f, point["m"])):
+            self.dst.write(point, "n", bits, replace(extents["n"], reach=reach))
+
+
+class TileEpilogue:
+    """For a register tile.
+
+    Attributes:
+        inside: The tiles that end by this column get code without guards.
+        takes_registers: Whether each accumulator gets its own copy of the epilogue, and never goes to memory.
+    """
+
+    def __init__(self, vector: Epilogue, grid: Grid) -> None:
+        self.vector, self._grid, tiles, dst = vector, grid, grid.tiles, vector.dst
+        self._ragged = grid.n != tiles.width
+        stores_vectors = dst.maps["n"].run() >= tiles.isa.lanes and not dst.extents["n"].limits
+        pays = stores_vectors and len(vector.steps) <= 4 and not (self._ragged and grid.k > _LONG_SUM)
+        self.inside = 0 if not pays else grid.n // tiles.nr * tiles.nr if self._ragged else grid.n
+        short = grid.k <= min(_SHORT_SUM, tiles.group) and not tiles.scales_groups and tiles.b_load != "gemv"
+        self.takes_registers = short and self.inside > 0 and all(step.name == "bias" for step in vector.steps)
+
+    def is_edge(self, point: Point) -> Value | None:
+        """Whether the tile at `point` needs guards; None if it is the same for all."""
+        if self._ragged and self.inside:
+            return self.vector.dst.f.less(self.inside - self._grid.tiles.nr, point["n"])
+        return None
+
+    def from_registers(self, sums: Mapping[Cell, Value], c: Sums, point: Point, is_edge: Value | None) -> None:
+        """Stores the tile's results, or leaves its sums in `c` for `from_memory` if it is at the edge."""
+        f, lanes = c.base.f, c.type.lanes
+        with f.when(None if is_edge is None else is_edge ^ 1):
+            for (row, vector), total in sums.items():
+                self.vector.store(total, _at(point, row, vector * lanes), self.inside)
+        if is_edge is not None:
+            with f.when(is_edge):
+                for (row, vector), total in sums.items():
+                    c.at(row, vector * lanes).store(total)
+
+    def from_memory(self, c: Sums, point: Point, rows: IndexLike, is_edge: Value | None) -> None:
+        f, lanes, nr = c.base.f, c.type.lanes, self._grid.tiles.nr
+        if self.inside and not self.takes_registers:
+            with f.when(None if is_edge is None else is_edge ^ 1), f.loop(0, rows) as row:
+                for first in range(0, nr, lanes):
+                    self.vector.store(c.at(row, first).load(c.type), _at(point, row, first), self.inside)
+        if not self.inside or is_edge is not None:
+            with f.when(is_edge):
+                count = clipped(point["n"], nr, round_up(self._grid.n, lanes))
+                with f.loop(0, rows) as row, f.loop(0, count, lanes) as column:
+                    self.vector.store(c.at(row, column).load(c.type), _at(point, row, column))
+
+
+def _at(point: Point, row: IndexLike, column: IndexLike) -> Point:
+    return moved(moved(point, "m", row), "n", column)

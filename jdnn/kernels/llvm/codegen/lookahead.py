@@ -1,0 +1,85 @@
+"""What a product prefetches, and when. `prefetch` has the means."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from jdnn.kernels.llvm.codegen import prefetch
+from jdnn.kernels.llvm.codegen.arrays import Array, Point, moved
+from jdnn.kernels.llvm.codegen.grid import Block, Grid, Tile
+from jdnn.kernels.llvm.codegen.index import Index
+from jdnn.kernels.llvm.codegen.prefetch import Footprint, Prefetcher
+from jdnn.layouts import ceil_div, round_up
+
+_BURST = 8 * prefetch.LINE
+"""A tile's share of a prefetch is issued at once up to this size, and else step by step."""
+_GROUPS_AHEAD = 256
+"""How many values along K ahead of a stream its scales and zero points are fetched."""
+_CACHED_RESULT = 512 << 10
+
+
+def for_block(
+    grid: Grid, b: Array, panel_width: int, corner: Point, k_block: Index, n_block: Index
+) -> list[Prefetcher]:
+    """Panels that are read once are each fetched a fixed way ahead; else the next block is, during this one."""
+    tiles = grid.tiles
+    depth, tile_count = min(tiles.kc, grid.k), grid.row_tiles // tiles.m_tasks * (tiles.nc // tiles.nr)
+    if tiles.b_load == "gemv" and grid.row_tiles == 1:
+        return []
+    width = min(panel_width, tiles.nc) if tile_count == 1 else tiles.nc
+    # The hardware alone keeps up with four streams, or one of 32-bit values, and a prefetch would only slow it.
+    followed = tiles.nc >= 4 * width or (grid.m <= 2 and b.bits == 32)
+    if grid.k_blocks * grid.n_blocks == 1 or (followed and tiles.b_load != "transposed"):
+        return []
+    if tile_count == 1 and (panel := Footprint.of(b, {"k": depth, "n": width})) and panel.count == 1:
+        ahead = prefetch.DISTANCE if panel.size >= 4 * prefetch.DISTANCE else panel.size * tiles.nc // width
+        return [Prefetcher(b.pointer(moved(corner, "n", n)).at(ahead), panel, 1) for n in range(0, tiles.nc, width)]
+    footprint = Footprint.of(b, {"k": depth, "n": tiles.nc})
+    if footprint is None or (grid.row_tiles == 1 and footprint.count > 1):  # the hardware follows long rows
+        return []
+    following = k_block + 1
+    k, n = following % grid.k_blocks * tiles.kc, (n_block + following // grid.k_blocks) * tiles.nc
+    return [Prefetcher(b.pointer({**corner, "k": k, "n": n}), footprint, tile_count)]
+
+
+def next_rows_of_a(grid: Grid, a: Array, point: Point, column: Index) -> None:
+    """Each tile of a wide block fetches its share of the rows that come after it."""
+    tiles, panels = grid.tiles, grid.tiles.nc // grid.tiles.nr
+    if tiles.a_packing == "shared" or tiles.strip > 1 or panels < 4:
+        return
+    if footprint := Footprint.of(a, {"m": tiles.mr, "k": min(tiles.kc, grid.k)}):
+        Prefetcher(a.pointer(moved(point, "m", tiles.mr)), footprint, panels).fetch(column // tiles.nr)
+
+
+def next_tile_of_result(grid: Grid, dst: Array, block: Block, point: Point) -> None:
+    """A result too large for L2 has its lines fetched a few tiles before they are written."""
+    tiles = grid.tiles
+    if dst.memory.nbytes > _CACHED_RESULT and dst.maps["n"].run() >= tiles.nr and tiles.split_k == 1:
+        ahead = tiles.nr * min(tiles.nc // tiles.nr - 1, 4, ceil_div(256, tiles.kc))
+        with dst.f.when(block.is_last):
+            for row in range(tiles.mr):
+                prefetch.prefetch_vectors(dst, moved(moved(point, "m", row), "n", ahead), tiles.nr)
+
+
+def before_tile(block: Block, tile: Tile) -> None:
+    for prefetcher in block.prefetchers:
+        if prefetcher.pace <= _BURST:
+            prefetcher.fetch(tile.number)
+
+
+def before_step(grid: Grid, block: Block, tile: Tile, k: Index) -> None:
+    for prefetcher in block.prefetchers:
+        if prefetcher.pace > _BURST:
+            by_step = replace(prefetcher, shares=prefetcher.shares * grid.block_steps)
+            by_step.fetch(tile.number * grid.block_steps + k // grid.tiles.step)
+
+
+def before_group(grid: Grid, arrays: Sequence[Array], point: Point) -> None:
+    """A stream's scales and zero points lie a row apart, where the hardware does not look."""
+    tiles = grid.tiles
+    if grid.row_tiles > 1 or tiles.group >= grid.k:
+        return
+    ahead, depth = Index.of(point["k"]) + round_up(_GROUPS_AHEAD, tiles.group), round_up(grid.k, tiles.group)
+    for array in arrays:
+        prefetch.prefetch_vectors(array, {**moved(point, "n", ahead // depth * tiles.nc), "k": ahead % depth}, tiles.nr)

@@ -1,0 +1,161 @@
+"""The CPU kernel of all products: `multiply` is the loop nest round the micro-kernel.
+
+Its tasks come in three phases, each of which waits for the one before:
+
+1. Zero a padded result. Pack A, if all tasks share it.
+2. Multiply.
+3. If K was split, add the parts in order and take them through the epilogue.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+
+from jdnn.kernels.llvm.codegen import lookahead
+from jdnn.kernels.llvm.codegen.arrays import Array, Point, moved
+from jdnn.kernels.llvm.codegen.gemv import Gemv
+from jdnn.kernels.llvm.codegen.grid import Block, Share, Tile
+from jdnn.kernels.llvm.codegen.index import Index, clipped, maximum, minimum, share
+from jdnn.kernels.llvm.codegen.ir import I8, Function, Type
+from jdnn.kernels.llvm.codegen.panels import PackedB, StoredB, pack_b
+from jdnn.kernels.llvm.codegen.parts import Parts, assemble
+from jdnn.kernels.llvm.codegen.program import Program, Task
+from jdnn.kernels.llvm.codegen.scratch import PackedA, Sums
+from jdnn.kernels.llvm.plan.blocking import Tiles
+from jdnn.kernels.problem import RESULT, Product
+from jdnn.layouts import ceil_div, round_up
+
+_ZEROED_PER_TASK = 256 << 10
+_PACKED_PER_TASK = 64 << 10
+_TASKS_PER_WORKER = 32
+"""Beyond so many, a task takes several pieces: claiming one costs more than a tiny product of a batch."""
+
+
+def multiply(f: Function, parts: Parts, piece: Index) -> None:
+    """One task's share of the product. The loops have the names that BLIS gives them."""
+    grid, tiles, product, epilogue = parts.grid, parts.grid.tiles, parts.product, parts.epilogue
+    work = grid.share(piece)
+    first_tile, end_tile = work.row_tiles
+    strip = tiles.strip if tiles.a_packing == "strips" else 1
+
+    with f.loop(*work.n_blocks) as jc, f.loop(*work.k_blocks) as pc:  # a KC x NC block of B, for L2
+        block = _block(f, parts, work, jc, pc)
+        stored = replace(parts.b, corner=block.corner)
+        b: StoredB | PackedB = pack_b(f, stored, parts.scratch, block.depth, block.width) if tiles.packs_b else stored
+        if product.arithmetic.needs_column_sums:
+            product.sum_columns(b, block)
+        c_of_block = _c_between_blocks(parts, work, block)
+
+        with f.loop(first_tile, end_tile, strip) as ic:  # a strip of MC x KC of A, for L1
+            end = ic + 1 if strip == 1 else minimum(ic + strip, end_tile)
+            a = _strip_of_a(parts, block, grid.first_row(ic), grid.first_row(end))
+
+            with f.loop(ic, end) as ir, f.loop(0, block.width, tiles.nr) as jr:  # an MR x NR tile, for the registers
+                row = grid.first_row(ir)
+                point = {**moved(block.corner, "n", jr), "m": row}
+                number = (ir - first_tile) * (tiles.nc // tiles.nr) + jr // tiles.nr
+                lookahead.next_rows_of_a(grid, parts.a, point, jr)
+                lookahead.next_tile_of_result(grid, epilogue.vector.dst, block, point)
+                c = parts.scratch.c_of_tile() if c_of_block is None else c_of_block.starting(row, jr)
+                is_edge = epilogue.is_edge(point)
+
+                for rows in grid.heights:  # the micro-kernel, for MR rows or for one less
+                    with f.when(grid.has_height(f, ir, rows)):
+                        tile = Tile(point, jr, rows, number)
+                        if tiles.b_load == "gemv":
+                            rows_of_a = a if isinstance(a, PackedA) else parts.packer.decoder
+                            Gemv(f, grid).add_to(c, rows_of_a, stored.decoder, block, tile)
+                        elif epilogue.takes_registers:
+                            epilogue.from_registers(product.in_registers(a, b, block, tile, c.type), c, point, is_edge)
+                        else:
+                            product.add_to(c, a, b, block, tile)
+
+                if tiles.split_k == 1:
+                    with f.when(block.is_last):
+                        epilogue.from_memory(c, point, grid.first_row(ir + 1) - row, is_edge)
+
+
+def _block(f: Function, parts: Parts, work: Share, jc: Index, pc: Index) -> Block:
+    grid, tiles, (first, end), b = parts.grid, parts.grid.tiles, work.k_blocks, parts.b
+    corner: Point = {**parts.origin, "batch": work.batch, "n": grid.first_column(jc), "k": pc * tiles.kc}
+    return Block(
+        corner,
+        depth=clipped(corner["k"], tiles.kc, grid.padded_k),
+        width=clipped(corner["n"], tiles.nc, round_up(grid.n, tiles.nr)),
+        is_later=f.less(first, pc) if grid.k_blocks > 1 else None,
+        is_last=f.less(end - 2, pc) if grid.k_blocks > 1 else None,
+        prefetchers=lookahead.for_block(grid, b.decoder.data, b.arithmetic.gemm.panel_width, corner, pc, jc),
+    )
+
+
+def _c_between_blocks(parts: Parts, work: Share, block: Block) -> Sums | None:
+    """Where the block's columns of C wait for the rest of K, by row of the whole product; None if there is no rest."""
+    if parts.grid.tiles.split_k > 1:
+        return parts.scratch.c_of_split(work.k_part, work.batch).starting(0, block.corner["n"])
+    if parts.grid.k_blocks > 1:
+        return parts.scratch.c_of_task().starting(0 - parts.grid.first_row(work.row_tiles[0]), 0)
+    return None
+
+
+def _strip_of_a(parts: Parts, block: Block, top: Index, bottom: Index) -> Array | PackedA:
+    """The rows from `top` to `bottom`, packed now if each task packs its own."""
+    packing = parts.grid.tiles.a_packing
+    if packing == "none":
+        return parts.a
+    if packing == "shared":
+        return parts.scratch.shared_a(block.corner["batch"])
+    strip = parts.scratch.strip_of_a(top, block.corner["k"])
+    parts.packer.pack(strip, {**block.corner, "m": top}, bottom - top, block.depth)
+    return strip
+
+
+def _zero_result(task: Task, size: int, piece: Index) -> None:
+    f, result, start, whole = task.f, task.buffer(RESULT), piece * _ZEROED_PER_TASK, size - size % 32
+    with f.loop(start, minimum(start + _ZEROED_PER_TASK, whole), 32) as offset:
+        result.store(f.value(0, Type("i8", 32)), offset)
+    with f.loop(maximum(start, whole), minimum(start + _ZEROED_PER_TASK, size)) as offset:
+        result.store(f.value(0, I8), offset)
+
+
+def _pack_shared_a(parts: Parts, rows: int, piece: Index) -> None:
+    pieces = ceil_div(parts.grid.m, rows)
+    batch, row = piece // pieces, piece % pieces * rows
+    packed, corner = parts.scratch.shared_a(batch), {**parts.origin, "batch": batch, "m": row, "k": 0}
+    parts.packer.pack(packed, corner, minimum(parts.grid.m - row, rows), packed.format.depth)
+
+
+def _add_split_k(f: Function, parts: Parts, pieces: int, piece: Index) -> None:
+    grid, type = parts.grid, parts.scratch.sum_type
+    with f.loop(*share(grid.batch * grid.m, pieces, piece)) as row, f.loop(0, grid.n, type.lanes) as column:
+        total = f.variable(f.value(0, type))
+        with f.loop(0, grid.tiles.split_k) as part:
+            total.set(total.get() + parts.scratch.c_of_split(part, 0).at(row, column).load(type))
+        point = {**parts.origin, "batch": row // grid.m, "m": row % grid.m, "n": column}
+        parts.epilogue.vector.store(total.get(), point)
+
+
+def generate(problem: Product, tiles: Tiles) -> Program:
+    task = Task(len(problem.inputs) + (problem.layer is not None))
+    f, parts, dst = task.f, assemble(task, problem, tiles), problem.dst
+    grid, bind = parts.grid, functools.partial
+    rows = round_up(max(1, _PACKED_PER_TASK // parts.scratch.a_depth), 16)
+    adders = min(tiles.workers, grid.batch * grid.m)
+    stages: list[tuple[int, Callable[[Index], None]]] = [
+        (ceil_div(dst.nbytes, _ZEROED_PER_TASK) * dst.is_padded, bind(_zero_result, task, dst.nbytes)),
+        (grid.batch * ceil_div(grid.m, rows) * (tiles.a_packing == "shared"), bind(_pack_shared_a, parts, rows)),
+        (grid.tasks, bind(multiply, f, parts)),
+        (adders * (tiles.split_k > 1), bind(_add_split_k, f, parts, adders)),
+    ]
+    first, tasks = 0, [min(pieces, _TASKS_PER_WORKER * tiles.workers) for pieces, _ in stages]
+    for count, (pieces, stage) in zip(tasks, stages, strict=True):
+        if pieces:
+            with f.when(f.less(task.index, first + count)):
+                index = f.index(f.value(task.index) - first) if count > 1 else Index()
+                with f.loop(*share(pieces, count, index)) as piece:
+                    stage(piece)
+                f.ret()
+        first += count
+    zeroing, packing, multiplying, adding = tasks
+    return Program(task.module, (zeroing + packing, multiplying, adding), tiles.workers, parts.scratch.nbytes)

@@ -1,0 +1,108 @@
+"""Makes the parts of a product's kernel, and hands each the arrays that it needs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from jdnn.core import dtypes
+from jdnn.kernels.llvm.codegen import arithmetic as arithmetics
+from jdnn.kernels.llvm.codegen import rows
+from jdnn.kernels.llvm.codegen.arithmetic.contract import Arithmetic
+from jdnn.kernels.llvm.codegen.arrays import Array, Extent, Point
+from jdnn.kernels.llvm.codegen.epilogue import Epilogue, TileEpilogue
+from jdnn.kernels.llvm.codegen.grid import Grid
+from jdnn.kernels.llvm.codegen.ir import I32, Type
+from jdnn.kernels.llvm.codegen.operands import Buffers, Scales, decoder
+from jdnn.kernels.llvm.codegen.packing import RowPacker
+from jdnn.kernels.llvm.codegen.panels import StoredB
+from jdnn.kernels.llvm.codegen.program import Task
+from jdnn.kernels.llvm.codegen.scratch import Scratch
+from jdnn.kernels.llvm.codegen.tile_product import GroupArrays, TileProduct
+from jdnn.kernels.llvm.plan.blocking import Tiles
+from jdnn.kernels.llvm.plan.gemm import PACK_DEPTH, Gemm
+from jdnn.kernels.llvm.plan.traits import load_depth
+from jdnn.kernels.problem import EXACT_TERMS, Product
+from jdnn.layouts import round_up
+
+
+@dataclass(frozen=True)
+class Parts:
+    """What the loop nest calls on.
+
+    Attributes:
+        origin: The part of every point that is fixed for the call: the layer of a stack.
+        a: A where it lies, for a kernel that does not pack it.
+    """
+
+    grid: Grid
+    scratch: Scratch
+    origin: Point
+    a: Array
+    packer: RowPacker
+    b: StoredB
+    product: TileProduct
+    epilogue: TileEpilogue
+
+
+def assemble(task: Task, problem: Product, tiles: Tiles) -> Parts:
+    """Emits the loads of the buffers' addresses and of the layer's index, and nothing else."""
+    gemm = Gemm.of(problem, tiles.swapped)
+    arithmetic = arithmetics.planned(gemm, tiles.isa, tiles)
+    scales = Scales.of(problem, gemm, arithmetic, tiles)
+    grid = Grid((gemm.batch.size, gemm.m.size, gemm.n.size, gemm.k.size), tiles)
+    b_depth = max(tiles.step, load_depth(tiles.b_load, gemm, arithmetic))
+    a_depth = round_up(grid.k, max(PACK_DEPTH, b_depth))
+    sum_type = _sum_type(arithmetic, grid.k, bool(scales.of_groups))
+    scratch = Scratch(task, grid, arithmetic, sum_type, a_depth, rows.scales_per_row(gemm, a_depth))
+
+    buffers, origin = _buffers(task, problem, gemm, {"n": tiles.width, "k": round_up(grid.k, b_depth)})
+    if gemm.a_source is not None and gemm.a.scale is not None:
+        made = rows.scale_array(scratch.a_scales(), gemm, a_depth, buffers.extents)
+        buffers = replace(buffers, made={gemm.a.scale: made})
+    of_groups, of_sums = ([buffers.array(scale) for scale in some] for some in (scales.of_groups, scales.of_sums))
+    b = StoredB(decoder(buffers, gemm.b, scales, arithmetic), arithmetic, tiles, b_depth, origin)
+    a_zero_point, b_zero_point = (buffers.optional(x.zero_point) if arithmetic.corrects else None for x in gemm[:2])
+    by_column = [x for x in (*of_groups, b_zero_point, b.decoder.zero_point) if x and _by_group_and_column(x)]
+    groups = GroupArrays(of_groups, a_zero_point, b_zero_point, not dtypes.is_integer(problem.dst.dtype), by_column)
+
+    a = buffers.array(gemm.a_source or gemm.a.data)
+    packer = _packer(buffers, gemm, arithmetic, scales, b.interleave, a_depth)
+    operands, dst = [buffers.array(extra) for extra in problem.extras], buffers.array(problem.dst)
+    epilogue = Epilogue(arithmetic.gain, of_sums, problem.steps, operands, problem.stays_integer, dst)
+    product = TileProduct(task.f, grid, arithmetic, groups, scratch)
+    return Parts(grid, scratch, origin, a, packer, b, product, TileEpilogue(epilogue, grid))
+
+
+def _sum_type(arithmetic: Arithmetic, k: int, scales_groups: bool) -> Type:
+    """The type of C before the epilogue. Integers stay exact until a scale is applied."""
+    exact = arithmetic.is_integer and not scales_groups
+    return Type("float" if not exact else "i32" if k <= EXACT_TERMS else "i64", arithmetic.isa.lanes)
+
+
+def _by_group_and_column(array: Array) -> bool:
+    return bool(array.maps["k"]) and array.maps["n"].stride == 1
+
+
+def _buffers(task: Task, problem: Product, gemm: Gemm, reaches: dict[str, int]) -> tuple[Buffers, Point]:
+    axes = {"batch": gemm.batch, "m": gemm.m, "n": gemm.n, "k": gemm.k}
+    extents = {name: Extent(axis.size, reaches.get(name, axis.size), axis.limits) for name, axis in axes.items()}
+    if problem.layer is None:
+        return Buffers(task, axes, {**extents, "layer": Extent(1, 1)}), {"layer": 0}
+    layers, layer = problem.weights.data.shape[0], task.buffer(problem.layer).load(I32).convert("zext", "i64")
+    return Buffers(task, axes, {**extents, "layer": Extent(layers, layers)}), {"layer": task.f.index(layer)}
+
+
+def _packer(
+    buffers: Buffers, gemm: Gemm, arithmetic: Arithmetic, scales: Scales, interleave: int, depth: int
+) -> RowPacker:
+    reach = {"k": depth, "m": gemm.m.size + 3 * gemm.a_is_transposed}  # transposing takes four rows at a time
+    summed = buffers.optional(gemm.a.zero_point if arithmetic.corrects else None, **reach)
+    a = decoder(buffers, gemm.a, scales, arithmetic, **reach)
+    if gemm.a_source is None:
+        source = rows.StoredRows(a.data)
+    elif gemm.a.scale is None:
+        source = rows.BfloatRows(buffers.array(gemm.a_source, **reach))
+    else:
+        floats, made = buffers.array(gemm.a_source, **reach), buffers.array(gemm.a.scale, **reach)
+        source = rows.QuantizedRows(floats, made, rows.scales_per_row(gemm, depth))
+    return RowPacker(source, a, arithmetic, interleave, summed)

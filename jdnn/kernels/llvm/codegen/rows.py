@@ -1,0 +1,114 @@
+"""Where the rows of A come from, on their way to being packed.
+
+This is the one seam between src and the loop nest. A source gives the bits of A's type, a vector along K at a time.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from jdnn.core import dtypes
+from jdnn.kernels.addressing import UNBOUNDED, IndexMap, Term
+from jdnn.kernels.llvm.codegen import elements, vectors
+from jdnn.kernels.llvm.codegen.arrays import Array, Extent, Point, moved
+from jdnn.kernels.llvm.codegen.index import clipped
+from jdnn.kernels.llvm.codegen.ir import I32, Type, Value
+from jdnn.kernels.llvm.plan.gemm import PACK_DEPTH, Gemm
+from jdnn.kernels.problem import Memory
+from jdnn.layouts import Layout, round_up
+
+_INFINITY = 0x7F800000
+_SCALE_LANES = 8
+
+
+@dataclass(frozen=True)
+class StoredRows:
+    """The rows as they lie in `data`."""
+
+    data: Array
+
+    @property
+    def transposes(self) -> bool:
+        """Whether `read_transposed` is the quicker way."""
+        return self.data.maps["k"].run() < 4 and self.data.maps["m"].run() == UNBOUNDED
+
+    def prepare(self, row: Point) -> None:
+        """Called once for each row, before it is read."""
+
+    def read(self, point: Point) -> Value:
+        """`PACK_DEPTH` values along K. Where K is not real they may be anything."""
+        return self.data.read(point, "k", PACK_DEPTH)
+
+    def read_transposed(self, point: Point) -> list[Value]:
+        """`read` for four rows."""
+        return self.data.read_transposed(point, "k", PACK_DEPTH, "m")
+
+
+class BfloatRows(StoredRows):
+    """Floats, rounded to bfloat16."""
+
+    def read(self, point: Point) -> Value:
+        return self._rounded(super().read(point))
+
+    def read_transposed(self, point: Point) -> list[Value]:
+        return [self._rounded(bits) for bits in super().read_transposed(point)]
+
+    def _rounded(self, bits: Value) -> Value:
+        return elements.from_floats(elements.to_floats(bits, self.data.memory.dtype), dtypes.BF16)
+
+
+@dataclass(frozen=True)
+class QuantizedRows(StoredRows):
+    """Floats, rounded to int8 as `Product.activations` lays down. `prepare` writes a row's `scales`."""
+
+    scales: Array
+    scales_per_row: int
+
+    @property
+    def transposes(self) -> bool:
+        return False
+
+    def prepare(self, row: Point) -> None:
+        """Sizes are compared as integers: that orders them as floats, with NaN above infinity."""
+        f, k, first = self.data.f, self.data.extents["k"], self.scales.pointer(row)
+        run = 1 if k.limits and self.scales.maps["k"] else min(self.scales.maps["k"].constant_run, k.reach)
+        lanes, slots = math.gcd(run, PACK_DEPTH), Type("i32", _SCALE_LANES)
+        with f.loop(0, self.scales_per_row * 4, _SCALE_LANES * 4) as offset:
+            first.store(f.value(0, slots), offset)
+        with f.loop(0, k.size, run) as start:  # a group may come as several runs, where K folds several dims
+            largest = f.variable(f.value(0, Type("i32", lanes)))
+            with f.loop(start, start + clipped(start, run, k.reach), lanes) as at:
+                size = self.data.floats(moved(row, "k", at), "k", lanes).view("i32") & 0x7FFFFFFF
+                real = k.real(f, at, lanes)
+                largest.set(largest.get().intrinsic("smax", size if real is None else real.select(size, 0)))
+            slot = self.scales.pointer(moved(row, "k", start))
+            slot.store(vectors.largest(largest.get()).intrinsic("smax", slot.load(I32)))
+        with f.loop(0, self.scales_per_row * 4, _SCALE_LANES * 4) as offset:
+            size = first.load(slots, offset)
+            first.store((size < _INFINITY).select(size.view("float") / 127.0, math.nan), offset)
+
+    def read(self, point: Point) -> Value:
+        scale = self.scales.floats(point, "k", PACK_DEPTH)
+        ratio = (scale > 0.0).select(self.data.floats(point, "k", PACK_DEPTH) / scale, 0.0)
+        return vectors.nearest_integers(ratio)
+
+
+def scales_per_row(gemm: Gemm, depth: int) -> int:
+    """The room for the scales of a row of `depth` values that is quantized; 0 if none is."""
+    if gemm.a_source is None or gemm.a.scale is None:
+        return 0
+    return round_up(gemm.k.map(gemm.a.scale).bound(depth) + 1, _SCALE_LANES)
+
+
+def scale_array(base: Value, gemm: Gemm, depth: int, extents: Mapping[str, Extent]) -> Array:
+    """The scales of quantized rows, at `base`. Each row that the loops visit has its own, real or padding."""
+    assert gemm.a.scale is not None
+    per_row = scales_per_row(gemm, depth)
+    by_row, by_batch = (IndexMap((Term(1, None, stride),)) for stride in (per_row, gemm.m.size * per_row))
+    maps = {"batch": by_batch, "m": by_row, "n": IndexMap(), "k": gemm.k.map(gemm.a.scale)}
+    room = Memory(
+        gemm.a.scale.slot, dtypes.F32, ((gemm.batch.size * gemm.m.size + 3) * per_row,), Layout.plain(1), (), ()
+    )
+    return Array(base, room, maps, extents)

@@ -1,0 +1,131 @@
+"""One register tile's product with a block of B: the micro-kernel for each group along K, corrected and scaled."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from jdnn.kernels.llvm.codegen import lookahead
+from jdnn.kernels.llvm.codegen.arithmetic.contract import Arithmetic, ZeroPointTerms
+from jdnn.kernels.llvm.codegen.arrays import Array, Point, moved
+from jdnn.kernels.llvm.codegen.grid import Block, Cell, Grid, Tile
+from jdnn.kernels.llvm.codegen.index import Index, minimum
+from jdnn.kernels.llvm.codegen.ir import I32, Function, Type, Value
+from jdnn.kernels.llvm.codegen.microkernel import Accumulators, microkernel, total
+from jdnn.kernels.llvm.codegen.panels import PackedB, StoredB
+from jdnn.kernels.llvm.codegen.scratch import PackedA, Scratch, Sums
+
+
+@dataclass(frozen=True)
+class GroupArrays:
+    """What is applied to each group's sum.
+
+    Attributes:
+        a_zero_point, b_zero_point: Those that the arithmetic corrects for.
+        fuses: Whether the last scale and the addition to C may round as one.
+        prefetched: The arrays that hold a value for each group and column.
+    """
+
+    scales: list[Array]
+    a_zero_point: Array | None
+    b_zero_point: Array | None
+    fuses: bool
+    prefetched: list[Array]
+
+
+@dataclass(frozen=True)
+class TileProduct:
+    f: Function
+    grid: Grid
+    arithmetic: Arithmetic
+    groups: GroupArrays
+    scratch: Scratch
+
+    def add_to(self, c: Sums, a: Array | PackedA, b: StoredB | PackedB, block: Block, tile: Tile) -> None:
+        """Adds the tile's product with the block to `c`, or sets `c` if this is its first block."""
+        f, tiles = self.f, self.grid.tiles
+        places = {(r, v): c.at(r, v * tiles.isa.lanes) for r in range(tile.rows) for v in range(tiles.vectors)}
+        if tiles.group == tiles.kc and not self.groups.scales:
+            sums = {cell: f.variable(x) for cell, x in self.in_registers(a, b, block, tile, c.type).items()}
+            if block.is_later is not None:
+                with f.when(block.is_later):
+                    for cell, variable in sums.items():
+                        variable.set(places[cell].load(c.type) + variable.get())
+            for cell, variable in sums.items():
+                places[cell].store(variable.get())
+            return
+        lookahead.before_tile(block, tile)
+        with f.when(None if block.is_later is None else block.is_later ^ 1):
+            for place in places.values():
+                place.store(f.value(0, c.type))
+        with f.loop(0, block.depth, tiles.group) as start:
+            accumulators = self._multiply(a, b, block, tile, start)
+            for cell, place in places.items():
+                value = self._corrected(accumulators, cell, a, tile, start)
+                scales = [self._read(scale, Array.floats, tile, start, cell) for scale in self.groups.scales]
+                place.store(self._scaled_sum(place.load(c.type), value, scales))
+
+    def in_registers(
+        self, a: Array | PackedA, b: StoredB | PackedB, block: Block, tile: Tile, type: Type
+    ) -> dict[Cell, Value]:
+        """The tile's product with a block that is one group without scales, as vectors of `type`."""
+        lookahead.before_tile(block, tile)
+        accumulators = self._multiply(a, b, block, tile, Index())
+        return {
+            cell: self._corrected(accumulators, cell, a, tile, Index()).convert("sext", type.element)
+            for cell in accumulators[0]
+        }
+
+    def sum_columns(self, b: StoredB | PackedB, block: Block) -> None:
+        """B's sum over each group of a block, which A's zero point multiplies: the product with a row of ones."""
+        f, tiles = self.f, self.grid.tiles
+        ones = f.value(0x01010101, Type("i32", tiles.isa.lanes))
+        with f.loop(0, block.width, tiles.nr) as column, f.loop(0, block.depth, tiles.group) as start:
+            sums = microkernel(f, self.arithmetic, tiles, 1, lambda row, k: ones, b, column, self._range(block, start))
+            for vector in range(tiles.vectors):
+                self.scratch.column_sums(column + vector * tiles.isa.lanes, start).store(total(sums, (0, vector)))
+
+    def _range(self, block: Block, start: Index) -> tuple[Index, Index]:
+        group = self.grid.tiles.group
+        return start, minimum(start + group, block.depth) if self.grid.padded_k % group else start + group
+
+    def _multiply(
+        self, a: Array | PackedA, b: StoredB | PackedB, block: Block, tile: Tile, start: Index
+    ) -> Accumulators:
+        def a_word(row: int, k: Index) -> Value:
+            return a.pointer(moved(moved(tile.point, "m", row), "k", k)).load(I32).splat(tiles.isa.lanes)
+
+        tiles, k_range = self.grid.tiles, self._range(block, start)
+        lookahead.before_group(self.grid, self.groups.prefetched, moved(tile.point, "k", start))
+        prefetch = functools.partial(lookahead.before_step, self.grid, block, tile)
+        return microkernel(self.f, self.arithmetic, tiles, tile.rows, a_word, b, tile.column, k_range, prefetch)
+
+    def _read(self, array: Array, how: Callable[..., Value], tile: Tile, start: Index, cell: Cell) -> Value:
+        """A scale or zero point for one accumulator. Those that share it share the load."""
+        lanes, (row, vector) = self.grid.tiles.isa.lanes, cell
+        point: Point = moved(moved(moved(tile.point, "k", start), "m", row), "n", vector * lanes)
+        key = id(array), array.offset(point), vector if array.maps["n"] else 0
+        return self.f.once(key, lambda: how(array, point, "n", lanes))
+
+    def _corrected(self, sums: Accumulators, cell: Cell, a: Array | PackedA, tile: Tile, start: Index) -> Value:
+        value, groups, (row, vector) = total(sums, cell), self.groups, cell
+        if not self.arithmetic.corrects:
+            return value
+        column_sum = a_zero_point = row_sum = b_zero_point = None
+        if groups.a_zero_point is not None:
+            column_sum = self.scratch.column_sums(tile.column + vector * value.type.lanes, start).load(value.type)
+            a_zero_point = self._read(groups.a_zero_point, Array.integers, tile, start, cell)
+        if self.arithmetic.needs_row_sums:
+            assert isinstance(a, PackedA)
+            row_sum = a.sum_pointer(Index.of(tile.point["m"]) + row, start + tile.point["k"]).load(I32)
+        if groups.b_zero_point is not None:
+            b_zero_point = self._read(groups.b_zero_point, Array.integers, tile, start, cell)
+        return self.arithmetic.corrected(value, ZeroPointTerms(column_sum, a_zero_point, row_sum, b_zero_point))
+
+    def _scaled_sum(self, c: Value, value: Value, scales: list[Value]) -> Value:
+        if not scales:
+            return c + value.convert("sext", c.type.element)
+        value = functools.reduce(operator.mul, scales[:-1], value.convert("sitofp", "float"))
+        return value.intrinsic("fma", scales[-1], c) if self.groups.fuses else c + value * scales[-1]

@@ -1,0 +1,254 @@
+"""Chooses the cache blocks and the tasks of a product, round its register tile."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import asdict, dataclass, replace
+from typing import Literal, NamedTuple
+
+from jdnn.core import dtypes
+from jdnn.kernels.addressing import UNBOUNDED
+from jdnn.kernels.llvm.plan.gemm import PACK_DEPTH, Gemm
+from jdnn.kernels.llvm.plan.isa import Isa, Machine
+from jdnn.kernels.llvm.plan.register_tile import RegisterTile
+from jdnn.kernels.llvm.plan.traits import Traits, a_is_ready, load_depth
+from jdnn.kernels.problem import EXACT_TERMS
+from jdnn.layouts import ceil_div, round_up
+
+APacking = Literal["none", "strips", "shared"]
+"""A is read where it lies, packed by each task a strip of rows at a time, or packed once for all tasks."""
+
+
+class Budget(NamedTuple):
+    """The shares of a core's L1 that set KC, and of its L2 that a KC x NC block of B may take."""
+
+    l1: float | None
+    l2: float | None
+
+
+BLOCK_SIZES = {
+    # Few rows: B passes once, so a block only has to outlast the row tiles that use it.
+    "follow_rows_of_b": Budget(l1=None, l2=1),
+    "follow_columns_of_b": Budget(l1=1, l2=None),
+    "follow_panels_of_b": Budget(l1=None, l2=1 / 8),
+    # Many rows: each of MR rows of A has its share of L1, and the block lies in L2 beside the next one.
+    "block_in_place": Budget(l1=1 / 8, l2=1 / 4),
+    "block_for_packing": Budget(l1=1 / 16, l2=1 / 4),
+    "block_for_converting_a": Budget(l1=1 / 16, l2=1 / 2),
+}
+"""For each blocking rule, by its name."""
+
+_FEW_ROWS = 64
+"""Up to so many rows, A may stay in L2 while B passes once."""
+_LARGEST_SHARED = 16 << 20
+"""The most bytes of A that are packed once for all tasks."""
+_C_BYTES = 512 << 10
+"""The most that a task's part of C takes while it waits for the next block along K."""
+_SHORTEST_SPLIT = 512
+"""Splitting K into shorter parts costs more in partial sums than it gains."""
+_WORK_PER_THREAD = 1 << 17
+"""Multiply-adds, or their cost in bytes streamed, that pay for waking one more thread."""
+_RESULT_COST = 8
+"""Taking a value through the epilogue costs about so many multiply-adds."""
+_PAGE = 4096
+
+
+@dataclass(frozen=True)
+class Tiles(RegisterTile):
+    """All the choices for one product. Its `group` ends with the block at the latest.
+
+    Attributes:
+        kc, nc: The block of B that stays in cache.
+        strip: The row tiles of A that are packed at a time: MC is `strip` * MR.
+        width: The columns that the tiles cover. If they are no whole number of blocks of one tile each, the last
+            tile starts early, which spares guarding every load.
+        m_tasks, n_tasks, split_k: Into how many tasks the row tiles, the blocks along N and those along K are divided.
+    """
+
+    isa: Isa
+    swapped: bool
+    a_packing: APacking
+    kc: int
+    nc: int
+    strip: int
+    width: int
+    m_tasks: int
+    n_tasks: int
+    split_k: int
+    workers: int
+
+    @property
+    def nr(self) -> int:
+        return self.vectors * self.isa.lanes
+
+    def __str__(self) -> str:
+        a, b = ("weights", "src") if self.swapped else ("src", "weights")
+        a_how = {"none": "in place", "strips": "packed in strips", "shared": "packed once"}[self.a_packing]
+        return (
+            f"{self.isa.name} {self.arithmetic}, registers {self.mr}x{self.nr}, blocks {self.kc}x{self.nc}, "
+            f"{a} {a_how}, {b} {'packed by block' if self.packs_b else 'in place'}, "
+            f"tasks {self.m_tasks}x{self.n_tasks}x{self.split_k}"
+        )
+
+
+class _Block(NamedTuple):
+    rule: str
+    kc: int
+    nc: int
+
+
+def _bytes(rule: str, machine: Machine) -> tuple[int, int]:
+    l1, l2 = BLOCK_SIZES[rule]
+    return int(machine.l1 * (l1 or 0)), int(machine.l2 * (l2 or 0))
+
+
+def follow_rows_of_b(gemm: Gemm, value_bytes: int, nr: int, one_tile: bool, machine: Machine) -> _Block:
+    """Few rows by a row-major B: the hardware prefetches along a page, so blocks are shallow and wide."""
+    page = round_up(_PAGE * 8 // dtypes.bits(gemm.b.data.dtype), nr)
+    _, size = _bytes(rule := follow_rows_of_b.__name__, machine)
+    return _Block(rule, 16, 4 * page) if one_tile else _Block(rule, size // (page * value_bytes), page // 4)
+
+
+def follow_columns_of_b(nr: int, one_tile: bool, machine: Machine) -> _Block:
+    """A GEMV reads each column from end to end, unless other row tiles want its NR columns from L1."""
+    size, _ = _bytes(rule := follow_columns_of_b.__name__, machine)
+    return _Block(rule, EXACT_TERMS if one_tile else size // (4 * nr), nr)
+
+
+def follow_panels_of_b(gemm: Gemm, value_bytes: int, nr: int, one_tile: bool, machine: Machine) -> _Block:
+    """Few rows by panels: a block is one tile wide, and all of K deep unless other tiles come back to it."""
+    width = math.lcm(nr, gemm.panel_width) if gemm.panel_width <= 128 else nr
+    _, size = _bytes(rule := follow_panels_of_b.__name__, machine)
+    return _Block(rule, EXACT_TERMS if one_tile and width == nr else size // (width * value_bytes), width)
+
+
+def block_in_place(value_bytes: int, nr: int, machine: Machine) -> _Block:
+    """Nothing is packed, so a narrow block costs nothing, and a deep one spares trips of C to memory."""
+    row, size = _bytes(rule := block_in_place.__name__, machine)
+    return _Block(rule, row // value_bytes, round_up(size // row, nr))
+
+
+def block_for_packing(gemm: Gemm, value_bytes: int, nr: int, machine: Machine) -> _Block:
+    """A is packed anew for each block along N, so blocks are wide; twice as wide if that converts or transposes it."""
+    converts = dtypes.bits(gemm.a.data.dtype) != 8 * value_bytes or gemm.a_is_transposed
+    row, size = _bytes(rule := "block_for_converting_a" if converts else block_for_packing.__name__, machine)
+    kc = min(row // value_bytes, round_up(gemm.k.size, PACK_DEPTH))
+    return _Block(rule, kc, max(1, size // (kc * value_bytes) // (2 * nr)) * 2 * nr)
+
+
+def _block(gemm: Gemm, arithmetic: Traits, tile: RegisterTile, nr: int, machine: Machine, streams: bool) -> _Block:
+    size, one_tile = arithmetic.value_bytes, gemm.m.size <= tile.mr
+    if streams and gemm.b_is_strided and gemm.n.map(gemm.b.data).run() >= 256:
+        return follow_rows_of_b(gemm, size, nr, one_tile, machine)
+    if tile.b_load == "gemv":
+        return follow_columns_of_b(nr, one_tile, machine)
+    if streams:
+        return follow_panels_of_b(gemm, size, nr, one_tile, machine)
+    deep = block_in_place(size, nr, machine)
+    if not tile.packs_b and arithmetic.is_native(gemm.a) and not gemm.a_is_transposed and gemm.k.size >= deep.kc:
+        return deep
+    return block_for_packing(gemm, size, nr, machine)
+
+
+def _streams_b(gemm: Gemm, arithmetic: Traits, mr: int, machine: Machine) -> bool:
+    """With few rows, A stays in cache while B passes once."""
+    m = gemm.m.size
+    return m <= mr or (m <= _FEW_ROWS and m * gemm.k.size * arithmetic.value_bytes <= machine.l2)
+
+
+def _workers(gemm: Gemm, arithmetic: Traits, machine: Machine) -> int:
+    """As many as the work pays for. Streaming B costs about what two rows do, and a narrow type halves a row's cost."""
+    m = gemm.m.size
+    rows = max(m if arithmetic.kr == 1 else m // 2, 2)
+    cost = gemm.batch.size * gemm.n.size * (gemm.k.size * rows + m * _RESULT_COST)
+    return max(1, min(machine.threads, cost // _WORK_PER_THREAD))
+
+
+def _evened_nc(gemm: Gemm, nc: int, nr: int, workers: int) -> int:
+    """Makes wide blocks equal, and as many as the workers can share evenly."""
+    n = gemm.n.size
+    if nc > max(128, nr):
+        blocks = ceil_div(n, nc)
+        if gemm.batch.size * gemm.m.size < 256 * workers and n >= 128 * workers:  # too few rows to share out instead
+            blocks = round_up(blocks, workers)
+        nc = round_up(ceil_div(n, blocks), 2 * nr)
+    return min(nc, round_up(n, nr))
+
+
+def _tasks(gemm: Gemm, mr: int, nc: int, keeps_c: bool, streams: bool, workers: int) -> tuple[int, int]:
+    """The tasks along M and N: several for each worker, as one may start late. Dividing M repeats the work on B."""
+    batch, row_tiles = gemm.batch.size, ceil_div(gemm.m.size, mr)
+    wanted = ceil_div(8 * workers if workers > 1 else 1, batch)
+    n_tasks = min(ceil_div(gemm.n.size, nc), wanted if streams else 4 * wanted)
+    to_fit_c = ceil_div(gemm.m.size * nc * 4, _C_BYTES) * keeps_c
+    to_balance = min(ceil_div(wanted, n_tasks), ceil_div(row_tiles, 40))
+    to_employ_all = min(ceil_div(2 * workers, batch * n_tasks), ceil_div(row_tiles, 4)) * (workers > 1)
+    return min(max(to_fit_c, to_balance, to_employ_all), row_tiles), n_tasks
+
+
+def _split_k(gemm: Gemm, tile: RegisterTile, tasks: int, workers: int) -> int:
+    """Workers that M and N leave idle share K, except where `Product` lays down the order of the groups' sums."""
+    in_order = tile.scales_groups and gemm.is_integer
+    return 1 if in_order else min(workers // (gemm.batch.size * tasks), gemm.k.size // _SHORTEST_SPLIT) or 1
+
+
+def _evened_kc(gemm: Gemm, arithmetic: Traits, tile: RegisterTile, kc: int, split_k: int) -> int:
+    """Makes the blocks equal, as many as K is split into or a multiple, and whole numbers of steps and groups."""
+    k, depth = gemm.k.size, load_depth(tile.b_load, gemm, arithmetic)
+    unit = math.lcm(tile.step, depth, PACK_DEPTH, 1 if tile.group == UNBOUNDED else tile.group)
+    blocks = round_up(ceil_div(k, min(kc, EXACT_TERMS // 2)), split_k)
+    return round_up(ceil_div(k, blocks), unit)
+
+
+def _width(gemm: Gemm, nr: int, nc: int, split_k: int, isa: Isa) -> int:
+    """Tasks that overlap store the same results twice. With K split they would add to the same sums, and must not."""
+    panel = gemm.panel_width
+    overlaps = nc == nr <= gemm.n.size and nr % panel == 0 and panel % isa.lanes == 0 and split_k == 1
+    return round_up(gemm.n.size, panel if overlaps else nr)
+
+
+def _reads_a_in_place(gemm: Gemm, arithmetic: Traits, tile: RegisterTile, kc: int, machine: Machine) -> bool:
+    """Packing gains nothing if A already holds words, in whole steps, and a tile's rows lie close enough for L1."""
+    data = gemm.a.data
+    along_k = gemm.k.map(data)
+    if tile.b_load == "gemv":
+        return along_k.run() == UNBOUNDED and arithmetic.is_native(gemm.a)
+    compact = along_k.run() >= 16 or along_k.bound(kc) * dtypes.bits(data.dtype) // 8 <= machine.l1
+    return a_is_ready(gemm, arithmetic) and compact and gemm.k.size % tile.step == 0 and not tile.top_byte
+
+
+def _shares_a(gemm: Gemm, arithmetic: Traits, nc: int, streams: bool) -> bool:
+    """Packing is too dear to repeat for each block along N if the blocks are narrow, or if it transposes."""
+    repeated = streams or (gemm.a_is_transposed and gemm.n.size > 2 * nc)
+    return repeated and gemm.batch.size * gemm.m.size * gemm.k.size * arithmetic.value_bytes <= _LARGEST_SHARED
+
+
+def choose(gemm: Gemm, arithmetic: Traits, tile: RegisterTile, isa: Isa, machine: Machine, swapped: bool) -> Tiles:
+    nr = tile.vectors * isa.lanes
+    streams, workers = _streams_b(gemm, arithmetic, tile.mr, machine), _workers(gemm, arithmetic, machine)
+    rule, kc, nc = _block(gemm, arithmetic, tile, nr, machine, streams)
+    nc = _evened_nc(gemm, nc, nr, workers)
+    m_tasks, n_tasks = _tasks(gemm, tile.mr, nc, kc < gemm.k.size, streams, workers)
+    split_k = _split_k(gemm, tile, m_tasks * n_tasks, workers)
+    kc = _evened_kc(gemm, arithmetic, tile, kc, split_k)
+    split_k = min(split_k, ceil_div(gemm.k.size, kc))
+
+    a_packing: APacking = "none"
+    if gemm.a_source is not None:  # each row is narrowed once
+        a_packing = "shared"
+    elif not _reads_a_in_place(gemm, arithmetic, tile, kc, machine):
+        a_packing = "shared" if _shares_a(gemm, arithmetic, nc, streams) else "strips"
+    return Tiles(
+        **asdict(replace(tile, group=min(tile.group, kc), rules=(*tile.rules, rule))),
+        isa=isa,
+        swapped=swapped,
+        a_packing=a_packing,
+        kc=kc,
+        nc=nc,
+        strip=8 if a_packing != "none" and gemm.a_is_transposed else 1,  # so that whole lines of A are used
+        width=_width(gemm, nr, nc, split_k, isa),
+        m_tasks=m_tasks,
+        n_tasks=n_tasks,
+        split_k=split_k,
+        workers=workers,
+    )

@@ -1,0 +1,206 @@
+"""Chooses the micro-kernel of a product: MR and NR, how B reaches the registers, and the step along K."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from jdnn.core import dtypes
+from jdnn.kernels.addressing import UNBOUNDED
+from jdnn.kernels.llvm.plan.gemm import Gemm
+from jdnn.kernels.llvm.plan.isa import Isa
+from jdnn.kernels.llvm.plan.traits import BLoad, Traits, a_is_ready, b_is_ready, b_load, load_depth
+from jdnn.kernels.problem import EXACT_TERMS
+from jdnn.layouts import ceil_div
+
+_DECODED_AGAIN = 12
+"""The most rows for which `decode_in_each_tile` pays."""
+
+
+@dataclass(frozen=True)
+class RegisterTile:
+    """The choices for the micro-kernel.
+
+    Attributes:
+        arithmetic: The name of its multiply-add.
+        packs_b: Whether each block of B is decoded into scratch once, and not in registers by each tile.
+        top_byte: See `Traits.has_top_byte`.
+        mr: The rows of accumulators. Some tiles have one less.
+        vectors: The accumulators in a row.
+        step: The values along K that are multiplied together. K is padded to whole steps.
+        unroll: The steps in one trip of the K loop.
+        group: The values along K after which the accumulators are corrected, scaled and added to C; `UNBOUNDED` if
+            nothing asks for that.
+        scales_groups: Whether the scales that vary along K are applied then, and not to each value.
+        rules: The names of the rules that shaped the plan, for people to read.
+    """
+
+    arithmetic: str
+    b_load: BLoad
+    packs_b: bool
+    top_byte: bool
+    mr: int
+    vectors: int
+    step: int
+    unroll: int
+    group: int
+    scales_groups: bool
+    rules: tuple[str, ...]
+
+
+class _Shape(NamedTuple):
+    """A register tile on its way through `_RULES`. B `is_shared` if several row tiles would pack it between them."""
+
+    mr: int
+    vectors: int
+    is_shared: bool
+
+
+def leave_spare_rows(tile: _Shape, gemm: Gemm, arithmetic: Traits, isa: Isa) -> _Shape:
+    """An arithmetic that keeps more than one register for each accumulator needs a lower tile."""
+    return tile._replace(mr=tile.mr - arithmetic.spare_rows)
+
+
+def widen_for_few_rows(tile: _Shape, gemm: Gemm, arithmetic: Traits, isa: Isa) -> _Shape:
+    """Few rows leave registers free, and four vectors give enough independent sums to hide the multiply's latency."""
+    return tile._replace(mr=gemm.m.size, vectors=4) if 4 * gemm.m.size <= tile.mr * tile.vectors else tile
+
+
+def decode_in_one_tile(tile: _Shape, gemm: Gemm, arithmetic: Traits, isa: Isa) -> _Shape:
+    """If all rows fit into half the registers, the other half decodes B as it streams past, and nothing is packed."""
+    m = gemm.m.size
+    if b_is_ready(gemm, arithmetic, isa) or m > isa.registers // 4:
+        return tile
+    return tile._replace(mr=m, vectors=4 if 4 * m <= isa.registers // 2 else 2)
+
+
+def decode_in_each_tile(tile: _Shape, gemm: Gemm, arithmetic: Traits, isa: Isa) -> _Shape:
+    """For two or three tiles, decoding words of B anew from L1 is quicker than storing and loading a packed block."""
+    cheap = arithmetic.decodes_cheaply and b_load(gemm, arithmetic, isa) == "words"
+    if tile.is_shared and cheap and tile.mr < gemm.m.size <= _DECODED_AGAIN:
+        return _Shape(isa.registers // 4, 2, is_shared=False)
+    return tile
+
+
+def limit_column_streams(tile: _Shape, gemm: Gemm, arithmetic: Traits, isa: Isa) -> _Shape:
+    """Where B is contiguous along K each column is a stream of its own, and only few streams fit the caches."""
+    streams = tile.mr == gemm.m.size and gemm.k.map(gemm.b.data).run() >= 16
+    return tile._replace(vectors=1) if streams else tile
+
+
+def take_whole_panels(tile: _Shape, gemm: Gemm, arithmetic: Traits, isa: Isa) -> _Shape:
+    """B is read in place panel by panel. Several streams flow faster than one, so spare registers take more."""
+    m, panel = gemm.m.size, gemm.panel_width
+    in_place = tile.mr >= m or b_is_ready(gemm, arithmetic, isa)  # a packed block has panels of its own
+    if not (in_place and isa.lanes <= panel <= tile.vectors * isa.lanes and panel % isa.lanes == 0):
+        return tile
+    most = min(
+        4 if arithmetic.decodes_slowly else 4 * isa.vectors,
+        isa.registers // 2 // m,
+        max(4, ceil_div(gemm.n.size, isa.lanes) // 8),  # leaves tiles to share among threads
+    )
+    vectors = panel // isa.lanes
+    while 2 * vectors <= most:
+        vectors *= 2
+    return tile._replace(vectors=vectors)
+
+
+def heighten_for_few_columns(tile: _Shape, gemm: Gemm, arithmetic: Traits, isa: Isa) -> _Shape:
+    """The registers of columns that are not there go to rows, as far as there are registers to address them with."""
+    needed = ceil_div(gemm.n.size, isa.lanes)
+    return tile._replace(mr=min(tile.mr * tile.vectors // needed, 8), vectors=needed) if needed < tile.vectors else tile
+
+
+def even_out_rows(tile: _Shape, gemm: Gemm, arithmetic: Traits, isa: Isa) -> _Shape:
+    """Tiles of MR and MR - 1 rows cover any M, so none is left with a few rows and too few sums."""
+    return tile._replace(mr=_even(gemm.m.size, tile.mr))
+
+
+_RULES: tuple[Callable[[_Shape, Gemm, Traits, Isa], _Shape], ...] = (
+    leave_spare_rows,
+    widen_for_few_rows,
+    decode_in_one_tile,
+    decode_in_each_tile,
+    limit_column_streams,
+    take_whole_panels,
+    heighten_for_few_columns,
+    even_out_rows,
+)
+"""Applied in this order, starting from the tile that fills the instruction set's registers."""
+
+
+def _even(m: int, most: int) -> int:
+    return ceil_div(m, ceil_div(m, most))
+
+
+def prefers_gemv(gemm: Gemm, arithmetic: Traits, isa: Isa) -> bool:
+    """Dot products win while rows are too few to pay for transposing B, and K is long enough to pay for the sums."""
+    data, m = gemm.b.data, gemm.m.size
+    floats = arithmetic.has_gemv and data.dtype not in dtypes.PACKED
+    whole = not any(axis.limits for axis in (gemm.batch, gemm.m, gemm.n, gemm.k))
+    few = m <= (5 if arithmetic.is_native(gemm.b) else 2) * isa.lanes
+    long = gemm.k.size >= (isa.lanes if gemm.n.size < isa.lanes else 4 * max(m, isa.lanes))
+    return floats and whole and few and long and gemm.k.map(data).run() == UNBOUNDED
+
+
+def _packs_b(tile: _Shape, gemm: Gemm) -> bool:
+    """Several row tiles share a packed block if B needs decoding or masking, or would not stay in cache as it lies."""
+    return gemm.m.size > tile.mr and (tile.is_shared or gemm.b_is_strided or bool(gemm.k.limits))
+
+
+def _group(gemm: Gemm, arithmetic: Traits, depth: int, packs_b: bool) -> tuple[int, bool]:
+    """A group ends wherever something changes that is applied to its sum; and whether scales are among those."""
+    a, b = gemm.a, gemm.b
+    scales = (b.scale,) if arithmetic.scales_values else (a.scale, b.scale)
+    group = gemm.group(*scales, *(a.zero_point, b.zero_point) * arithmetic.corrects)
+    if arithmetic.scales_values and (packs_b or group % max(depth, 8)):
+        group = UNBOUNDED  # packing scales each value once for all tiles, and short groups are not worth their sums
+    return group, group != UNBOUNDED and gemm.group(*scales) != UNBOUNDED
+
+
+def _step(gemm: Gemm, arithmetic: Traits, isa: Isa, packs_b: bool, group: int) -> tuple[int, int]:
+    """The values along K in a step, and the steps in a trip: four words where they need no decoding, else one load."""
+    load = b_load(gemm, arithmetic, isa)
+    ready = packs_b or load == "elements" or b_is_ready(gemm, arithmetic, isa)
+    step = math.gcd((arithmetic.step_words or (4 if ready else 1)) * arithmetic.kr, group)
+    single = arithmetic.kr == 1
+    if load != "elements" and not (packs_b and single):
+        return max(step, gemm.b_word_depth if packs_b else load_depth(load, gemm, arithmetic)), 1
+    if single and (packs_b or arithmetic.is_native(gemm.b)) and a_is_ready(gemm, arithmetic):
+        whole = math.gcd(step, gemm.k.size)  # with no last step to mask, A needs no packing
+        return whole, step // whole
+    return step, 1
+
+
+def _takes_top_byte(gemm: Gemm, arithmetic: Traits, load: BLoad, packs_b: bool, scales_groups: bool) -> bool:
+    """It pays where words are decoded in the K loop, and needs each word to have one zero point and no scale."""
+    unscaled = scales_groups or gemm.group(gemm.b.scale) == UNBOUNDED
+    by_word = unscaled and gemm.group(gemm.b.zero_point) % gemm.b_word_depth == 0
+    return arithmetic.has_top_byte and load != "elements" and not packs_b and by_word
+
+
+def choose(gemm: Gemm, arithmetic: Traits, isa: Isa, *, whole_range: bool) -> RegisterTile:
+    if prefers_gemv(gemm, arithmetic, isa):
+        mr = _even(gemm.m.size, (isa.registers - 1) // 5)  # each row has its vector of A and four sums
+        why = (prefers_gemv.__name__,)
+        return RegisterTile(arithmetic.name, "gemv", False, False, mr, 1, isa.lanes, 1, UNBOUNDED, False, why)
+
+    tile, rules = _Shape(isa.mr, isa.vectors, is_shared=not b_is_ready(gemm, arithmetic, isa)), []
+    for rule in _RULES:
+        if (changed := rule(tile, gemm, arithmetic, isa)) != tile:
+            tile = changed
+            rules.append(rule.__name__)
+
+    load, packs_b = b_load(gemm, arithmetic, isa), _packs_b(tile, gemm)
+    depth = load_depth(load, gemm, arithmetic)
+    group, scales_groups = _group(gemm, arithmetic, depth, packs_b)
+    packs_b |= group % depth != 0  # a load cannot straddle two groups
+    if EXACT_TERMS < group < UNBOUNDED:
+        group = math.gcd(group, EXACT_TERMS)
+    step, unroll = _step(gemm, arithmetic, isa, packs_b, group)
+    top_byte = not whole_range and _takes_top_byte(gemm, arithmetic, load, packs_b, scales_groups)
+    return RegisterTile(
+        arithmetic.name, load, packs_b, top_byte, tile.mr, tile.vectors, step, unroll, group, scales_groups, (*rules,)
+    )
