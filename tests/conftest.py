@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jdnn
-from jdnn.kernels.llvm.plan import isa
+from jdnn.kernels.llvm.runtime import host
 from jdnn.kernels.triton import interpret
 
 jax.config.update("jax_num_cpu_devices", 4)
@@ -17,7 +17,7 @@ jax.config.update("jax_num_cpu_devices", 4)
 
 @functools.cache
 def _instruction_sets():
-    return tuple(isa.runnable())
+    return tuple(host.runnable())
 
 
 def pytest_configure(config):
@@ -107,6 +107,6 @@ def implementation(request):
         if name in ("llvm", "interpret") and jax.default_backend() != "cpu":
             stack.enter_context(jax.default_device(jax.devices("cpu")[0]))
         if instruction_set:
-            stack.enter_context(isa.using(instruction_set))
+            stack.enter_context(host.using(instruction_set))
         stack.enter_context(jdnn.config(implementation=name))
         yield name

@@ -17,7 +17,7 @@ from numpy.testing import assert_array_equal
 
 import jdnn
 from jdnn import Layout, Tensor, layouts, post
-from jdnn.kernels.llvm.plan import isa
+from jdnn.kernels.llvm.runtime import host
 from tests.ops.test_products import LAYOUTS
 from tests.support import onednn as dnnl
 from tests.support import problems, reference
@@ -289,7 +289,7 @@ def test_shuffle(seed):
 @pytest.fixture(scope="module")
 def answers():
     """oneDNN's answers to `corners.PROBLEMS`. They vary with its kernels, so a process of its own is held to AVX2."""
-    if "avx2" not in isa.runnable():
+    if "avx2" not in host.runnable():
         pytest.skip("the manual gives oneDNN's answers on AVX2")
     env = os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX2"}
     return json.loads(subprocess.check_output([sys.executable, "-m", corners.__name__], cwd=ROOT, env=env))

@@ -196,7 +196,7 @@ def _evened_kc(gemm: Gemm, arithmetic: Traits, tile: RegisterTile, kc: int, spli
     """Makes the blocks equal, as many as K is split into or a multiple, and whole numbers of steps and groups."""
     k, depth = gemm.k.size, load_depth(tile.b_load, gemm, arithmetic)
     unit = math.lcm(tile.step, depth, PACK_DEPTH, 1 if tile.group == UNBOUNDED else tile.group)
-    blocks = round_up(ceil_div(k, min(kc, EXACT_TERMS // 2)), split_k)
+    blocks = round_up(ceil_div(k, min(max(kc, 1), EXACT_TERMS // 2)), split_k)
     return round_up(ceil_div(k, blocks), unit)
 
 
