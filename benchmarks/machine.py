@@ -13,9 +13,9 @@ from pathlib import Path
 import jax
 import llvmlite.binding as llvm
 
-from jdnn.kernels.llvm.plan import isa
+from jdnn.kernels.llvm.runtime import host
 
-THREADS = isa.machine().threads if platform.system() == "Linux" else os.cpu_count() or 1
+THREADS = host.machine().threads if platform.system() == "Linux" else os.cpu_count() or 1
 """As many as jdnn takes, which the peers get too."""
 _CORES = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else ()
 
@@ -79,7 +79,7 @@ def describe():
         "device": jax.devices()[0].device_kind if on_gpu() else f"{THREADS} cores of {cpu}",
         "gpu": on_gpu(),
         "isa": os.environ.get("JDNN_MAX_ISA"),
-        "vectors": 32 * isa.current().lanes if isa.current() else 0,
-        "vnni": bool(isa.current() and isa.current().byte_dot),
+        "vectors": 32 * host.current().lanes if host.current() else 0,
+        "vnni": bool(host.current() and host.current().byte_dot),
         "versions": versions,
     }

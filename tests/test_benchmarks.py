@@ -16,6 +16,7 @@ from benchmarks.stages import Failure, Remote, Stage, Turn
 from benchmarks.timing import Runner
 from benchmarks.workloads import KINDS, Copy, InnerProduct, Matmul, Mlp
 from jdnn.kernels.llvm.plan import isa
+from jdnn.kernels.llvm.runtime import host
 from tests.support import faulty_peer, onednn
 from tests.support.programs import on_cpu
 from tests.test_examples import folder  # noqa: F401
@@ -193,9 +194,9 @@ def test_each_peak_is_a_loop_of_its_instruction_at_the_kernels_width(target):
     ],
 )
 def test_a_row_is_held_to_the_arithmetic_of_its_kernel(name, arithmetics):
-    if not isa.runnable():
+    if not host.runnable():
         pytest.skip("this CPU gets no kernels")
-    with isa.using(name if name in isa.runnable() else f"{name}_model"):
+    with host.using(name if name in host.runnable() else f"{name}_model"):
         for kind, arithmetic in arithmetics.items():
             x, w = (jax.ShapeDtypeStruct((256, 256), dtype) for dtype in KINDS[kind][:2])
             decisions = jdnn.explain(jdnn.matmul, x, jax.eval_shape(jdnn.prepack, w))

@@ -13,12 +13,12 @@ import numpy as np
 
 from benchmarks import machine
 from benchmarks.timing import Runner
-from jdnn.kernels.llvm.plan import isa
+from jdnn.kernels.llvm.runtime import host
 
 logging.getLogger("llama-cpp-python").setLevel(logging.ERROR)
 BUILD = llama_cpp.llama_print_system_info().decode().strip(" |")
 _FLAGS = {"avx2": "AVX2", "avx512f": "AVX512", "avx512vnni": "AVX512_VNNI", "dotprod": "DOTPROD"}
-_FEATURES = isa.current().features if isa.current() else ()
+_FEATURES = host.current().features if host.current() else ()
 if lacking := [flag for name, flag in _FLAGS.items() if name in _FEATURES and f"{flag} = 1" not in BUILD]:
     raise ImportError(f"this llama.cpp lacks {', '.join(lacking)}: build it with CMAKE_ARGS=-DGGML_NATIVE=ON")
 

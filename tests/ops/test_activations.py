@@ -12,7 +12,6 @@ from jax.sharding import PartitionSpec as P
 import jdnn
 from jdnn import post
 from tests.support import reference
-from tests.support.cases import skip_unless_narrows
 from tests.support.programs import assert_close, normal, on_cpu
 
 pytestmark = pytest.mark.usefixtures("strict")
@@ -64,7 +63,6 @@ def test_the_layout_is_that_of_the_integer_product(dtype):
 
 
 def test_halves_round_to_even_with_the_scale_of_their_group(implementation):
-    skip_unless_narrows(implementation)
     x = np.zeros((2, 80), np.float32)
     x[0, :5], x[0, 64:68], x[1, 32:35] = (127, 0.5, 1.5, 2.5, -3.5), (-254, 1, 3, 5), (127 / 8, 1 / 16, 3 / 16)
     want = np.zeros_like(x)
@@ -74,7 +72,6 @@ def test_halves_round_to_even_with_the_scale_of_their_group(implementation):
 
 def test_codes_come_of_true_divisions(implementation):
     """Each value is as near a tie as float32 allows, so a product with a reciprocal would move many codes."""
-    skip_unless_narrows(implementation)
     rng = np.random.default_rng(0)
     largest = rng.uniform(1, 2, (40, 1)).astype(np.float32)
     x = np.hstack([largest, (rng.integers(-127, 127, (40, 31)) + 0.5).astype(np.float32) * (largest / np.float32(127))])
@@ -83,7 +80,6 @@ def test_codes_come_of_true_divisions(implementation):
 
 @pytest.mark.parametrize("recipe", ["rows", "groups"])
 def test_an_odd_value_stays_in_its_row(recipe, implementation):
-    skip_unless_narrows(implementation)
     t, clean = packed(recipe), np.tile(X, (2, 1))
     x = clean.copy()
     x[1, 3], x[2, 63], x[3, 20], x[4, 0], x[5], x[6] = 1e6, np.nan, np.inf, -np.inf, 0, 1e-37

@@ -9,7 +9,7 @@ import pytest
 
 import jdnn
 from tests.support import reference
-from tests.support.cases import Backward, Of, Product, skip_unless_narrows
+from tests.support.cases import Backward, Of, Product
 
 IP = "inner_product"
 
@@ -208,8 +208,6 @@ def rows():
 
 @pytest.mark.parametrize("name", list(rows()))
 def test_product(name, implementation):
-    if name in NARROWED:
-        skip_unless_narrows(implementation)
     platform = "cuda" if implementation in ("triton", "interpret") else "cpu"
     case = TABLE[name].build(np.random.default_rng(zlib.crc32(name.encode())), platform)
     results = jax.jit(case.fn)(*case.args)

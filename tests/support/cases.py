@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-import pytest
 
 import jdnn
 from jdnn import Layout, Tensor, post
@@ -19,14 +18,6 @@ from tests.support import reference
 from tests.support.reference import EPS, FLOATS, INTEGERS, TYPES, Interval
 
 _LAYERS = 3
-
-LLVM_NARROWS = False
-"""Whether the CPU kernels take weights with `activations`."""
-
-
-def skip_unless_narrows(implementation):
-    if implementation == "llvm" and not LLVM_NARROWS:
-        pytest.skip("the CPU kernels do not narrow src")
 
 
 class Description:

@@ -9,7 +9,7 @@ import numpy as np
 
 from jdnn.core import dtypes
 from tests.support import reference
-from tests.support.cases import LLVM_NARROWS, Backward, Of, Product, Reorder, Shuffle
+from tests.support.cases import Backward, Of, Product, Reorder, Shuffle
 from tests.support.reference import FLOATS, INTEGERS, SMALL_FLOATS
 
 CODES = ("s8", "u8", "s4", "u4", *SMALL_FLOATS)
@@ -40,10 +40,9 @@ def problem(seed, *, platform="cpu", kinds=KINDS, large=0.06):
         large: The share of problems that are big enough for cache blocking and threads.
     """
     r = random.Random(seed)
-    narrows = LLVM_NARROWS or platform != "cpu"
     platform = r.choice([platform] * 6 + ["cpu", "cuda"])
     description = describe(r, kinds, large)
-    return (_narrowing(r, description) if narrows else description).build(np.random.default_rng(seed), platform)
+    return _narrowing(r, description).build(np.random.default_rng(seed), platform)
 
 
 def describe(r, kinds=KINDS, large=0.0):
