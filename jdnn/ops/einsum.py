@@ -14,11 +14,13 @@ from jdnn.core import dtypes, settings
 from jdnn.core.dtypes import DType
 from jdnn.kernels.problem import Dims
 from jdnn.layouts import Shape
-from jdnn.ops import product
+from jdnn.ops import einsum_paths, product
 from jdnn.ops.quantization import dequantize
 from jdnn.tensor import Tensor, TensorLike, as_tensor, unpack
 
 Labels = Sequence[Hashable]
+Labelled = tuple[str, Any]
+"""An operand, after the label of each of its axes."""
 
 _TERM = r"([a-zA-Z]*(?:\.\.\.)?[a-zA-Z]*)"
 _SUBSCRIPTS = re.compile(f"{_TERM},{_TERM}(?:->{_TERM})?")
@@ -66,7 +68,9 @@ def einsum(
     """`jnp.einsum` on jdnn's kernels, also for `Tensor`s.
 
     A jdnn product has two operands, and each of its subscripts occurs in at least two of the three terms and twice in
-    none. All else goes to JAX, a `Tensor` dequantized, which is an error only if `implementation` names a kernel.
+    none. Three or more operands with a `Tensor` among them are contracted in pairs, in an order that makes the
+    `Tensor` a factor of such a product. All else goes to JAX, a `Tensor` dequantized, which is an error only if
+    `implementation` names a kernel.
     """
     options = {"precision": precision, "preferred_element_type": preferred_element_type, "out_sharding": out_sharding}
     if isinstance(subscripts, str) and len(operands) == 2 and out is None:
@@ -76,8 +80,78 @@ def einsum(
             result = _product(lhs, rhs, labels, implementation, einsum=True, **options)
             if result is not None:
                 return result
-    _check_unforced(implementation, "this einsum", (subscripts, *operands))
-    return jnp.einsum(*_dense((subscripts, *operands)), out=out, optimize=optimize, **options)
+    arguments = (subscripts, *operands)
+    places = range(1, len(arguments)) if isinstance(subscripts, str) else range(0, len(arguments) - 1, 2)
+    if len(places) > 2 and out is None and any(isinstance(arguments[i], Tensor) for i in places):
+        result = _in_pairs(arguments, places, optimize, implementation, **options)
+        if result is not None:
+            return result
+    _check_unforced(implementation, "this einsum", arguments)
+    return jnp.einsum(*_dense(arguments), out=out, optimize=optimize, **options)
+
+
+def _in_pairs(
+    arguments: Sequence[Any],
+    places: range,
+    optimize: Any,
+    implementation: str | None,
+    *,
+    precision: Any,
+    preferred_element_type: Any,
+    out_sharding: Any,
+) -> jax.Array | None:
+    """The einsum whose operands are at these `places` among its `arguments`, if its result is of a floating type."""
+    operands = [arguments[i] for i in places]
+    if preferred_element_type is None:
+        real = _real_dtype(operands)
+        preferred_element_type = jnp.result_type(*(real if _has_codes(x) else x for x in operands))
+    dtype = dtypes.as_dtype(preferred_element_type, "preferred_element_type")
+    if dtype not in (*dtypes.FLOATS, *dtypes.WIDE):
+        return None
+    outlines = (einsum_paths.outline(_shape(x)) if i in places else x for i, x in enumerate(arguments))
+    path, parsed = jnp.einsum_path(*outlines, optimize=optimize)
+    labels, result = parsed.input_subscripts.split(","), parsed.output_subscript
+    pending = _prepared(list(zip(labels, operands, strict=True)), result, dtype)
+    terms = [einsum_paths.Term(labels, isinstance(x, Tensor)) for labels, x in pending]
+    path = path if len(pending) == len(operands) else ()
+    for positions, kept in einsum_paths.steps(terms, result, parsed.size_dict, path):
+        taken = [pending[i] for i in positions]
+        pending = [pair for i, pair in enumerate(pending) if i not in positions]
+        sharding = None if pending else out_sharding
+        options = {"precision": precision, "preferred_element_type": dtype, "out_sharding": sharding}
+        pending.append((kept, _contracted(taken, kept, implementation, **options)))
+    return pending[0][1]
+
+
+def _prepared(operands: Sequence[Labelled], result: str, dtype: DType) -> list[Labelled]:
+    """The operands as factors of products: floating, and with no axis that is summed in one of them alone.
+
+    An array has such axes summed, and its diagonals taken, at once. A `Tensor` gets a partner of ones for them.
+    """
+    prepared = []
+    for at, (labels, x) in enumerate(operands):
+        needed = result + "".join(other for i, (other, _) in enumerate(operands) if i != at)
+        if isinstance(x, Tensor):
+            lone = {label: n for label, n in zip(labels, x.shape, strict=True) if label not in needed}
+            prepared += [(labels, x), *((label, jnp.ones(n, dtype)) for label, n in lone.items())]
+        else:
+            kept = "".join(label for label in dict.fromkeys(labels) if label in needed)
+            x = x if getattr(x, "dtype", None) in dtypes.FLOATS else jnp.asarray(x, dtype)
+            prepared.append((kept, x if kept == labels else jnp.einsum(f"{labels}->{kept}", x.astype(dtype))))
+    return prepared
+
+
+def _contracted(operands: Sequence[Labelled], result: str, implementation: str | None, **options: Any) -> jax.Array:
+    """One step of an einsum. JAX may take it in spite of a forced implementation, unless it has a `Tensor`."""
+    labels, values = zip(*operands, strict=True)
+    subscripts = f"{','.join(labels)}->{result}"
+    if len(values) == 2:
+        found = _product(values[0], values[1], (labels[0], labels[1], result), implementation, einsum=True, **options)
+        if found is not None:
+            return found
+    if any(isinstance(x, Tensor) for x in values):
+        _check_unforced(implementation, "a step of this einsum", (subscripts, *values))
+    return jnp.einsum(subscripts, *_dense(values, options["preferred_element_type"]), **options)
 
 
 def _shape(x: Any) -> Shape:
@@ -125,7 +199,7 @@ def _dims(labels: tuple[Labels, Labels, Labels], lhs: Shape, rhs: Shape, broadca
                 return None
             del (left if left[label] == 1 else right)[label]
     terms = (left, right, labels[2])
-    order = list(dict.fromkeys((*labels[2], *left, *right)))
+    order = [*labels[2], *sorted({*left, *right} - {*labels[2]}, key=str)]  # XLA then sums as `jnp.einsum` does
     if any(sum(label in term for term in terms) < 2 for label in order):
         return None
     pairs = zip(labels, terms, strict=True)
@@ -177,16 +251,21 @@ def _product(
     )
 
 
-def _dense(operands: Sequence[Any]) -> list[Any]:
-    """The operands as JAX takes them. Codes are dequantized to the type of the other floats."""
+def _has_codes(x: Any) -> bool:
+    return isinstance(x, Tensor) and (x.is_quantized or x.dtype in dtypes.CODES)
+
+
+def _real_dtype(operands: Sequence[Any]) -> DType:
+    """The type that codes are dequantized to: that of the floats among the operands."""
     known = (x.dtype for x in operands if hasattr(x, "dtype"))
     floats = [dtype for dtype in known if dtype in (*dtypes.FLOATS, dtypes.WIDE[0])]
-    real = dtypes.promote(*floats) if floats else dtypes.F32
+    return dtypes.promote(*floats) if floats else dtypes.F32
 
-    def dense(t: Tensor) -> jax.Array:
-        return dequantize(t, real) if t.is_quantized or t.dtype in dtypes.CODES else unpack(t)
 
-    return [dense(x) if isinstance(x, Tensor) else x for x in operands]
+def _dense(operands: Sequence[Any], real: DType | None = None) -> list[Any]:
+    """The operands as JAX takes them. Codes are dequantized to `real`, by default the type of the other floats."""
+    real = _real_dtype(operands) if real is None else jnp.finfo(real).dtype
+    return [dequantize(x, real) if _has_codes(x) else unpack(x) if isinstance(x, Tensor) else x for x in operands]
 
 
 def _check_unforced(implementation: str | None, what: str, operands: Sequence[Any]) -> None:

@@ -1,6 +1,8 @@
 """`jdnn.dot_general` and `jdnn.einsum` as drop-ins."""
 
 import functools
+import random
+import re
 
 import jax
 import jax.numpy as jnp
@@ -28,7 +30,15 @@ OTHERS = [
     ("ij,jk->ik", (2, 1), (3, 4)),
     ("i,j->ij", (2,), (3,)),
     ("ij->j", (2, 3)),
+    ("ij,i,j->ij", (2, 3), (2,), (3,)),
+]
+CHAINS = [
     ("ij,jk,kl->il", (2, 3), (3, 4), (4, 2)),
+    ("kn,bk,n->bn", (4, 3), (50, 4), (3,)),  # the cheapest path scales the weights first
+    ("kn,bk,k->bn", (4, 3), (50, 4), (4,)),
+    ("ij,...i,...j", (3, 4), (2, 5, 3), (5, 4)),
+    ("ij,jk,l->kl", (2, 3), (3, 4), (5,)),
+    ("ij,jjm,,ik->k", (2, 3), (3, 3, 2), (), (2, 4)),
 ]
 
 
@@ -48,6 +58,90 @@ def test_einsum_hands_the_rest_to_jax(case):
     )
     with pytest.raises(NotImplementedError, match="only JAX can"):
         jdnn.einsum(subscripts, first, *rest, implementation=KERNEL)
+
+
+@pytest.mark.parametrize("case", CHAINS, ids=lambda case: case[0])
+def test_a_packed_operand_among_many_stays_packed(case, forced):
+    (subscripts, *shapes), f = case, functools.partial(jdnn.einsum, case[0])
+    first, *rest = normal(*shapes)
+    first = jdnn.quantize(first, "int4", scale=2**-3)
+    assert_close(jax.jit(f)(first, *rest), np.einsum(subscripts, np.float64(jdnn.dequantize(first)), *rest))
+    assert sum("int4" in decision.problem for decision in jdnn.explain(f, first, *rest)) == 1
+
+
+def test_random_einsums_keep_an_operand_packed_if_any_of_its_axes_is_summed():
+    r, sizes = random.Random(0), dict(zip("abcde", (2, 3, 4, 5, 30), strict=True))
+    for trial in range(60):
+        terms = ["".join(r.sample("abcde", r.randint(1, 3))) for _ in range(r.randint(3, 5))]
+        labels, at = sorted(set("".join(terms))), r.randrange(len(terms))
+        result = "".join(r.sample(labels, r.randint(0, min(2, len(labels)))))
+        subscripts, arrays = f"{','.join(terms)}->{result}", normal(*([sizes[c] for c in term] for term in terms))
+        arrays[at] = np.int8(arrays[at] * 20)
+        operands = [jdnn.Tensor(x) if i == at else x for i, x in enumerate(arrays)]
+        f = functools.partial(jdnn.einsum, subscripts, optimize=r.choice(["auto", "greedy", False]))
+        packed = any("int8" in decision.problem for decision in jdnn.explain(f, *operands))
+        assert packed == bool(set(terms[at]) - set(result)), subscripts
+        if trial % 10 == 0:
+            assert_close(jax.jit(f)(*operands), np.einsum(subscripts, *map(np.float64, arrays)), 1e-4)
+
+
+def test_types_sublists_and_gradients_with_two_packed_operands():
+    x, up, down = normal((3, 8), (8, 16), (16, 4))
+    x, up, down = x.astype(jnp.bfloat16), jdnn.prepack(up, "int8"), jdnn.pack(down.astype(jnp.bfloat16), "Ba8b")
+
+    def both(einsum, up, down):
+        y, pull_back = jax.vjp(lambda x: einsum(x, [0, 1], up, [1, 2], down, [2, 3], 2, [], [3, 0]), x)
+        return y, *pull_back(y)
+
+    ours = functools.partial(both, jdnn.einsum)
+    found, want = jax.jit(ours)(up, down), both(jnp.einsum, jdnn.dequantize(up, x.dtype), jdnn.unpack(down))
+    assert [y.dtype for y in found] == [y.dtype for y in want]
+    assert_close(found, want, 2**-5)
+    assert operations(ours, up, down) == {"matmul": 2, "matmul_backward_data": 2}
+
+
+def test_a_chain_with_a_symbolic_size_can_be_exported():
+    x, w, gain = normal((5, 4), (4, 3), (3,))
+    f = jax.jit(lambda x: jdnn.einsum("bk,kn,n->bn", x, jdnn.pack(w, "ba"), gain, precision="highest"))
+    exported = jax.export.export(f)(jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 4"), x.dtype))
+    assert_close(exported.call(x), x @ w * gain)
+
+
+@pytest.mark.parametrize(
+    ("subscripts", "shapes", "dtype", "reason"),
+    [
+        ("ib,ib->b", [(512, 512)] * 2, "float32", "interleaved"),
+        ("btd,btd->d", [(8, 64, 256)] * 2, "float32", "interleaved"),
+        ("ikb,kjb->ijb", [(16, 8, 512), (8, 2, 512)], "float32", "interleaved"),
+        ("nij,nj->ni", [(9999, 3, 3), (9999, 3)], "float32", "too small"),
+        ("nij,njk->nik", [(9999, 4, 4)] * 2, "float32", "too small"),
+        ("ij,ji->", [(512, 512)] * 2, "float32", "side by side"),
+        ("bi,bi->b", [(512, 512)] * 2, "bfloat16", "convert"),
+        ("bi,bi->b", [(512, 512)] * 2, "float32", None),
+        ("nij,nj->ni", [(99, 64, 64), (99, 64)], "float32", None),
+        ("bqhd,bkhd->bhqk", [(2, 64, 8, 16)] * 2, "float32", None),
+        ("bqhd,bkhd->bhqk", [(2, 1, 8, 64), (2, 512, 8, 64)], "bfloat16", None),
+    ],
+)
+@on_cpu
+def test_products_without_reuse_are_left_to_xla(subscripts, shapes, dtype, reason):
+    args, f = [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes], functools.partial(jdnn.einsum, subscripts)
+    (decision,) = jdnn.explain(f, *args)
+    assert decision.implementation == ("xla" if reason else KERNEL)
+    assert reason is None or reason in decision.declined[0][1]
+    assert jdnn.explain(f, *args, implementation=KERNEL)[0].implementation == KERNEL
+
+
+@pytest.mark.parametrize("subscripts", ["ib,ib->b", "cba,acb->b", "ab,cba->cb", "dacb,ab->dbc"])
+def test_what_is_left_to_xla_is_the_dot_of_jnp_einsum(subscripts):
+    terms = subscripts.partition("-")[0].split(",")
+    args = [jax.ShapeDtypeStruct([ord(label) - 95 for label in term], "float32") for term in terms]
+
+    def dots(einsum):
+        text = jax.jit(functools.partial(einsum, subscripts)).lower(*args).as_text()
+        return re.findall(r"dot_general %\S+ %\S+ (.*), precision.* : (.*)", text)
+
+    assert dots(functools.partial(jdnn.einsum, implementation="xla")) == dots(jnp.einsum) != []
 
 
 def test_einsum_takes_sublists():

@@ -59,6 +59,14 @@ def product(problem: Product, arrays: Sequence[jax.Array], platform: str) -> jax
     return storage.store(dtypes.cast(jnp.broadcast_to(result, dst.shape), dst.dtype), dst.layout, dst.dtype)
 
 
+def is_bare_dot(problem: Product) -> bool:
+    """Whether both factors are arrays that XLA's dot takes as they lie, with nothing to unpack or scale."""
+    return problem.activations is None and all(
+        len(x.memories) == 1 and not x.data.layout.blocks and x.data.dtype not in dtypes.PACKED
+        for x in (problem.src, problem.weights)
+    )
+
+
 def _one_layer(problem: Product, arrays: Sequence[jax.Array], index: jax.Array) -> tuple[Product, list[jax.Array]]:
     sliced = list(arrays)
 
@@ -79,19 +87,18 @@ def _dot(problem: Product, x: _Labelled, y: _Labelled, dtype: DType, platform: s
     """The contraction, with the axes of dst."""
     batch, m, n, k = problem.batch_dims, problem.m_dims, problem.n_dims, problem.k_dims
     algorithm = problem.precision not in ("default", "high", "highest")
-    if platform == "cpu" and not algorithm and 1 in (problem.extent(m), problem.extent(n)):
-        # XLA's matrix-vector dot on the CPU converts or transposes the matrix first; this form is one fused loop.
+    if platform == "cpu" and not algorithm and 1 in (problem.extent(m), problem.extent(n)) and not is_bare_dot(problem):
+        # XLA's matrix-vector dot on the CPU would store the decoded matrix first; this form is one fused loop.
         larger = x if problem.extent(n) == 1 else y
         order = (*(d for d in (*batch, *m, *n) if d not in larger.dims), *(d for d in larger.dims if d is not None))
         terms = x.aligned(order).astype(dtype) * y.aligned(order).astype(dtype)
         total = terms.sum([order.index(dim) for dim in k], dtype)
         return _Labelled(total, tuple(dim for dim in order if dim not in k)).aligned(problem.dst.dims)
-    x_dims, y_dims = (tuple(dim for dim in z.dims if dim is not None) for z in (x, y))
-    numbers: Any = tuple(tuple(tuple(map(dims.index, role)) for dims in (x_dims, y_dims)) for role in (k, batch))
+    x_dims, y_dims, dims = (tuple(dim for dim in own if dim is not None) for own in (x.dims, y.dims, problem.dst.dims))
+    operands = x.aligned(x_dims), x_dims, y.aligned(y_dims), y_dims, dims
     precision = "default" if dtype == S32 else problem.precision
-    total = lax.dot_general(x.aligned(x_dims), y.aligned(y_dims), numbers, precision, preferred_element_type=dtype)
-    free = (dim for dim in (*x_dims, *y_dims) if dim not in (*batch, *k))
-    return _Labelled(total, (*batch, *free)).aligned(problem.dst.dims)
+    total = jnp.einsum(*operands, precision=precision, preferred_element_type=dtype)
+    return _Labelled(total, dims).aligned(problem.dst.dims)
 
 
 def _float_sum(problem: Product, arrays: Sequence[jax.Array], wide: DType, platform: str) -> jax.Array:
