@@ -21,6 +21,8 @@ from jdnn.ops.shuffle import shuffle
 from jdnn.ops.take import take
 from jdnn.primitives.contraction import checkpoint_policy
 from jdnn.primitives.sharding import partition_specs
+from jdnn.rewrite.accelerate import accelerate
+from jdnn.rewrite.convert import convert
 from jdnn.tensor import Tensor, pack, unpack
 
 _llvm.register_early()
@@ -42,9 +44,11 @@ __version__ = "0.1.0"
 __all__ = [
     "Layout",
     "Tensor",
+    "accelerate",
     "as_quantized",
     "checkpoint_policy",
     "config",
+    "convert",
     "dequantize",
     "display",
     "dot_general",

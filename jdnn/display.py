@@ -136,6 +136,7 @@ def decisions_html(decisions: Sequence[Decision]) -> str | None:
         "tiles": [[d.tiles] if d.tiles else [] for d in decisions],
         "reorders": [list(d.reorders) for d in decisions],
         "declined": [[f"{name}: {reason}" for name, reason in d.declined] for d in decisions],
+        "note": [[d.note] if d.note else [] for d in decisions],
     }
     columns = {name: cells for name, cells in columns.items() if any(cells)}
     style = 'style="text-align: left; vertical-align: top"'

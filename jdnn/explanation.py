@@ -1,10 +1,13 @@
-"""`explain`: what dispatch does with each jdnn call in a function."""
+"""`explain`: what dispatch does with each jdnn call in a function, and what `accelerate` did to it."""
 
 from __future__ import annotations
 
+import contextlib
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
+from urllib.parse import quote, unquote
 
 import jax
 import numpy as np
@@ -15,18 +18,24 @@ from jdnn.core import meshes
 from jdnn.kernels import dispatch
 from jdnn.primitives import base, lowering, partitioning
 
+_NOTE = re.compile(r"jdnn\{(\w+) ([^{}]*)\}")
+
+_platform = jax.make_user_context(None)
+
 
 @dataclass(frozen=True)
 class Decision:
     """How one call runs.
 
     Attributes:
-        operation: Such as "matmul", "inner_product_backward_data" or "reorder".
+        operation: Such as "matmul", "inner_product_backward_data" or "reorder". Under `accelerate` also
+            "dot_general", for one that stays with XLA, and "unpack", for a use of a `Tensor` that needs its values.
         problem: Its types, shapes, layouts and epilogue; under Explicit or Manual mesh axes, those on one device.
         implementation: "xla", "llvm", "triton" or "interpret".
         tiles: The kernel's own choices; empty for XLA.
         reorders: The copies inserted before or after the kernel.
         declined: The implementations passed over, each with its reason.
+        note: Under `accelerate`, what ended the epilogue, or what needs the values of the `Tensor`.
     """
 
     operation: str
@@ -35,6 +44,7 @@ class Decision:
     tiles: str
     reorders: tuple[str, ...]
     declined: tuple[tuple[str, str], ...]
+    note: str = ""
 
     def __str__(self) -> str:
         lines = [
@@ -42,7 +52,8 @@ class Decision:
             f"  runs on {self.implementation}" + f": {self.tiles}" * bool(self.tiles),
         ]
         lines += [f"  reorders {reorder}" for reorder in self.reorders]
-        return "\n".join(lines + [f"  not {name}: {reason}" for name, reason in self.declined])
+        lines += [f"  not {name}: {reason}" for name, reason in self.declined]
+        return "\n".join(lines + [f"  {self.note}"] * bool(self.note))
 
 
 class Explanation(tuple[Decision, ...]):
@@ -69,26 +80,59 @@ def explain(fn: Callable[..., Any], *args: Any, platform: str | None = None, **k
         args, kwargs = jax.tree.unflatten(tree, [arrays.get(i, leaf) for i, leaf in enumerate(leaves)])
         return fn(*args, **kwargs)
 
-    jaxpr = jax.make_jaxpr(traced)(arrays).jaxpr
+    with _platform(platform):
+        jaxpr = jax.make_jaxpr(traced)(arrays).jaxpr
     live, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
-    equations = list(_equations(live))
-    partitioned = any(_automatic(var.aval) for equation in equations for var in (*equation.invars, *equation.outvars))
-    calls = (equation for equation in equations if isinstance(equation.params.get("call"), base.Call))
-    return Explanation(_decide(equation, platform or dispatch.default_platform(), partitioned) for equation in calls)
+    equations = list(_equations(live, ""))
+    partitioned = any(is_partitioned(var.aval) for e, _ in equations for var in (*e.invars, *e.outvars))
+    decisions = []
+    for equation, notes in equations:
+        if isinstance(equation.params.get("call"), base.Call):
+            decisions.append(_decide(equation, platform or dispatch.default_platform(), partitioned, notes.get("end")))
+        elif "unpacked" in notes and equation.primitive.name == "jit":
+            tensor, _, use = notes["unpacked"].rpartition("\n")
+            decisions.append(Decision("unpack", tensor, "xla", "", (), (), f"for {use}"))
+        elif "left" in notes:
+            types = [f"{var.aval.dtype}{list(var.aval.shape)}" for var in (*equation.invars, *equation.outvars)]
+            problem = f"{' x '.join(types[:-1])} -> {types[-1]}"
+            decisions.append(Decision(equation.primitive.name, problem, "xla", "", (), (("jdnn", notes["left"]),)))
+    return Explanation(decisions)
 
 
-def _equations(jaxpr: Any) -> Iterator[Any]:
+def target_platform() -> str:
+    """The platform for which a function is being traced, as far as that can be known."""
+    return _platform.value or dispatch.default_platform()
+
+
+def noting(kind: str, text: str) -> contextlib.AbstractContextManager[Any]:
+    """Leaves a note for `explain` on the equations made inside.
+
+    It lies in their name stack, so it costs nothing when they run, and is still there when `jit` has cached the trace.
+
+    Args:
+        kind: "left" on a product that stays with XLA, "unpacked" on the one `jit` that unpacks a `Tensor`, or "end"
+            round a fused product.
+        text: The reason. Without one there is no note.
+    """
+    return jax.named_scope(f"jdnn{{{kind} {quote(text, safe=' ,:[]')}}}") if text else contextlib.nullcontext()
+
+
+def _equations(jaxpr: Any, end: str) -> Iterator[tuple[Any, dict[str, str]]]:
+    """Each equation with its notes. That of the `end` of an epilogue also holds inside a call."""
     for equation in jaxpr.eqns:
-        yield equation
+        notes = {"end": end} | {k: unquote(text) for k, text in _NOTE.findall(str(equation.source_info.name_stack))}
+        if "left" in notes and equation.primitive.name != "dot_general":
+            del notes["left"]  # what differentiation made beside the products
+        yield equation, notes
         for inner in jaxprs_in_params(equation.params):
-            yield from _equations(inner)
+            yield from _equations(inner, notes["end"])
 
 
 def _mesh(aval: Any) -> Any:
     return getattr(getattr(aval, "sharding", None), "mesh", None)
 
 
-def _automatic(aval: Any) -> bool:
+def is_partitioned(aval: Any) -> bool:
     """Whether a value lies on a mesh with an axis that XLA partitions over."""
     mesh = _mesh(aval)
     return mesh is not None and any(mesh.shape[name] > 1 for name in mesh.auto_axes)
@@ -105,14 +149,15 @@ def _shard(spec: Any, operands: Any, mesh: Any) -> Any:
     return base.problem_of(parts.spec, parts.inputs(jax.tree.map(local, operands, parts.in_specs)))
 
 
-def _decide(equation: Any, platform: str, partitioned: bool) -> Decision:
+def _decide(equation: Any, platform: str, partitioned: bool, end: str | None) -> Decision:
     call, result = equation.params["call"], equation.outvars[0].aval
     operands, mesh = call.operands([var.aval for var in equation.invars]), _mesh(result)
     problem = _shard(call.spec, operands, mesh) if mesh.explicit_axes else base.problem_of(call.spec, operands)
-    partitioned = partitioned if mesh.empty else _automatic(result)
+    partitioned = partitioned if mesh.empty else is_partitioned(result)
     choice = dispatch.choose(
         problem, dispatch.Site(platform, lowering.AUTO_BARRIER if partitioned else None), call.spec.implementation
     )
     reorders = tuple(f"{role}: {copy}" for role, copy in dispatch.reorders(problem, choice.plan).items())
     tiles = "" if choice.plan.tiles is None else str(choice.plan.tiles)
-    return Decision(call.spec.name, str(problem), choice.implementation, tiles, reorders, choice.declined)
+    note = f"the epilogue ends at {end}" if end and call.spec.name == "matmul" else ""
+    return Decision(call.spec.name, str(problem), choice.implementation, tiles, reorders, choice.declined, note)

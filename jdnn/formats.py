@@ -99,6 +99,8 @@ class Format:
         scale: How the scale covers the tensor, if there is one.
         zero_point: The same for the zero point.
         activations: "int8" or "bfloat16", if a product with this tensor narrows its other factor to that.
+        logical: The type of the array that `convert` made it from, by name, where `Tensor.logical_dtype` would
+            otherwise be another.
     """
 
     layout: Layout = _PLAIN
@@ -107,6 +109,7 @@ class Format:
     scale: Grouping | None = None
     zero_point: Grouping | None = None
     activations: str | None = None
+    logical: str | None = None
 
     @staticmethod
     def of(

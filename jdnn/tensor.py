@@ -104,6 +104,13 @@ class Tensor:
         return self.format.dtype(self._leaves[0])
 
     @property
+    def logical_dtype(self) -> DType:
+        """The type of the array for which it stands under `accelerate`."""
+        if self.format.logical is not None:
+            return dtypes.as_dtype(self.format.logical, "logical", dtypes.FLOATS)
+        return dtypes.F32 if self.is_quantized else self.dtype
+
+    @property
     def layout(self) -> Layout:
         return self.format.full_layout(self._leaves[0])
 
@@ -153,7 +160,8 @@ class Tensor:
             for grouping, sizes in zip((self.format.scale, self.format.zero_point), self.groups, strict=True)
         )
         shape, layout = tuple(shape[a] for a in order), self.layout.transposed(order)
-        return Tensor(*self.leaves, format=Format.of(shape, layout, self.dtype, scale, zero_point, self.activations))
+        format = Format.of(shape, layout, self.dtype, scale, zero_point, self.activations)
+        return Tensor(*self.leaves, format=replace(format, logical=self.format.logical))
 
     @property
     def T(self) -> Tensor:
@@ -357,7 +365,7 @@ def codes_of(t: Tensor) -> Tensor:
 def with_data(t: Tensor, data: jax.Array, layout: Layout, dtype: DType) -> Tensor:
     """The shape, the quantization and the activations of `t` over other stored `data`."""
     format = Format.of(t.shape, layout, dtype, t.format.scale, t.format.zero_point, t.activations)
-    return Tensor(data, *t.leaves[1:], format=format)
+    return Tensor(data, *t.leaves[1:], format=replace(format, logical=t.format.logical))
 
 
 @eager.cached("x")

@@ -92,7 +92,7 @@ class Translator:
         self.instructions.append((name, *arguments))
         return len(self.instructions) - 1
 
-    def _rounded(self, value: Argument, dtype: Any) -> Argument:
+    def rounded(self, value: Argument, dtype: Any) -> Argument:
         if (known := _known(value)) is not None:
             with np.errstate(over="ignore"):
                 return constant(np.array(known).astype(dtype))
@@ -123,7 +123,7 @@ class Translator:
         if params.get("accuracy") is not None:
             raise Untranslatable(f"{name} with a stated accuracy")
         result = self._emit(*operation)
-        return result if name in _EXACT else self._rounded(result, dtype)
+        return result if name in _EXACT else self.rounded(result, dtype)
 
     def _converted(self, x: Argument, old: Any, new: Any) -> Argument:
         if old == new or old == dtypes.BOOL:
@@ -132,7 +132,7 @@ class Translator:
             if new == dtypes.BOOL:
                 return self._emit("ne", x, constant(0))
             if _is_float(new) or (_known(x) is not None and dtypes.is_integer(new)):
-                return self._rounded(x, new)
+                return self.rounded(x, new)
             if dtypes.is_integer(old) and dtypes.is_integer(new) and np.can_cast(old, new):
                 return x
         raise Untranslatable(f"convert_element_type from {old} to {new}, while post-ops compute in floats")

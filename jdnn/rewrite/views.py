@@ -1,0 +1,167 @@
+"""`View`: what stands for an array, while a jaxpr is rewritten, if a product could read it where it lies."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import jax
+from jax import lax
+
+from jdnn.core import dtypes
+from jdnn.core.dtypes import DType
+from jdnn.core.meshes import Split
+from jdnn.layouts import Shape
+from jdnn.ops.quantization import dequantize
+from jdnn.primitives import sharding
+from jdnn.rewrite.arrangements import Arrangement
+from jdnn.rewrite.recipes import is_frozen
+from jdnn.tensor import Layer, Tensor, as_tensor
+
+
+def _static(**options: Any) -> Any:
+    return field(metadata={"static": True}, **options)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class View:
+    """A `Tensor` argument, or a plain array, after the transposes, reshapes, casts and indexing that were put off.
+
+    Attributes:
+        stored: The tensor, or the stack of which it is the layer at `position`.
+        twin: In a `scan` over a stack of floats, the same layer as the loop slices it. Derivatives go through the
+            twin and never the stack, whose gradient would be added up whole at each step. Otherwise nothing reads it.
+        arrangement: How the axes of the value follow those of the tensor.
+        dtype: The type of the value.
+        name: The path of the argument, perhaps empty; None for a plain array.
+        origin: For each axis of the tensor, that of the argument.
+        rounded: Whether a cast to `dtype` lost precision.
+    """
+
+    stored: Tensor
+    position: Any
+    twin: Tensor | None
+    arrangement: Arrangement = _static()
+    dtype: DType = _static()
+    name: str | None = _static()
+    origin: tuple[int, ...] = _static()
+    rounded: bool = _static(default=False)
+
+    @staticmethod
+    def of(x: Any, name: str | None = None) -> View:
+        """A `Tensor` or an array as it is. One that is a view already stays that."""
+        if isinstance(x, View):
+            return x
+        t = as_tensor(x, name or "an operand")
+        stored, position = (t, None) if t.layer is None else t.layer
+        stored = lax.stop_gradient(stored) if name is not None and is_frozen(t) else stored
+        return View(stored, position, None, Arrangement.of(t.shape), t.logical_dtype, name, tuple(range(t.ndim)))
+
+    @property
+    def is_packed(self) -> bool:
+        return self.name is not None
+
+    @property
+    def shape(self) -> Shape:
+        return self.arrangement.shape
+
+    @property
+    def tensor(self) -> Tensor:
+        """What a product reads in place."""
+        return self.stored if self.position is None else Layer(self.stored, self.position).view()
+
+    @property
+    def sliced(self) -> Tensor:
+        """What everything else reads."""
+        return self.tensor if self.twin is None else self.twin
+
+    def array(self) -> jax.Array:
+        t = self.sliced
+        if not self.is_packed:
+            values = t.data if t.layout.is_plain else t.codes()
+        else:
+            values = dequantize(t, self.dtype) if t.is_quantized else t.codes()
+        return self.arrangement.of_base(values if values.dtype == self.dtype else values.astype(self.dtype))
+
+    def as_stack(self, axis: int) -> View | None:
+        """The same value with its `axis` as the first of `stored`, if each index there is a matrix to read in place."""
+        own = self.arrangement.whole(axis)
+        rest = [a for a in range(len(self.origin)) if a != own]
+        if own is None or sum(self.arrangement.base[a] != 1 for a in rest) < 2 or 0 in self.arrangement.base:
+            return None
+        order = (own, *rest)
+        stored, twin = self.stored, self.twin
+        if own and not self.is_packed:
+            return None
+        if own:
+            stored = _led_by(stored, order if self.position is None else (0, *(a + 1 for a in order)))
+            twin = None if twin is None else _led_by(twin, order)
+        if not _has_layers(stored, 1 + (self.position is not None)):
+            return None
+        origin = tuple(self.origin[a] for a in order)
+        return replace(self, stored=stored, twin=twin, arrangement=self.arrangement.rebased(order), origin=origin)
+
+    def layer(self, position: Any, twin: Tensor | None = None) -> View:
+        """After `as_stack`, the value at one index, within range, of that axis, which keeps length 1."""
+        stored = self.stored
+        if self.position is not None:  # a stack of stacks is one long stack
+            position = self.position * stored.shape[1] + position
+            outer, inner = stored.shape[:2]
+            leaves = (leaf if leaf is None else _merged(leaf, outer, inner) for leaf in stored.leaves)
+            stored = Tensor(*leaves, format=stored[0].format)
+        if twin is None and self.twin is not None:
+            twin = self.twin[position % len(self.twin)]
+        arrangement = self.arrangement.rebased(range(1, len(self.origin)))
+        return replace(
+            self, stored=stored, position=position, twin=twin, arrangement=arrangement, origin=self.origin[1:]
+        )
+
+    def specs(self, split: Split) -> View:
+        """The `PartitionSpec` of each leaf, for this `split` of the tensor's axes."""
+        if self.position is None:
+            return replace(self, stored=sharding.leaf_specs(self.stored, split))
+        stored = sharding.leaf_specs(self.stored, ((), *split))
+        twin = None if self.twin is None else sharding.leaf_specs(self.twin, split)
+        return replace(self, stored=stored, position=jax.P(), twin=twin)
+
+    def __str__(self) -> str:
+        return f"{self.name}: " * bool(self.name) + f"{self.stored.dtype}{list(self.arrangement.base)}"
+
+
+def is_view(x: Any) -> bool:
+    return isinstance(x, View)
+
+
+def is_packed(x: Any) -> bool:
+    return isinstance(x, View) and x.is_packed
+
+
+def size(x: Any) -> int:
+    """The count of elements, a symbolic length counted as 1."""
+    return math.prod(1 if jax.export.is_symbolic_dim(n) else n for n in x.shape)
+
+
+def _has_layers(t: Tensor, depth: int) -> bool:
+    """Whether the first `depth` axes can be indexed in turn."""
+    try:
+        for _ in range(depth):
+            outlines = (x if x is None else jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for x in t.leaves)
+            t = Tensor(*outlines, format=t[0].format)
+    except IndexError:
+        return False
+    return True
+
+
+def _led_by(t: Tensor, order: tuple[int, ...]) -> Tensor:
+    """`t` transposed. Row-major floats are moved, as they would be without jdnn, so that they can be indexed."""
+    if t.layout.is_plain and t.dtype in dtypes.FLOATS and not t.is_quantized:
+        return Tensor(lax.transpose(t.data, order), format=t.format)
+    return t.transpose(order)
+
+
+def _merged(leaf: Any, outer: int, inner: int) -> jax.Array:
+    """The first two axes as one. A scale that layers share is repeated."""
+    rest = leaf.shape[2:]
+    return jax.numpy.broadcast_to(leaf, (outer, inner, *rest)).reshape(outer * inner, *rest)
