@@ -6,7 +6,7 @@ import pytest
 import jdnn
 from jdnn import post
 
-nnx = pytest.importorskip("flax.nnx")
+nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
 optax = pytest.importorskip("optax")
 
 RNG = np.random.default_rng(0)

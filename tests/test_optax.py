@@ -6,10 +6,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx, serialization
+from flax import serialization
 
 import jdnn
-from tests.support.models import INIT, filled, linear, normal
+from tests.support.models import INIT, filled, linear, nnx, normal
 
 ADAFACTOR = optax.adafactor(0.1, min_dim_size_to_factor=2)
 

@@ -8,7 +8,6 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from flax import nnx
 
 import jdnn
 from jdnn import post
@@ -51,6 +50,7 @@ def test_a_pickle_opens_before_jdnn_is_imported():
 @pytest.mark.parametrize("dtype", ["int8", "bfloat16"])
 @pytest.mark.parametrize("framework", ["nnx", "equinox"])
 def test_pickled_and_saved_models(objects, framework, dtype, strict):
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)  # the pickle holds models of both frameworks
     with jax.numpy_dtype_promotion("standard"):
         pickled, y = pickle.loads((SAVED / "models.pickle").read_bytes())[f"{framework}-{dtype}"]
         module, seed = (

@@ -79,9 +79,7 @@ class Readers:
             Chain(root, names[: names.index(weights)])
             for root, names in code.chains
             # Code that asks Equinox's `Frozen` for its tensor expects packed weights.
-            if weights in names
-            and "tensor" not in names[names.index(weights) :]
-            and (root is _SELF or root is _UNKNOWN)
+            if weights in names and "tensor" not in names[names.index(weights) :]
         ]
         if is_dynamic := code.uses(getattr):
             settings = (value for value in getattr(module, "__dict__", {}).values() if isinstance(value, str))

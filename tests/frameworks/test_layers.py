@@ -7,10 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 
 import jdnn
-from tests.support.models import INIT, embed, filled, linear, lora, normal
+from tests.support.models import INIT, embed, filled, linear, lora, nnx, normal
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 

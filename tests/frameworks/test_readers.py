@@ -8,10 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 
 import jdnn
-from tests.support.models import abstract, embed, filled, linear, normal
+from tests.support.models import abstract, embed, filled, linear, nnx, normal
 
 EVERY_LAYER = {"embed", "head", "blocks.0.head", "blocks.1.head", "extras.a"}
 
@@ -48,6 +47,11 @@ def scaled(self, x):
         variable[...] *= 2
 
 
+def shadowing(self, x):
+    embed = self.embed  # also the name of a global
+    return jax.vmap(lambda x: embed.embedding @ x)(x)
+
+
 def scanned(self, x):
     graph, state = nnx.graphdef(self.blocks), nnx.state(self.blocks)
     return jax.lax.scan(lambda x, state: (nnx.merge(graph, state)(x), None), x, state)
@@ -62,6 +66,7 @@ def scanned(self, x):
         ({"__call__": lambda self, x: [b.head.kernel for b in self.blocks]}, EVERY_LAYER - {"embed", "extras.a"}),
         ({"__call__": lambda self, x: x @ self.extras["a"].kernel}, {"extras.a"}),
         ({"__call__": lambda self, x: logits(self.embed, self.head(x))}, {"embed"}),
+        ({"__call__": shadowing}, {"embed"}),
         ({"decode": jax.jit(lambda self, x: x @ self.head.kernel)}, {"head"}),
         ({"__call__": lambda self, x: self.last.kernel, "last": property(lambda self: self.head)}, {"head"}),
         ({"__call__": scaled}, {"blocks.0.head", "blocks.1.head"}),

@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx, serialization
+from flax import serialization
 
 import jdnn
-from tests.support.models import INIT, filled, linear, lora, normal
+from tests.support.models import INIT, filled, linear, lora, nnx, normal
 
 X = normal(16)
 CHOICES = {"group_size": 8, "activations": "int8", "overrides": {"*0": "float32"}}

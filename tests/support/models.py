@@ -4,7 +4,10 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
+import pytest
+
+# The newest Flax may not yet import with the newest JAX.
+nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
 
 RNG = np.random.default_rng(0)
 
