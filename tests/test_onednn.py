@@ -258,6 +258,33 @@ def test_reorder(seed):
     assert_same(*first_implemented(draw, seed), exact=True)
 
 
+@pytest.mark.parametrize("seed", range(12))
+def test_accumulating_reorder(seed):
+    def draw(r, rng):
+        tags = ["nchw", "nhwc", "nChw8c", "nChw16c", "OIhw4i16o4i"]
+        (src_tag, tag), shape = r.choices(tags, k=2), (r.randint(1, 20), r.randint(1, 40), 3, 2)
+        types = r.choices(["f32", "bf16", "s8", "u8", "s32"], k=2)
+        src, old = (Memory.of(random_codes(rng, shape, t, 30.0), g) for t, g in zip(types, (src_tag, tag), strict=True))
+        scaled = ("src",) if src.desc == old.desc else ("src", "dst")  # oneDNN's direct copy is among the differences
+        scales = {name: f32(r.choice([0.5, 2, 4])) for name in scaled if r.random() < 0.6}
+        zero_points = {n: np.int32(3) for n, t in (("src", types[0]), ("dst", types[1])) if t in INTEGERS and seed % 2}
+        beta = r.choice([1.0, 0.25, -2.0])
+        primitive = dnnl.reorder(src, old.desc, attributes=Attributes(scales, zero_points, [("sum", beta)]))
+        primitive["dst"].buffer[:] = old.buffer
+        theirs = primitive()
+        print(theirs.implementation, shape, types, src_tag, tag, scales, zero_points, beta)
+
+        def ours(src_raw, old_raw):
+            t = jdnn.as_quantized(tensor(src_raw, src.desc, src_tag), scales.get("src"), zero_points.get("src"))
+            options = {"scale": scales.get("dst", 1.0), "zero_point": zero_points.get("dst", 0)}
+            chain = [post.sum(tensor(old_raw, old.desc, tag), beta)]
+            return jdnn.reorder(t, tag, dtype=TYPES[types[1]], post_ops=chain, **options).to_buffer()
+
+        return jax.jit(ours)(src.buffer, old.buffer), theirs["dst"]
+
+    assert_same(*first_implemented(draw, seed), exact=True)
+
+
 @pytest.mark.parametrize("name", reference.SMALL_FLOATS)
 def test_every_bit_pattern_of_a_small_float(name):
     theirs = Memory(Desc((512 if name in reference.NIBBLES else 256,), name), np.arange(256, dtype=np.uint8))
@@ -323,6 +350,16 @@ def test_differs(answers, name, ours, theirs):
     operands, options = corners.PROBLEMS[name]
     assert_array_equal(our_answer(*operands, **options).astype(np.float64).ravel(), ours)
     assert_array_equal(answers[name], theirs)
+
+
+@pytest.mark.parametrize("tag, theirs", [("ab", 1 / 0.5 + 2 * 10), ("ba", (1 + 2 * 10) / 0.5)])
+def test_differs_a_reorders_sum_is_always_scaled(tag, theirs):
+    x, old = np.ones((2, 3), f32), np.full((2, 3), 10, f32)
+    attributes = Attributes({"dst": f32(0.5)}, post_ops=[("sum", 2.0)])
+    primitive = dnnl.reorder(x, Desc(x.shape, "f32", tag), attributes=attributes)
+    primitive["dst"].buffer[:] = Memory.of(old).buffer
+    assert_array_equal(primitive()["dst"].numpy(), theirs)
+    assert_array_equal(jdnn.reorder(x, tag, scale=0.5, post_ops=[post.sum(old, 2.0)]).data, (1 + 2 * 10) / 0.5)
 
 
 @pytest.mark.parametrize("tag", REFUSED)

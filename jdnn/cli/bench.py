@@ -1,15 +1,11 @@
-"""Time one product, in benchdnn's notation, beside plain JAX."""
+"""Time one product or reorder, in benchdnn's notation, beside plain JAX."""
 
 from __future__ import annotations
 
 import argparse
-import dataclasses
 import functools
 import math
-import os
-import statistics
 import string
-import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -18,15 +14,13 @@ import jax.numpy as jnp
 import numpy as np
 
 import jdnn
-from jdnn.cli import notation
+from jdnn.cli import bench_reorder, notation, trial
 from jdnn.core import dtypes, storage
 from jdnn.core.dtypes import DType
 from jdnn.core.settings import IMPLEMENTATIONS
-from jdnn.layouts import Layout, as_layout
+from jdnn.layouts import as_layout
 from jdnn.ops.product import FACTOR_TYPES, RESULT_TYPES
-from jdnn.tensor import Tensor, as_tensor, logical_values
-
-_ROUNDS = 5
+from jdnn.tensor import Tensor, logical_values
 
 
 class Pass(NamedTuple):
@@ -41,6 +35,8 @@ class Pass(NamedTuple):
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("problem", metavar="PROBLEM", help="a matmul, 1x4096:4096x4096, or an inner product, mb32ic256ih6oc4096")
+    add("--reorder", action="store_true", help="PROBLEM is the shape of a reorder, 32x64x56x56, and --dt is SRC:DST")
+    add("--attr-post-ops", default="", metavar="CHAIN", help="a reorder's post-ops, such as sum:0.5+mul:f32:2+relu")
     add("--dt", default="f32", help="one type or SRC:WEIGHTS:DST, such as u8:s8:f32 or bf16:s4:bf16 (default: f32)")
     add("--dir", default="FWD_D", choices=("FWD_D", "BWD_D", "BWD_W"), help="an inner product's pass (default: FWD_D)")
     add("--stag", help="the layout of src (default: row-major)")
@@ -52,10 +48,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def report(args: argparse.Namespace) -> dict[str, Any]:
-    problem = notation.problem(args.problem)
-    types = dict(zip(("src", "weights", "dst"), notation.three_dtypes(args.dt), strict=True))
     if not 0 < args.seconds <= 3600:
         raise ValueError(f"--seconds must be above 0 and at most 3600, got {args.seconds}")
+    prepared = bench_reorder.prepare(args) if args.reorder else _prepare(args)
+    return {"problem": args.problem, "dt": args.dt, **prepared.run(args.seconds)}
+
+
+def _prepare(args: argparse.Namespace) -> trial.Trial:
+    if args.attr_post_ops:
+        raise ValueError(f"--attr-post-ops needs --reorder, got the product {args.problem!r}")
+    problem = notation.problem(args.problem)
+    types = dict(zip(("src", "weights", "dst"), notation.dtypes_of(args.dt, "SRC:WEIGHTS:DST"), strict=True))
     step, shapes = _pass(problem, args.dir), _shapes(problem)
     for role in types:
         allowed = RESULT_TYPES if role == step.result else FACTOR_TYPES
@@ -66,10 +69,10 @@ def report(args: argparse.Namespace) -> dict[str, Any]:
     layouts = {
         role: None if tag in (None, "any") else as_layout(tag, flag, shapes[role]) for role, (flag, tag) in tags.items()
     }
-    _check_memory(shapes, layouts)
+    trial.check_memory(shapes, layouts)
 
     rng = np.random.default_rng(0)
-    operands = {role: _random(rng, shapes[role], types[role]) for role in step.factors}
+    operands = {role: trial.random(rng, shapes[role], types[role]) for role in step.factors}
     if "weights" in operands:
         scaled = args.group_size is not None or types[step.factors[0]] not in dtypes.CODES
         operands["weights"] = _weights(operands["weights"], problem.op, args.group_size, scaled)
@@ -79,22 +82,9 @@ def report(args: argparse.Namespace) -> dict[str, Any]:
 
     options = {"out_dtype": types[step.result], "out_layout": layouts[step.result]}
     ours = jax.jit(functools.partial(step.function, implementation=args.implementation, **options))
-    decisions = jdnn.explain(ours, x, y)
     error = _error(ours(x, y), x, y, step.subscripts)
-    plain = _plain_forms(x, y, step.subscripts, types[step.result])
-    seconds = _medians({"jdnn": functools.partial(ours, x, y), **plain}, args.seconds)
-    own, form = seconds.pop("jdnn"), min(seconds, key=seconds.__getitem__)
     operations = 2 * math.prod(shapes["dst"]) * math.prod(problem.src[1 if problem.op != "matmul" else -1 :])
-    return {
-        "problem": args.problem,
-        "dt": args.dt,
-        "device": jax.local_devices()[0].device_kind,
-        "decisions": [dataclasses.asdict(decision) for decision in decisions],
-        "error": error,
-        "jdnn": {"ms": own * 1e3, "gops": operations / own / 1e9, "gb_per_s": (x.nbytes + y.nbytes) / own / 1e9},
-        "plain_jax": {"ms": seconds[form] * 1e3, "gops": operations / seconds[form] / 1e9, "form": form},
-        "speedup": seconds[form] / own,
-    }
+    return trial.Trial(ours, (x, y), _plain_forms(x, y, step.subscripts, types[step.result]), error, operations)
 
 
 def render(report: dict[str, Any]) -> str:
@@ -136,20 +126,6 @@ def _shapes(problem: notation.Shapes) -> dict[str, tuple[int, ...]]:
     return {"src": problem.src, "weights": problem.weights, "dst": dst}
 
 
-def _check_memory(shapes: dict[str, tuple[int, ...]], layouts: dict[str, Layout | None]) -> None:
-    """The float64 check and the contenders' copies take about 32 bytes an element."""
-    padded = ((layouts[role] or Layout.plain(len(shape))).padded_shape(shape) for role, shape in shapes.items())
-    needed = 32 * sum(map(math.prod, padded))
-    if hasattr(os, "sysconf") and needed > (there := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
-        raise ValueError(f"PROBLEM must fit {there / 2**30:.3g} GiB of memory, got one of {needed / 2**30:.3g} GiB")
-
-
-def _random(rng: np.random.Generator, shape: tuple[int, ...], dtype: DType) -> Tensor:
-    if dtypes.is_integer(dtype):
-        return as_tensor(rng.integers(*dtypes.limits(dtype), shape, np.int16, endpoint=True).astype(dtype), "operand")
-    return as_tensor(rng.standard_normal(shape, np.float32).astype(dtype), "operand")
-
-
 def _weights(t: Tensor, op: str, group_size: int | None, scaled: bool) -> Tensor:
     """Narrow weights get scales if the other factor is a float or groups are asked for, and else stay bare codes."""
     if t.dtype not in dtypes.CODES and group_size is not None:
@@ -160,19 +136,9 @@ def _weights(t: Tensor, op: str, group_size: int | None, scaled: bool) -> Tensor
 
 
 def _error(result: Any, x: Tensor, y: Tensor, subscripts: str) -> float:
-    """The greatest difference from float64 over the greatest value. A wrong result is not timed."""
-    got = np.asarray(result)
     a, b = (np.asarray(jdnn.dequantize(t), np.float64) for t in (x, y))
     exact = np.matmul(a, b) if "..." in subscripts else np.einsum(subscripts, a, b, optimize=True)
-    low, high = dtypes.limits(got.dtype)
-    if got.dtype == dtypes.F16:  # overflows where the narrower types saturate
-        got = np.clip(got, low, high)
-    size, exact = np.abs(exact).max() or 1.0, np.clip(exact, low, high)
-    error = float(np.abs(got.astype(np.float64) - exact).max() / size)
-    rounding = 0.5 / size if dtypes.is_integer(got.dtype) else float(jnp.finfo(got.dtype).eps)
-    if not error <= rounding + 0.02:  # the sum itself may use bfloat16 or TF32
-        raise RuntimeError(f"the result must agree with float64, got an error of {error:.1e} of the largest value")
-    return error
+    return trial.checked_error(result, exact)
 
 
 def _plain_forms(x: Tensor, y: Tensor, subscripts: str, dtype: DType) -> dict[str, Callable[[], Any]]:
@@ -209,20 +175,3 @@ def _plain_forms(x: Tensor, y: Tensor, subscripts: str, dtype: DType) -> dict[st
         if x.shape[-2] == 1:
             forms["(w * x).sum(-1)"] = form(lambda a, b: (a.astype(wide) * b.astype(wide)).sum(-1), flip=True)
     return forms
-
-
-def _medians(contenders: dict[str, Callable[[], Any]], seconds: float) -> dict[str, float]:
-    """The median seconds of a call. The contenders take turns, so that a busy spell falls on all."""
-    samples: dict[str, list[float]] = {name: [] for name in contenders}
-    for call in contenders.values():
-        jax.block_until_ready(call())
-    for _ in range(_ROUNDS):
-        for name, call in contenders.items():
-            deadline = time.perf_counter() + seconds / _ROUNDS
-            while True:
-                start = time.perf_counter()
-                jax.block_until_ready(call())
-                samples[name].append((end := time.perf_counter()) - start)
-                if end >= deadline:
-                    break
-    return {name: statistics.median(times) for name, times in samples.items()}

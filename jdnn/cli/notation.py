@@ -1,4 +1,4 @@
-"""The command line's text: benchdnn's notation for shapes, problems and types, and two-column output."""
+"""The command line's text: benchdnn's notation for shapes, problems, types and post-ops, and two-column output."""
 
 from __future__ import annotations
 
@@ -6,11 +6,24 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from jdnn import post
 from jdnn.core import dtypes
 from jdnn.core.dtypes import DType
+from jdnn.layouts import Layout, Shape, as_layout
 
 _EXTENT = "[0-9]{1,18}"
 _FIELD = rf"(mb|ic|id|ih|iw|oc)({_EXTENT})_?"
+_NUMBER = r"-?([0-9]+\.?[0-9]*|\.[0-9]+)(e-?[0-9]+)?"
+_BINARY = ("add", "sub", "mul", "div", "max", "min", "ge", "gt", "le", "lt", "eq", "ne")
+_WITH_NUMBERS = set(post.__all__) - {*_BINARY, "PostOp", "apply", "prelu", "select"}
+
+
+class Operand(NamedTuple):
+    """An array that is yet to be drawn."""
+
+    shape: Shape
+    layout: Layout
+    dtype: DType
 
 
 class Shapes(NamedTuple):
@@ -58,11 +71,42 @@ def dtype(text: str, name: str) -> DType:
     return dtypes.SHORT_NAMES[text]
 
 
-def three_dtypes(text: str) -> tuple[DType, ...]:
-    """``src:weights:dst``, or one type for all."""
-    if len(parts := text.split(":")) not in (1, 3):
-        raise ValueError(f"--dt must be one type or SRC:WEIGHTS:DST, as in u8:s8:f32, got {text!r}")
-    return tuple(dtype(part, "the types in --dt") for part in (parts * 3)[:3])
+def dtypes_of(text: str, roles: str) -> tuple[DType, ...]:
+    """A type for each of `roles`, such as ``SRC:DST``, or one type for all."""
+    count = len(roles.split(":"))
+    if len(parts := text.split(":")) not in (1, count):
+        raise ValueError(f"--dt must be one type or {roles}, got {text!r}")
+    return tuple(dtype(part, "the types in --dt") for part in (parts * count)[:count])
+
+
+def post_ops(text: str, shape: Shape, layout: Layout, dtype: DType) -> list[tuple[str, list[Operand | float]]]:
+    """Each post-op's name and arguments, for a result of this shape, layout and type."""
+    chain = []
+    for item in text.split("+") if text else ():
+        name, *fields = item.removeprefix("eltwise_").removeprefix("binary_").split(":")
+        if name in _BINARY:
+            chain.append((name, [_operand(fields, shape, item)]))
+        elif name in _WITH_NUMBERS and all(re.fullmatch(_NUMBER, field) for field in fields):
+            chain.append((name, [*[Operand(shape, layout, dtype)] * (name == "sum"), *map(float, fields)]))
+        else:
+            raise ValueError(f"--attr-post-ops must look like sum:0.5+mul:f32:2+relu, got {item!r}")
+    return chain  # type: ignore[return-value]
+
+
+def _operand(fields: list[str], shape: Shape, item: str) -> Operand:
+    """``TYPE[:MASK[:TAG]]``, where bit ``i`` of the mask says that the operand varies along axis ``i``."""
+    whole = 2 ** len(shape) - 1
+    masks = {"common": 0, "per_oc": 2, "per_tensor": whole}
+    name, mask, tag = (*fields, *("", "common", "")[len(fields) :])[:3]
+    bits = int(mask) if re.fullmatch(_EXTENT, mask) else masks.get(mask)
+    if len(fields) > 3 or bits is None or bits > whole:
+        raise ValueError(
+            f"an operand in --attr-post-ops must be TYPE:MASK:TAG, with a mask up to {whole} or among "
+            f"{', '.join(masks)}, got {item!r}"
+        )
+    own = tuple(n if bits >> axis & 1 else 1 for axis, n in enumerate(shape))
+    layout = as_layout(tag, "a tag in --attr-post-ops", own) if tag else Layout.plain(len(own))
+    return Operand(own, layout, dtype(name, "the types in --attr-post-ops"))
 
 
 def joined(extents: Iterable[int]) -> str:

@@ -66,6 +66,12 @@ def test_notation(text, src, weights):
         ("2x3x8:1x8x4 --dt=u8:s8:s32", "matmul", "-> int32[2, 3, 4]"),
         ("mb2ic3ih2oc4 --stag=nChw8c --dir=BWD_D", "inner_product_backward_data", "float32[2, 3, 2, 2]:aBcd8b"),
         ("mb2ic3oc4 --dir=BWD_W --implementation=xla", "inner_product_backward_weights", "-> float32[4, 3]"),
+        ("--reorder 2x5x3 --dt=s4 --dtag=aBc4b", "reorder", "int4[2, 5, 3] -> int4[2, 5, 3]:aBc4b"),
+        (
+            "--reorder 2x5x3 --dt=u8:f32 --stag=acb --attr-post-ops=sum:.5+binary_mul:bf16:per_oc+eltwise_sqrt",
+            "reorder",
+            "uint8[2, 5, 3]:acb | sum | mul | sqrt -> float32[2, 5, 3]",
+        ),
     ],
 )
 def test_bench(run, line, operation, problem):
@@ -105,6 +111,14 @@ def test_bench_does_not_time_a_wrong_result(run, monkeypatch):
         ("bench 4x4:4x4 --wtag=abc", "--wtag must have rank 2"),
         ("bench 4x4:4x4 --dir=BWD_W", "FWD_D for a matmul"),
         ("bench 4x4:4x4 --group-size=2", "8 or 4 bits"),
+        ("bench 4x4:4x4 --attr-post-ops=relu", "needs --reorder"),
+        ("bench --reorder 4x4:4x4", "PROBLEM must be integers"),
+        ("bench --reorder 4x4 --dt=u8:s8:f32", "SRC:DST"),
+        ("bench --reorder 4x4 --wtag=ab", "need a product"),
+        ("bench --reorder 9999999x9999999", "GiB of memory"),
+        ("bench --reorder 4x4 --attr-post-ops=relu+", "--attr-post-ops must look like"),
+        ("bench --reorder 4x4 --attr-post-ops=clip:1", "post.clip(alpha, beta)"),
+        ("bench --reorder 4x4 --attr-post-ops=add:f32:4", "a mask up to 3"),
         ("bench 4x4:4x4 --seconds=nan", "--seconds must be"),
     ],
 )
