@@ -197,3 +197,14 @@ def test_tiny_products_call_no_kernel():
     fn = jax.vmap(jax.grad(lambda w, x: jnp.tanh(jdnn.matmul(x, w)).sum()), (None, 0))
     decisions = jdnn.explain(fn, np.ones((4, 4), f32), np.ones((8, 4, 4), f32))
     assert [decision.implementation for decision in decisions] == ["xla", "xla"]
+
+
+@pytest.mark.parametrize(("dtype", "code", "rows", "group"), [("int8", -128, 1, 64), ("int4", -8, 20, 32)])
+def test_highest_precision_has_the_range_that_the_manual_states(implementation, dtype, code, rows, group):
+    """The first src takes a group's unscaled sum to 2**127, and the second is the least normal number."""
+    large = 2.0**127 / (group * -code)
+    scale = np.full((64 // group, 32), 2.0**-20, np.float32)
+    for size, scales in ((large, scale), (2.0**-126, 1 / scale)):
+        w = jdnn.prepack(jdnn.as_quantized(np.full((64, 32), code, np.int8), scales, dtype=dtype))
+        y = jdnn.matmul(jnp.full((rows, 64), size, "bfloat16"), w, precision="highest", out_dtype="float32")
+        np.testing.assert_array_equal(y, 64 * code * size * float(scales[0, 0]))

@@ -2,8 +2,8 @@
  *
  *   host POOL PHASE0 PHASE1 PHASE2 WORKERS ARGUMENT_BYTES... RESULT_BYTES SCRATCH_BYTES < arguments > result
  *
- * POOL is "threads", "empty" (it reports no threads), "uncounted" (counting fails), "full" (scheduling fails) or
- * "inline" (each worker runs at once, and so on the caller's CPU). */
+ * POOL is "threads", "empty" (it reports no threads), "uncounted" (counting fails), "full" (scheduling fails),
+ * "inline" (each worker runs at once, and so on the caller's CPU) or "pinned" (the same, kept to two CPUs). */
 #define _GNU_SOURCE
 #include <assert.h>
 #include <pthread.h>
@@ -22,6 +22,25 @@ static Kernel kernel;
 static const char *pool;
 static int live_errors;
 
+/* Affinity as Linux 6.2 has it: a thread may run on the CPUs that it last asked for and that are in its cpuset. */
+static const uint64_t cpuset = 0xF;
+static uint64_t requested = ~0ull;
+static int moves;
+
+int sched_getcpu(void) { return 1; }
+
+int sched_getaffinity(pid_t thread, size_t size, cpu_set_t *cpus) {
+  uint64_t allowed = requested & cpuset;
+  memcpy(memset(cpus, 0, size), &allowed, sizeof allowed);
+  return 0;
+}
+
+int sched_setaffinity(pid_t thread, size_t size, const cpu_set_t *cpus) {
+  memcpy(&requested, cpus, sizeof requested);
+  moves += !CPU_ISSET(sched_getcpu(), cpus);
+  return 0;
+}
+
 static XLA_FFI_Error *fail(void) { return live_errors++, (XLA_FFI_Error *)&live_errors; }
 static XLA_FFI_Error *create_error(XLA_FFI_Error_Create_Args *args) { return fail(); }
 static void destroy_error(XLA_FFI_Error_Destroy_Args *args) { live_errors--; }
@@ -34,11 +53,11 @@ static XLA_FFI_Error *count_threads(XLA_FFI_ThreadPool_NumThreads_Args *args) {
 static XLA_FFI_Error *schedule(XLA_FFI_ThreadPool_Schedule_Args *args) {
   pthread_t thread;
   if (!strcmp(pool, "full")) return fail();
-  if (!strcmp(pool, "inline")) {
-    cpu_set_t before, after;
-    assert(!sched_getaffinity(0, sizeof before, &before));
+  if (!strcmp(pool, "inline") || !strcmp(pool, "pinned")) {
+    uint64_t before = requested = strcmp(pool, "pinned") ? ~0ull : 0x3;
+    moves = 0;
     args->task(args->data);
-    assert(!sched_getaffinity(0, sizeof after, &after) && CPU_EQUAL(&before, &after));
+    assert(moves == 1 && requested == before);
     return NULL;
   }
   assert(!pthread_create(&thread, NULL, (void *(*)(void *))args->task, args->data));

@@ -1,5 +1,7 @@
 """What can take the process down: memory outside the buffers, instructions that a target lacks, and the FFI's ABI."""
 
+import ctypes
+import mmap
 import os
 import shutil
 import subprocess
@@ -34,8 +36,8 @@ def in_subprocess(code, **environment):
     return done
 
 
-def every_engine(rows):
-    """Runs each engine and each way to decode, prepacked for the current instruction set, and checks the values."""
+def every_arithmetic(rows):
+    """Runs each arithmetic and each way to decode, prepacked for the current instruction set, and checks the values."""
     rng = np.random.default_rng(rows)
     x, w = rng.integers(-4, 5, (rows, 64)), rng.integers(-2, 3, (64, 40))
     pairs = [("bfloat16", "bfloat16"), ("int8", "int8"), ("uint8", "int4"), ("int8", "int4"), ("uint8", "int8")]
@@ -68,11 +70,11 @@ def compile_for_every_instruction_set():
     real_call = jit.call
     for name in set(isa.ALL) - {"neon"}:
         with llvm_hosts.using(name), mock.patch.object(jit, "call", call):
-            for got, expected in every_engine(2 if "vnni" in name else 14):
+            for got, expected in every_arithmetic(2 if "vnni" in name else 14):
                 np.testing.assert_array_equal(got, expected)
 
 
-def test_every_engine_compiles_for_every_x86_instruction_set():
+def test_every_arithmetic_compiles_for_every_x86_instruction_set():
     """LLVM aborts on an instruction that the target lacks, hence the subprocess."""
     in_subprocess("from tests.kernels.llvm import test_runtime as t; t.compile_for_every_instruction_set()")
 
@@ -81,18 +83,21 @@ def test_every_engine_compiles_for_every_x86_instruction_set():
 def test_neon_kernels_and_handler_under_qemu(tmp_path):
     emulated = llvm_hosts.c_program(tmp_path, isa.ALL["neon"], "aarch64-linux-gnu-gcc", ["qemu-aarch64", "-cpu", "max"])
     with llvm_hosts.using("neon"), emulated:
-        for got, expected in (*every_engine(1), *every_engine(9)):
+        for got, expected in (*every_arithmetic(1), *every_arithmetic(9)):
             np.testing.assert_array_equal(got, expected)
         for seed in range(800, 812):
             fuzz.check(problems.problem(seed, large=0.2), "llvm", xla=False)
 
 
 @needs("gcc")
-@pytest.mark.parametrize("pool", ["threads", "empty", "uncounted", "full", "inline"])
+@pytest.mark.parametrize("pool", ["threads", "empty", "uncounted", "full", "inline", "pinned"])
 def test_handler_survives_its_thread_pool(tmp_path, pool):
     rng = np.random.default_rng(0)
     x, w = rng.integers(-9, 9, (3, 9000), np.int8), rng.integers(-9, 9, (9000, 200), np.int8)
-    with llvm_hosts.c_program(tmp_path, host.current(), "gcc", pool=pool):
+    with (
+        llvm_hosts.c_program(tmp_path, host.current(), "gcc", pool=pool),
+        mock.patch.object(host, "machine", lambda: isa.Machine(4)),
+    ):
         y = jax.jit(lambda x, w: jdnn.matmul(x, w, implementation="llvm"))(x, w)
     np.testing.assert_array_equal(y, x.astype(np.int64) @ w)
 
@@ -108,6 +113,34 @@ def test_offsets_match_the_header_of_jaxlib(tmp_path):
     (source := tmp_path / "offsets.c").write_text("\n".join(['#include "xla/ffi/api/c_api.h"', *checks]))
     done = subprocess.run(["gcc", "-fsyntax-only", "-I", jax.ffi.include_dir(), source], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+def link_across_gigabytes():
+    """Leaves one free page on the near side of a 3 GB mapping, so that a linker's second request lands beyond it."""
+    x = np.ones((8, 8), np.float32)
+    jdnn.matmul(x, x, implementation="llvm")
+    real_link, held = compiler.link, []
+
+    def mapped(size):
+        held.append(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE))
+        return ctypes.addressof(ctypes.c_char.from_buffer(held[-1]))
+
+    def link(*args):
+        page, array = mmap.mmap(-1, mmap.PAGESIZE), mapped(3 << 30)
+        for size in (1 << 24, 1 << 18, mmap.PAGESIZE):  # Linux takes the highest hole that fits
+            while mapped(size) > array:
+                pass
+            held.pop().close()
+        page.close()
+        return real_link(*args)
+
+    with mock.patch.object(compiler, "link", link):
+        y = jdnn.matmul(x[:1], x, post_ops=[post.exp()], implementation="llvm")
+    np.testing.assert_allclose(y, np.exp(8), rtol=1e-6)
+
+
+def test_a_large_array_cannot_come_between_code_and_constants():
+    in_subprocess("from tests.kernels.llvm import test_runtime as t; t.link_across_gigabytes()")
 
 
 _PRODUCT = """
@@ -199,11 +232,3 @@ def test_unusual_integer_groups_round_as_specified(group, implementation):
     expected = np.rint(runs[0].astype(np.float32) * scale[0] + runs[1].astype(np.float32) * scale[1])
     y = jdnn.matmul(x, jdnn.as_quantized(w, scale), out_dtype="int32", implementation=implementation)
     np.testing.assert_array_equal(y, expected)
-
-
-@pytest.mark.parametrize("dtype", ["int4", "int8"])
-@pytest.mark.parametrize("size", [1e-36, 1e35])
-def test_highest_precision_keeps_the_whole_range_with_integer_weights(size, dtype):
-    w = jdnn.prepack(jdnn.as_quantized(np.full((64, 32), -3, np.int8), 1.0, dtype=dtype))
-    y = jdnn.matmul(np.full((1, 64), size, np.float32), w, precision="highest", implementation="llvm")
-    np.testing.assert_allclose(y, -192 * size, rtol=1e-5)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from jdnn.core import dtypes, epilogue
@@ -31,13 +31,13 @@ class _Generator:
         reaches = [self._reach(axis) for axis in range(len(self.loops))]
         self.values = {i: Extent(loop.size, reaches[i]) for i, loop in enumerate(self.loops)}
         self.stored = {i: Extent(loop.padded, reaches[i]) for i, loop in enumerate(self.loops)}
-        self.arrays = {
-            memory: Array(
-                self.task.buffer(memory.slot), memory, {a: x.maps[i] for a, x in enumerate(self.loops)}, self.values
-            )
-            for i, memory in enumerate(problem.memories)
-        }
-        self.arrays[problem.dst.data] = replace(self.arrays[problem.dst.data], bypasses_cache=self._streams_out())
+
+    def _bind_arrays(self) -> dict[Memory, Array]:
+        arrays, dst = {}, self.problem.dst.data
+        for i, memory in enumerate(self.problem.memories):
+            maps = {axis: loop.maps[i] for axis, loop in enumerate(self.loops)}
+            arrays[memory] = Array(self.task.buffer(memory.slot), memory, maps, self.values)
+        return {**arrays, dst: replace(arrays[dst], bypasses_cache=self._streams_out())}
 
     def _streams_out(self) -> bool:
         """Whether the result is too large to stay in cache, and is written a whole cache line at a time."""
@@ -66,7 +66,7 @@ class _Generator:
         return minimum(index, padded - step) if padded % step and self._overlaps(axis) else index
 
     def emit(self) -> Program:
-        tiles, f = self.tiles, self.f
+        tiles, f, self.arrays = self.tiles, self.f, self._bind_arrays()
         spans = {self.last: tiles.width, tiles.across: tiles.height}
         counts = {axis: ceil_div(loop.padded, spans.get(axis, 1)) for axis, loop in enumerate(self.loops)}
         total = math.prod(counts.values())
@@ -119,31 +119,34 @@ class _Generator:
         src_run, dst_run = (self.loops[last].maps[i].run() for i in (0, -1))
         if self.tiles.transposes or min(src_run, dst_run) >= 4 * LINE or self.loops[last].padded <= LINE:
             with f.loop(corner[across], ends[across], self.steps[across]) as row:
-                for column, count in self._columns(corner[last], ends[last], lanes):
-                    self._step({**corner, across: self._start(across, row), last: column}, count)
+                top = {**corner, across: self._start(across, row)}
+                self._for_columns(corner[last], ends[last], lanes, lambda at, n: self._step({**top, last: at}, n))
             return
-        whole_lines = src_run >= lanes and self.loops[last].padded % LINE == 0
-        for first, count in self._columns(corner[last], ends[last], max(lanes, LINE) if whole_lines else lanes):
+
+        def down_a_column(first: Index, count: int) -> None:
             with f.loop(corner[across], ends[across]) as row:
                 for i in range(0, max(count, 1), lanes):
                     self._step({**corner, across: row, last: first + i}, min(count, lanes))
 
-    def _columns(self, start: Index, end: Index, together: int) -> Iterator[tuple[Index, int]]:
-        """Emits the code for a range of the last loop. Yields each place in it, and how many values start there."""
+        whole_lines = src_run >= lanes and self.loops[last].padded % LINE == 0
+        self._for_columns(corner[last], ends[last], max(lanes, LINE) if whole_lines else lanes, down_a_column)
+
+    def _for_columns(self, start: Index, end: Index, together: int, body: Callable[[Index, int], None]) -> None:
+        """Goes over a range of the last loop. `body` is given each place in it, and how many values start there."""
         f, lanes, loop = self.f, self.tiles.lanes, self.loops[self.last]
         whole, filled = loop.size // together * together, round_up(loop.size, lanes)
         if whole:
             with f.loop(start, minimum(end, whole), together) as column:
-                yield column, together
+                body(column, together)
         for first in range(whole, loop.size, lanes):
             with f.when(f.less(start, first + 1) & f.less(first, end)):
                 if self._overlaps(self.last):
-                    yield Index.of(min(first, loop.size - lanes)), lanes
+                    body(Index.of(min(first, loop.size - lanes)), lanes)
                 else:
-                    yield Index.of(first), min(lanes, loop.size - first)
+                    body(Index.of(first), min(lanes, loop.size - first))
         if filled < loop.padded:
             with f.loop(maximum(start, filled), end, lanes) as column:
-                yield column, 0
+                body(column, 0)
 
     def _step(self, point: Point, count: int) -> None:
         """One vector, or four if transposing, whose first `count` lanes have values."""

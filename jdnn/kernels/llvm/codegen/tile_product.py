@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from jdnn.kernels.llvm.codegen import lookahead
-from jdnn.kernels.llvm.codegen.arithmetic.contract import Arithmetic, ZeroPointTerms
+from jdnn.kernels.llvm.codegen.arithmetic.contract import Arithmetic
 from jdnn.kernels.llvm.codegen.arrays import Array, Point, moved
 from jdnn.kernels.llvm.codegen.grid import Block, Cell, Grid, Tile
 from jdnn.kernels.llvm.codegen.index import Index, minimum
@@ -111,18 +111,16 @@ class TileProduct:
 
     def _corrected(self, sums: Accumulators, cell: Cell, a: Array | PackedA, tile: Tile, start: Index) -> Value:
         value, groups, (row, vector) = total(sums, cell), self.groups, cell
-        if not self.arithmetic.corrects:
-            return value
-        column_sum = a_zero_point = row_sum = b_zero_point = None
         if groups.a_zero_point is not None:
             column_sum = self.scratch.column_sums(tile.column + vector * value.type.lanes, start).load(value.type)
             a_zero_point = self._read(groups.a_zero_point, Array.integers, tile, start, cell)
+            value = self.arithmetic.less_a_zero_point(value, column_sum, a_zero_point)
         if self.arithmetic.needs_row_sums:
             assert isinstance(a, PackedA)
             row_sum = a.sum_pointer(Index.of(tile.point["m"]) + row, start + tile.point["k"]).load(I32)
-        if groups.b_zero_point is not None:
-            b_zero_point = self._read(groups.b_zero_point, Array.integers, tile, start, cell)
-        return self.arithmetic.corrected(value, ZeroPointTerms(column_sum, a_zero_point, row_sum, b_zero_point))
+            b_zero_point = groups.b_zero_point and self._read(groups.b_zero_point, Array.integers, tile, start, cell)
+            value = self.arithmetic.less_b_zero_point(value, row_sum, b_zero_point)
+        return value
 
     def _scaled_sum(self, c: Value, value: Value, scales: list[Value]) -> Value:
         if not scales:

@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import ctypes
 
+from jdnn.kernels.llvm.codegen import vectors
 from jdnn.kernels.llvm.codegen.ir import I32, I64, PTR, VOID, Function, Module, Type, Value
 
 FFI_VERSION = (0, 3)
@@ -157,19 +158,29 @@ def _leave_cpu(cpu: Value) -> None:
 
     Linux wakes a worker on the caller's CPU if no other is idle just then, as when Python's thread has yet to block.
     The two would then take turns for milliseconds beside an idle core.
+
+    Linux remembers the CPUs that a thread last asked for, and keeps it to those when its cpuset grows. So the thread
+    ends by asking for every CPU, unless that would give it more than it had: then someone has pinned it.
     """
-    f = cpu.f
-    mask, size, own = f.allocate(f"[{_MOST_CPUS // 8} x i8]"), f.value(_MOST_CPUS // 8), f.value(0, I32)
+    f, set_type = cpu.f, Type("i64", _MOST_CPUS // 64)
+    mask, size, own = f.allocate(str(set_type)), f.value(_MOST_CPUS // 8), f.value(0, I32)
+
+    def ask_for(cpus: Value) -> None:
+        mask.store(cpus)
+        f.call("sched_setaffinity", I32, own, size, mask)
+
     with (
         f.when((cpu >= 0) & (cpu < _MOST_CPUS) & (f.call("sched_getcpu", I32) == cpu)),
         f.when(f.call("sched_getaffinity", I32, own, size, mask) == 0),
     ):
         place = mask.at(f.index((cpu >> 5).convert("zext", "i64")) * 4)
-        allowed = place.load(I32)
-        place.store(allowed & (cpu.like(1) << (cpu & 31) ^ -1))
+        before = mask.load(set_type)
+        place.store(place.load(I32) & (cpu.like(1) << (cpu & 31) ^ -1))
         with f.when(f.call("sched_setaffinity", I32, own, size, mask) == 0):
-            place.store(allowed)
-            f.call("sched_setaffinity", I32, own, size, mask)
+            ask_for(before.like(-1))
+            f.call("sched_getaffinity", I32, own, size, mask)
+            with f.when(vectors.all_true(mask.load(set_type) == before) ^ 1):
+                ask_for(before)
 
 
 def _answer_metadata_query(frame: Value) -> None:

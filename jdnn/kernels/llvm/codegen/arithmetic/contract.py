@@ -27,20 +27,11 @@ class Sum(NamedTuple):
     pending: Value | None = None
 
 
-class ZeroPointTerms(NamedTuple):
-    """For one accumulator and one group. Each is None unless it is needed; all but `row_sum` are vectors along N."""
-
-    column_sum: Value | None
-    a_zero_point: Value | None
-    row_sum: Value | None
-    b_zero_point: Value | None
-
-
 class Arithmetic(Traits):
     """The methods that emit code.
 
     The micro-kernel is ``sum = multiply_add(sum, a, b)``, where `b` is a vector of words and `a` one word in every
-    lane. The contract is that, after `settle` and `corrected`, each lane has gained the KR products of the values in
+    lane. The contract is that, after `settle` and the corrections, each lane has gained the KR products of the values in
     those words, zero points taken off, exactly if the arithmetic `is_integer`, and times `gain`. For that:
 
     - Word ``j`` of a stored word of B holds its values ``j * KR`` onwards or, with an `interleave` above 1, the values
@@ -101,8 +92,12 @@ class Arithmetic(Traits):
         """The sum with nothing pending."""
         return total
 
-    # Corrections
+    # Corrections, of one group's sums. They are asked only of an arithmetic that `corrects`.
 
-    def corrected(self, total: Value, terms: ZeroPointTerms) -> Value:
-        """A group's sum, as if the zero points had been taken off each code. Asked only if it `corrects`."""
-        raise NotImplementedError(f"the arithmetic {self.name} takes zero points off each value")
+    def less_a_zero_point(self, total: Value, column_sum: Value, zero_point: Value) -> Value:
+        """`column_sum` is the product of B with a row of ones."""
+        raise NotImplementedError
+
+    def less_b_zero_point(self, total: Value, row_sum: Value, zero_point: Value | None) -> Value:
+        """`row_sum` is a scalar: the sum of A's codes, less their zero points. Called if it `needs_row_sums`."""
+        raise NotImplementedError

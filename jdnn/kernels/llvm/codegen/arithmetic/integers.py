@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from jdnn.core import dtypes
 from jdnn.kernels.addressing import UNBOUNDED
 from jdnn.kernels.llvm.codegen import elements, vectors
-from jdnn.kernels.llvm.codegen.arithmetic.contract import Arithmetic, Field, Sum, ZeroPointTerms
+from jdnn.kernels.llvm.codegen.arithmetic.contract import Arithmetic, Field, Sum
 from jdnn.kernels.llvm.codegen.arrays import Point
 from jdnn.kernels.llvm.codegen.ir import Value
 from jdnn.kernels.llvm.codegen.operands import Decoder
@@ -102,14 +102,13 @@ class _Bytes(_Integer):
 
         return stored.f.once((stored.text, "words"), words)[number]
 
-    def corrected(self, total: Value, terms: ZeroPointTerms) -> Value:
-        if terms.a_zero_point is not None:
-            total = total - terms.a_zero_point * terms.column_sum
-        if terms.row_sum is None:
-            return total
-        if terms.b_zero_point is None:
-            return total - (terms.row_sum * self._bias).splat(self.isa.lanes)
-        return total - (terms.b_zero_point + self._bias) * terms.row_sum.splat(self.isa.lanes)
+    def less_a_zero_point(self, total: Value, column_sum: Value, zero_point: Value) -> Value:
+        return total - zero_point * column_sum
+
+    def less_b_zero_point(self, total: Value, row_sum: Value, zero_point: Value | None) -> Value:
+        if zero_point is None:
+            return total - (row_sum * self._bias).splat(self.isa.lanes)
+        return total - (zero_point + self._bias) * row_sum.splat(self.isa.lanes)
 
 
 class ByteDots(_Bytes):
