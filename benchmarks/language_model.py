@@ -60,10 +60,13 @@ class LanguageModel(Workload):
         """`got` is the tokens after the prompt. Plain JAX in float32 must find them nearly as likely as its own."""
         from examples import llama
 
-        config, weights, _ = self.checkpoint
+        def score():
+            config, weights, _ = self.checkpoint
+            states = llama.hidden_states(llama.Plain(config), weights, text)[0]
+            return np.asarray(states[-len(got) :]) @ weights["table"].T
+
         text = np.concatenate([self.tokens, got[:-1]]).astype(np.int32)
-        states = llama.hidden_states(llama.Plain(config), weights, text)[0]
-        scores = np.asarray(states[-len(got) :]) @ weights["table"].T
+        scores = self.shared((len(got), text.tobytes()), score)
         best, chosen = scores.max(1), scores[np.arange(len(got)), got]
         if not (shortfall := np.mean((best - chosen) / (best - scores.mean(1)))) <= 0.15:
             raise AssertionError(f"wrong result: its tokens score {shortfall:.0%} of the way from the best to the mean")

@@ -206,6 +206,12 @@ def test_fp8_steps_are_added_outside_the_tensor_cores(build, capability):
     assert "FADD" in code.main_loop
 
 
+def test_highest_precision_avoids_the_narrow_sums_of_fp8_tensor_cores(build):
+    _, *operands = matmul("fp8", 64, 64, 64)
+    _, [(_, code)] = build(90, lambda x, w: jdnn.matmul(x, w, precision="highest"), *operands)
+    assert "HGMMA" in code.sass and "QGMMA" not in code.sass
+
+
 def test_precision_decides_the_tf32_instructions(build):
     def count(precision):
         x = array((16, 16), jnp.float32)

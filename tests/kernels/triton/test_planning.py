@@ -101,6 +101,38 @@ def test_types_that_xla_packs_itself_go_to_xla():
     assert "triton_kernel_call" not in shuffled.lower(lowering_platforms=("cuda",)).as_text()
 
 
+@needs_launcher
+@pytest.mark.parametrize(("layout", "zeroed"), [("ab", ()), ("AB16a16b", (0,))])
+def test_a_launch_clears_a_result_only_if_it_has_padding(monkeypatch, layout, zeroed):
+    import jax_triton
+
+    asked = []
+
+    def call(*arrays, zeroed_outputs, out_shape=None, out_type=None, **options):
+        asked.append(zeroed_outputs)
+        return jnp.zeros_like(out_shape or out_type)
+
+    monkeypatch.setattr(jax_triton, "triton_call", call)
+    product = jax.jit(lambda x: jdnn.matmul(x, x, out_layout=layout, implementation="triton"))
+    product.trace(array(20, 20)).lower(lowering_platforms=("cuda",))
+    assert asked == [zeroed]
+
+
+@pytest.mark.parametrize("old", [None, "jax-triton", "triton", "jaxlib"])
+def test_descriptors_need_hopper_and_each_package_new_enough(monkeypatch, old):
+    versions = {"jax-triton": ((0, 3), (0, 4)), "triton": ((3, 6), (3, 7)), "jaxlib": ((0, 11), (0, 12))}
+    monkeypatch.setattr(hardware, "version", lambda package: versions[package][package != old])
+    assert (hardware.has_descriptors(89), hardware.has_descriptors(90)) == (False, old is None)
+
+
+def test_scaled_runs_that_are_rounded_to_integers_are_added_in_order(planned):
+    leaves = array(4096, 64, dtype=jnp.int8), array(32, 64, dtype=jnp.float32)
+    problem = planned(array(1, 4096, dtype=jnp.int8), jax.eval_shape(jdnn.as_quantized, *leaves)).problem
+    rounded = replace(problem, dst=replace(problem.dst, dtype=np.dtype(np.int8)))
+    assert tiles.choose(problem, Target()).splits > 1
+    assert {option.splits for option in tiles.candidates(rounded, Target())} == {1}
+
+
 def test_offsets_widen_only_past_32_bits(planned):
     def source(m):
         return program.kernels(planned(array(m, 64), array(64, 32768)))[0].source
@@ -152,14 +184,16 @@ def tuner(monkeypatch, tmp_path, planned):
 
 
 @needs_launcher
-@pytest.mark.parametrize("xla", [0.5, 3.0])
-def test_tuner_keeps_the_winner(tuner, monkeypatch, xla):
+@pytest.mark.parametrize(("xla", "xla_wins"), [(0.5, True), (0.99, False)])
+def test_tuner_keeps_the_winner(tuner, monkeypatch, xla, xla_wins):
     plan, options, times = tuner
     times += [2.0, 1.0, *[2.0] * (len(options) - 2), xla]
     tuned = tuning.tuned(plan)
-    assert (tuned.tiles, tuned.slower is not None, times) == (options[1], xla < 1, [])
+    assert (tuned.tiles, tuned.slower is not None, times) == (options[1], xla_wins, [])
     monkeypatch.delenv("JDNN_TUNE")
     assert tuning.tuned(plan) == tuned
+    monkeypatch.setattr(hardware, "device", lambda: types.SimpleNamespace(device_kind="another"))
+    assert tuning.tuned(plan) == plan
 
 
 @needs_launcher

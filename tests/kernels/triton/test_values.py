@@ -204,6 +204,13 @@ def test_long_integer_sums_do_not_wrap(run):
     assert run(to_f32, x, w, k=256) == np.float32(-2284800000)
 
 
+def test_a_group_too_long_for_an_int32_is_cut_where_its_scale_changes(run):
+    x, codes = np.zeros((1, 2 * 33792), np.int8), np.ones((2 * 33792, 1), np.int8)
+    x[0, 33788:33798] = 1
+    w = jdnn.as_quantized(codes, np.float32([[1], [2]]))
+    assert run(to_f32, x, w, k=256, splits=1) == 4 * 1 + 6 * 2
+
+
 def test_row_major_int8_weights_are_made_k_major_for_many_rows(run):
     x, w = whole((512, 32), "int8"), whole((32, 48), "int8", 1)
     np.testing.assert_array_equal(run(jdnn.matmul, x, w), f64(x) @ f64(w))
