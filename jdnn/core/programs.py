@@ -87,7 +87,8 @@ _DERIVED: dict[str, Callable[..., Any]] = {
 
 def run(program: Program, m: Any, inputs: Mapping[str, Any]) -> Any:
     """The program's result, on the tiles of the `Math` `m`."""
-    x, results = inputs[RUNNING], []
+    x = inputs[RUNNING]
+    results: list[Any] = []
 
     def tile(argument: Argument) -> Any:
         if isinstance(argument, int):

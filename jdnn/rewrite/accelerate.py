@@ -35,7 +35,7 @@ def accelerate(fn: Callable[..., Any]) -> Callable[..., Any]:
         leaves = [View.of(x, dotted(path[1:])) if is_tensor(x) else x for path, x in paths]
 
         def call(leaves: Sequence[Any]) -> Any:
-            args, kwargs = tree.unflatten(leaves)
+            args, kwargs = jax.tree.unflatten(tree, leaves)
             return fn(*args, **kwargs)
 
         return rewritten(Interpreter(), call, leaves)
@@ -69,7 +69,7 @@ def rewritten(run: Interpreter, fn: Callable[[Sequence[Any]], Any], leaves: Sequ
     for i, x in computed.items():
         x = run.as_array(x, "a result")
         results[i] = x if isinstance(x, jax.Array) else jax.numpy.asarray(x)
-    return tree.unflatten(results)
+    return jax.tree.unflatten(tree, results)
 
 
 def _aval(x: Any) -> Any:

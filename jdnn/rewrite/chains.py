@@ -193,7 +193,8 @@ def chain_after(graph: Graph, product: Node) -> tuple[Chain, list[int]]:
     The users of the chain's values are taken in order, up to the first that cannot join.
     """
     (start,) = product.outputs
-    growth, taken, waiting = _Growth(graph, product), [], list(graph.users[start])
+    growth, waiting = _Growth(graph, product), list(graph.users[start])
+    taken: list[int] = []
     best, end = (0, 0, 0, 0, growth.registers[start], False), ""
     reached = {start}
     while waiting and product.aval.dtype in (*dtypes.FLOATS, dtypes.S32):

@@ -130,7 +130,7 @@ def _cond(run: Interpreter, node: Node, index: Any, *arguments: Any) -> Any:
     leaves, tree = jax.tree.flatten(arguments)
 
     def traced(branch: Any) -> Any:
-        return lambda *leaves: run.arrays(branch, tree.unflatten(leaves), "a result of cond")
+        return lambda *leaves: run.arrays(branch, jax.tree.unflatten(tree, leaves), "a result of cond")
 
     branches = [traced(branch) for branch in node.params["branches"]]
     if (platforms := node.params.get("branches_platforms")) is None:
@@ -181,7 +181,8 @@ def _counting_products(policy: Callable[..., Any]) -> Callable[..., Any]:
 @entered("shard_map")
 def _shard_map(run: Interpreter, node: Node, *arguments: Any) -> Any:
     params, mesh = node.params, node.params["mesh"]
-    values, specs, arrangements = [], [], []
+    values, specs = [], []
+    arrangements: list[Any] = []
     for x, spec in zip(arguments, params["in_specs"], strict=True):
         split = tensor_split(x, spec, mesh) if is_packed(x) else None
         if split is None:

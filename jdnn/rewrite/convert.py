@@ -104,7 +104,7 @@ def convert(
         key: jax.block_until_ready(packed(arrays[key], recipe, roles[key].contracted, roles[key].outputs, platform))
         for key, recipe in chosen.items()
     }
-    result = tree.unflatten([tensors.get(id(leaf), leaf) for leaf in leaves])
+    result = jax.tree.unflatten(tree, [tensors.get(id(leaf), leaf) for leaf in leaves])
     if return_report:
         return result, _report(paths, leaves, tensors, uses, roles)
     if not roles:
@@ -129,7 +129,9 @@ def _survey(fn: Callable[..., Any], tree: Any, leaves: Sequence[Any], example_ar
     }
 
     def call(values: Sequence[Any]) -> Any:
-        return fn(tree.unflatten(values[: len(leaves)]), *others_tree.unflatten(values[len(leaves) :]))
+        return fn(
+            jax.tree.unflatten(tree, values[: len(leaves)]), *jax.tree.unflatten(others_tree, values[len(leaves) :])
+        )
 
     def trace(traced: dict[int, Any]) -> None:
         values = [traced.get(i, x) for i, x in enumerate(everything)]

@@ -199,7 +199,8 @@ def _declined(
     dims: Any, types: Sequence[tuple[Shape, DType]], dtype: DType, precision: Any, site: dispatch.Site, forced: Any
 ) -> str | None:
     spec = replace(product.bare_spec("matmul", dims, precision, forced), out_dtype=dtype)
-    problem = base.problem_of(spec, Factors(*(Tensor(jax.ShapeDtypeStruct(*type)) for type in types)))
+    src, weights = (Tensor(jax.ShapeDtypeStruct(*type)) for type in types)
+    problem = base.problem_of(spec, Factors(src, weights))
     choice = dispatch.choose(problem, site, forced)
     if choice.implementation != "xla":
         return None

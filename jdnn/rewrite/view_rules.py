@@ -200,7 +200,9 @@ def _gather(run: Interpreter, node: Node, x: Any, indices: Any) -> Any:
     rows = jnp.moveaxis(_rows(run, x, axis, jnp.clip(wanted, 0, x.shape[axis] - 1).ravel()), axis, 0)
     rows = rows.reshape(*batch, *(aval.shape[a] for a in numbers.offset_dims))
     if mode == lax.GatherScatterMode.FILL_OR_DROP:
-        last = np.int32([x.shape[a] - sizes[a] for a in numbers.start_index_map]).reshape(*[1] * len(batch), -1)
+        last = np.array([x.shape[a] - sizes[a] for a in numbers.start_index_map], np.int32).reshape(
+            *[1] * len(batch), -1
+        )
         inside = ((indices >= 0) & (indices <= last)).all(-1).reshape(*batch, *[1] * len(numbers.offset_dims))
         rows = jnp.where(inside, rows, jnp.asarray(node.params["fill_value"], aval.dtype))
     rows = jnp.moveaxis(rows, range(len(batch), aval.ndim), numbers.offset_dims)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
 from jdnn.core import dtypes
@@ -19,9 +20,7 @@ from jdnn.rewrite.arrangements import Arrangement
 from jdnn.rewrite.recipes import is_frozen
 from jdnn.tensor import Layer, Tensor, as_tensor
 
-
-def _static(**options: Any) -> Any:
-    return field(metadata={"static": True}, **options)
+_STATIC = {"static": True}
 
 
 @jax.tree_util.register_dataclass
@@ -43,11 +42,11 @@ class View:
     stored: Tensor
     position: Any
     twin: Tensor | None
-    arrangement: Arrangement = _static()
-    dtype: DType = _static()
-    name: str | None = _static()
-    origin: tuple[int, ...] = _static()
-    rounded: bool = _static(default=False)
+    arrangement: Arrangement = field(metadata=_STATIC)
+    dtype: DType = field(metadata=_STATIC)
+    name: str | None = field(metadata=_STATIC)
+    origin: tuple[int, ...] = field(metadata=_STATIC)
+    rounded: bool = field(default=False, metadata=_STATIC)
 
     @staticmethod
     def of(x: Any, name: str | None = None) -> View:
@@ -164,4 +163,4 @@ def _led_by(t: Tensor, order: tuple[int, ...]) -> Tensor:
 def _merged(leaf: Any, outer: int, inner: int) -> jax.Array:
     """The first two axes as one. A scale that layers share is repeated."""
     rest = leaf.shape[2:]
-    return jax.numpy.broadcast_to(leaf, (outer, inner, *rest)).reshape(outer * inner, *rest)
+    return jnp.broadcast_to(leaf, (outer, inner, *rest)).reshape(outer * inner, *rest)
