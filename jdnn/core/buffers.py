@@ -1,4 +1,4 @@
-"""The bytes of a oneDNN memory, read and written."""
+"""Host memory: the bytes of a oneDNN memory, read and written, and arrays for JAX to take over."""
 
 from __future__ import annotations
 
@@ -15,6 +15,15 @@ from jdnn import layouts
 from jdnn.core import dtypes
 from jdnn.core.dtypes import DType
 from jdnn.layouts import Layout, Shape
+
+_ALIGNMENT = 64
+
+
+def aligned(shape: Shape, dtype: DType) -> np.ndarray:
+    """An empty array that `jax.device_put` need not copy on the CPU, as it must one that is less well aligned."""
+    size = math.prod(shape) * dtype.itemsize
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    return memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)
 
 
 def read(

@@ -4,23 +4,28 @@ from __future__ import annotations
 
 import functools
 import operator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
+import numpy as np
 
 from jdnn import layouts
 from jdnn.core import dtypes, meshes
 from jdnn.core.dtypes import DType
+from jdnn.core.storage import WHOLE
 from jdnn.formats import Format, as_activations, can_narrow
 from jdnn.kernels import dispatch
 from jdnn.layouts import Layout
+from jdnn.ops import tiled
+from jdnn.ops.groups import as_groups
 from jdnn.ops.product import FACTOR_TYPES
 from jdnn.ops.quantization import dequantize, quantize
 from jdnn.primitives import sharding
 from jdnn.tensor import Tensor, TensorLike, as_tensor, from_values, pack
 
 _PLATFORMS = ("cpu", "cuda", "gpu", "rocm", "tpu")
+_HOST_TYPES = (*dtypes.FLOATS, dtypes.WIDE[0])
 
 
 def prepack(
@@ -51,9 +56,9 @@ def prepack(
             integer weights, and scales each row by each of the weights' groups; "bfloat16" takes any weights. By
             default src is not narrowed, unless `weights` is a `Tensor` that says so and the new type allows it.
     """
-    t = as_tensor(weights, "weights")
-    dtypes.as_dtype(t.dtype, "weights", FACTOR_TYPES)
-    new = t.dtype if dtype is None else dtypes.as_dtype(dtype, "dtype", FACTOR_TYPES)
+    t = _as_weights(weights)
+    old = dtypes.as_dtype(t.dtype, "weights", FACTOR_TYPES)
+    new = old if dtype is None else dtypes.as_dtype(dtype, "dtype", FACTOR_TYPES)
     if not isinstance(op, str) or op not in ("matmul", "inner_product"):
         raise ValueError(f"op must be 'matmul' or 'inner_product', got {op!r}")
     if t.ndim < 2 or (op == "inner_product" and t.ndim > 5):
@@ -68,18 +73,34 @@ def prepack(
     k, n = (t.ndim - 2, t.ndim - 1) if op == "matmul" else (1, 0)
     platform = dispatch.default_platform() if platform is None else platform.replace("gpu", "cuda")
     layout = _embedded(_matrix_layout(t, new, platform, k, n), k, n, t.ndim)
+    orders = (_embedded(Layout.plain(2), k, n, t.ndim),) * 2  # scales are contiguous along the output channels
 
     asks_groups = group_size is not None or symmetric is not True or scale_dtype is not None
-    if new in dtypes.CODES and (new != t.dtype or asks_groups):
+    if new in dtypes.CODES and (new != old or asks_groups):
         size = _group_size(group_size)
-        groups = (size, 1) if op == "matmul" else (1, size, *[-1] * (t.ndim - 2))
-        values = dequantize(t) if t.is_quantized or t.dtype in dtypes.CODES else t
-        t = quantize(values, new, group_shape=groups, symmetric=symmetric, layout=layout, scale_dtype=scale_dtype)
+        groups = as_groups((size, 1) if op == "matmul" else (1, size, *[WHOLE] * (t.ndim - 2)), t.shape)
+        if not isinstance(symmetric, bool):
+            raise TypeError(f"symmetric must be True or False, got {symmetric!r}")
+        scale_dtype = None if scale_dtype is None else dtypes.as_dtype(scale_dtype, "scale_dtype", dtypes.SCALES)
+        t = tiled.convert(_Quantization(layout, orders, new, groups, symmetric, scale_dtype), t, groups)
     elif asks_groups:
         raise ValueError(
             f"dtype must be {dtypes.names(dtypes.CODES)} for group_size, symmetric or scale_dtype, got {new}"
         )
-    return _laid_out(t, new, layout, _embedded(Layout.plain(2), k, n, t.ndim)).with_activations(activations)
+    elif new != old:
+        t = _cast(t, new, layout)
+    elif new in dtypes.CODES:
+        t = tiled.convert(_Relayout(layout, orders), t)
+    else:  # floats stay out of the loop over tiles, which is dear to differentiate
+        t = _Relayout(layout, orders)(t)
+    return t.with_activations(activations)
+
+
+def _as_weights(weights: Any) -> Tensor:
+    """As `as_tensor`, but a NumPy array of floats stays where it is."""
+    if type(weights) in (np.ndarray, np.memmap) and weights.dtype in _HOST_TYPES:
+        return Tensor(np.asarray(weights))
+    return as_tensor(weights, "weights")
 
 
 def _matrix_layout(t: Tensor, dtype: DType, platform: str, k: int, n: int) -> Layout:
@@ -94,7 +115,7 @@ def _matrix_layout(t: Tensor, dtype: DType, platform: str, k: int, n: int) -> La
 
 def _group_size(group_size: Any) -> int:
     if group_size is None:
-        return -1
+        return WHOLE
     if isinstance(group_size, bool) or not hasattr(group_size, "__index__") or getattr(group_size, "ndim", 0) > 0:
         raise TypeError(f"group_size must be an integer or None, got {group_size!r}")
     if group_size < 1 and group_size != -1:
@@ -109,11 +130,51 @@ def _embedded(matrix: Layout, k: int, n: int, rank: int) -> Layout:
     return Layout(outer, tuple((axes[role][0], size) for role, size in matrix.blocks))
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3))
-def _laid_out(t: Tensor, dtype: DType, layout: Layout, scale_order: Layout) -> Tensor:
-    """`t` in `layout`, with its scales and zero points contiguous along the output channels."""
-    if dtype != t.dtype:
-        return from_values(dequantize(t, dtype), layout, dtype)
-    leaves = (leaf if leaf is None else layouts.pack(leaf, scale_order) for leaf in (t.scale, t.zero_point))
-    scale, zero_point = (g and replace(g, order=scale_order.core) for g in (t.format.scale, t.format.zero_point))
-    return Tensor(pack(t, layout).data, *leaves, format=Format.of(t.shape, layout, dtype, scale, zero_point))
+@dataclass(frozen=True)
+class _Relayout:
+    """Moves codes to a `layout`, and scales and zero points to their `orders`."""
+
+    layout: Layout
+    orders: tuple[Layout, Layout]
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def __call__(self, t: Tensor) -> Tensor:
+        return _with_orders(pack(t, self.layout), self.orders)
+
+
+@dataclass(frozen=True)
+class _Quantization:
+    """Computes scales and codes, as `quantize` does, in a `layout` and `orders`."""
+
+    layout: Layout
+    orders: tuple[Layout, Layout]
+    dtype: DType
+    groups: tuple[int, ...]
+    symmetric: bool
+    scale_dtype: DType | None
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def __call__(self, t: Tensor) -> Tensor:
+        values = dequantize(t) if t.is_quantized or t.dtype in dtypes.CODES else t
+        options: Any = {"symmetric": self.symmetric, "layout": self.layout, "scale_dtype": self.scale_dtype}
+        return _with_orders(quantize(values, self.dtype, group_shape=self.groups, **options), self.orders)
+
+
+def _with_orders(t: Tensor, orders: tuple[Layout, Layout]) -> Tensor:
+    grouped = list(zip((t.scale, t.zero_point), (t.format.scale, t.format.zero_point), orders, strict=True))
+    leaves = (leaf if leaf is None else layouts.pack(leaf, order.with_rank(t.ndim)) for leaf, _, order in grouped)
+    scale, zero_point = (grouping and replace(grouping, order=order.core) for _, grouping, order in grouped)
+    return Tensor(t.data, *leaves, format=Format.of(t.shape, t.layout, t.dtype, scale, zero_point))
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _cast(t: Tensor, dtype: DType, layout: Layout) -> Tensor:
+    return from_values(dequantize(t, dtype), layout, dtype)
+
+
+def in_format(t: Tensor, format: Format) -> Tensor:
+    """`t` in a `format` that differs from its own in layouts and activations alone."""
+    scale, zero_point = (Layout(()) if g is None else g.order for g in (format.scale, format.zero_point))
+    return Tensor(
+        *tiled.convert(_Relayout(format.layout.with_rank(t.ndim), (scale, zero_point)), t).leaves, format=format
+    )
