@@ -1,5 +1,6 @@
 import json
 import os
+import tracemalloc
 import zlib
 from pathlib import Path
 
@@ -11,7 +12,7 @@ import safetensors
 import safetensors.numpy
 
 import jdnn
-from jdnn.checkpoints import serialization
+from jdnn.checkpoints import entries
 
 FIXTURE = Path(__file__).parents[1] / "data" / "format1.safetensors"
 W = np.random.default_rng(0).standard_normal((2, 20, 9)).astype(np.float32)
@@ -29,6 +30,7 @@ def tensors():
         return {
             "blocked": jdnn.pack(w.astype(jnp.bfloat16), "AB8b4a"),
             "int4": jdnn.prepack(w, "int4", group_size=8),
+            "narrowing": jdnn.pack(w, "ba").with_activations("bfloat16"),
             "for_gpu": jdnn.prepack(w, "uint4", group_size=8, symmetric=False, platform="cuda"),
             "fp8": jdnn.quantize(w, "float8_e4m3fn", group_shape=(-1,)),
             "mxfp4": jdnn.quantize(w, "float4_e2m1fn", group_shape=(8, 1), scale_dtype="float8_e8m0fnu"),
@@ -62,7 +64,7 @@ def test_weights_packed_for_another_platform_multiply_rightly(tensors, path):
     assert np.abs(np.asarray(values) - W[0]).max() < 0.3
 
 
-@pytest.mark.parametrize("name", serialization._TYPES)
+@pytest.mark.parametrize("name", entries.TYPES)
 def test_every_dtype(name, path):
     values = np.array([[1, 0, 1], [1, 1, 0]], np.float32).astype(getattr(jnp, name))
     tree = [values, values.T, values[:, ::2], values[0, 0], values[:0]]
@@ -108,6 +110,43 @@ def test_format_1_is_still_written_as_the_fixture_was(path):
         assert new.metadata() == old.metadata()
 
 
+@pytest.mark.quick
+def test_the_format_2_fixture_opens_and_is_still_written_as_it_was(path):
+    fixture = FIXTURE.with_name("format2.safetensors")
+    tree = jdnn.load(fixture)
+    assert (tree["w"].activations, tree["w"].codes().tolist()) == ("int8", [[1, -2], [3, 4]])
+    assert (jax.random.key_impl(tree["key"]), jax.random.key_data(tree["key"]).tolist()) == ("threefry2x32", [0, 7])
+    jdnn.save(path, tree)
+    with safetensors.safe_open(path, "numpy") as new, safetensors.safe_open(fixture, "numpy") as old:
+        assert new.metadata() == old.metadata()
+
+
+def test_only_what_needs_format_2_is_written_in_it(tensors, path):
+    def version(tree):
+        jdnn.save(path, tree)
+        with safetensors.safe_open(path, "numpy") as file:
+            return file.metadata()["jdnn.version"]
+
+    t = tensors["narrowing"]
+    trees = [t, jax.random.key(0), t.with_activations(None), jax.tree_util.Partial(len, W)]
+    assert list(map(version, trees)) == ["2", "2", "1", "1"]
+
+
+def test_loading_copies_no_entry(path):
+    """NumPy's memory is traced, so what is still held afterwards has become JAX's own."""
+    tree = [np.ones((1024, 1024), np.float32), np.ones((1024, 1025), jnp.bfloat16)]
+    jdnn.save(path, tree)
+    tracemalloc.start()
+    try:
+        with jax.default_device(jax.devices("cpu")[0]):
+            loaded = jdnn.load(path)
+        held, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert sum(x.nbytes for x in tree) <= held <= peak < 1.2 * path.stat().st_size
+    assert_same(jax.jit(lambda x: x + 1, donate_argnums=0)(loaded[0]), tree[0] + 1)
+
+
 def test_a_file_cut_anywhere_is_refused(path):
     whole = FIXTURE.read_bytes()
     for length in (*range(0, len(whole), 97), len(whole) - 1):
@@ -150,8 +189,8 @@ def rewrite(path, edit=lambda w, entries: None, version="1"):
 
 
 def test_a_newer_file_is_refused(path):
-    rewrite(path, version="2")
-    with pytest.raises(ValueError, match="version must be 1, got '2': upgrade jdnn"):
+    rewrite(path, version="3")
+    with pytest.raises(ValueError, match="version must be 1 to 2, got '3': upgrade jdnn"):
         jdnn.load(path)
 
 
@@ -169,9 +208,9 @@ def zero_point_of_16(w, entries):
         (lambda w, _: w.update(layout="abc"), "layout must have rank 2"),
         (lambda w, _: w.update(layout="BA2a4b"), "data must be"),
         (lambda w, _: w.update(dtype="float32"), "data must be float32"),
-        (lambda w, _: w.update(dtype="object"), "dtype must be one of format 1"),
+        (lambda w, _: w.update(dtype="object"), "dtype must be one that the format has"),
         (lambda w, _: w.update(dtype="float4_e2m1fn"), "absent for a small float"),
-        (lambda w, _: w.update(type="pickle"), "type must be one of format 1"),
+        (lambda w, _: w.update(type="pickle"), "type must be one that the format has"),
         (lambda w, _: w.pop("layout"), "must have 'layout'"),
         (lambda w, _: w["scale"].update(group_shape=[2, 1]), r"scale must have shape \[3, 3\]"),
         (lambda w, _: w["scale"].update(group_shape=[0, 1]), "positive or -1"),
@@ -180,6 +219,8 @@ def zero_point_of_16(w, entries):
         (lambda w, _: w["data"].update(shape=[1]), "entry 'w.data' must be"),
         (lambda _, entries: entries.pop("w.scale"), "must have an entry 'w.scale'"),
         (lambda _, entries: entries.update(stray=W), "'stray', which does not"),
+        (lambda w, _: w.update(activations="int4"), "activations must be None, 'int8' or 'bfloat16'"),
+        (lambda w, _: w.update(type="key", impl="threefry2x32"), r"tree\['w'\]: .*key"),
         (zero_point_of_16, r"zero_point must lie in \[0, 15\]"),
     ],
 )
@@ -198,7 +239,8 @@ def test_what_cannot_be_stored_is_refused_and_leaves_the_old_file(tensors, path)
         ({"a": [object()]}, TypeError, r"tree\['a'\]\[0\] must be a dict"),
         ({1.5: W}, TypeError, "strings or integers"),
         (np.array(["a"]), TypeError, "JAX dtype"),
-        (jax.random.key(0), TypeError, "key_data"),
+        ({"f": len}, TypeError, r"tree\['f'\] must be a dict"),
+        (jax.ShapeDtypeStruct((2,), np.float32), TypeError, "values are known"),
         (loop, ValueError, "contains itself"),
         ([broken], ValueError, r"tree\[0\]: the data of a Tensor"),
     ]:
