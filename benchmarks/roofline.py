@@ -18,7 +18,7 @@ import llvmlite.binding as llvm
 import numpy as np
 
 from benchmarks import machine
-from jdnn.kernels.llvm.plan import isa as instruction_sets
+from jdnn.kernels.llvm.runtime import host
 
 _READ_CHAINS = 12
 _STREAMS = (1, 2, 4, 6)
@@ -161,7 +161,7 @@ def _best(fn, repeats):
 
 def peak(arithmetic):
     """The operations a second, on all cores, of an arithmetic. Processor time keeps other programs out of it."""
-    isa = instruction_sets.current()
+    isa = host.current()
     run = _on_all_cores(isa, f"peak_{arithmetic}", np.ones((machine.THREADS, 1024), np.float32), _TRIPS)
     operations = 2 * _TRIPS * _chains(isa) * isa.lanes * multiply_adds(isa)[arithmetic].terms
     return max(sum(operations / seconds for seconds in run()) for _ in range(5))
@@ -180,7 +180,7 @@ def _uncached_data():
 @functools.cache
 def plain_read():
     """The quickest function that reads more than the caches hold, on all cores; and how many bytes it reads."""
-    data, isa = _uncached_data(), instruction_sets.current()
+    data, isa = _uncached_data(), host.current()
     if isa is None:
         return lambda: list(_pool().map(np.max, data)), data.nbytes
     count = data.shape[1] // (isa.lanes * _READ_CHAINS)
@@ -190,7 +190,7 @@ def plain_read():
 
 def of_cpu():
     """Operations by arithmetic, bytes read, and bytes read and written by a copy, each per second on all cores."""
-    (read, nbytes), data, isa = plain_read(), _uncached_data().ravel(), instruction_sets.current()
+    (read, nbytes), data, isa = plain_read(), _uncached_data().ravel(), host.current()
     spare = np.empty_like(data)
     return {
         "peaks": {name: peak(name) for name in (multiply_adds(isa) if isa else ())},
@@ -223,7 +223,7 @@ def arithmetics(decisions, kind):
     def of(decision):
         if decision.implementation == "triton":
             return "bf16" if kind.startswith("bf16") else None
-        known = multiply_adds(instruction_sets.current()) if decision.implementation == "llvm" else ()
+        known = multiply_adds(host.current()) if decision.implementation == "llvm" else ()
         return next((word for word in re.findall(r"\w+", decision.tiles) if word in known), None)
 
     return list(dict.fromkeys(of(d) for d in decisions if d.operation not in ("reorder", "shuffle")))

@@ -15,6 +15,7 @@ from benchmarks.referee import Entry, Referee
 from benchmarks.stages import Failure, Remote, Stage, Turn
 from benchmarks.timing import Runner
 from benchmarks.workloads import KINDS, Copy, InnerProduct, Matmul, Mlp
+from jdnn.kernels.llvm.codegen.arithmetic import ARITHMETICS
 from jdnn.kernels.llvm.plan import isa
 from jdnn.kernels.llvm.runtime import host
 from tests.support import faulty_peer, onednn
@@ -183,6 +184,11 @@ def test_each_peak_is_a_loop_of_its_instruction_at_the_kernels_width(target):
         found = re.findall(rf"(?:{INSTRUCTIONS[target.arch][name]})\S*\s+{register}", loop)
         assert len(found) == target.registers * 3 // 4, loop
         assert not re.search(r"\(%r|\[", loop), "it touches memory"
+
+
+def test_every_arithmetic_of_the_generator_has_a_peak():
+    measured = {name for target in isa.ALL.values() for name in roofline.multiply_adds(target)}
+    assert measured == {arithmetic.name for arithmetic in ARITHMETICS}
 
 
 @on_cpu

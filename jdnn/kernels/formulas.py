@@ -12,17 +12,9 @@ import jax.numpy as jnp
 
 from jdnn.core import dtypes, epilogue
 from jdnn.core.dtypes import DType
-from jdnn.kernels.problem import Copy, Memory, Product
+from jdnn.kernels.problem import Copy, Memory
 
 V = TypeVar("V", bound=Any)
-
-
-def product_epilogue(problem: Product, math: epilogue.Math, accumulator: V, read: Callable[[Memory], V]) -> V:
-    """From a float32 accumulator to what is cast to dst: the scales that are constant along K, and then the steps."""
-    for scale in (problem.src.scale, problem.weights.scale):
-        if scale is not None and not problem.varies_along_k(scale):
-            accumulator = accumulator * read(scale)
-    return epilogue.apply(problem.steps, math, accumulator, map(read, problem.extras))
 
 
 def copied(problem: Copy, math: epilogue.Math, x: V, read: Callable[[Memory], V], extras: Iterable[V]) -> V:
@@ -37,7 +29,7 @@ def copied(problem: Copy, math: epilogue.Math, x: V, read: Callable[[Memory], V]
 
 def without_low_bits(bits: V, dropped: int) -> V:
     """Integers shifted right, rounding half to even."""
-    return (bits + (bits >> dropped & 1) + ((1 << dropped - 1) - 1)) >> dropped
+    return (bits + ((bits >> dropped & 1) + ((1 << dropped - 1) - 1))) >> dropped
 
 
 def normal_code(bits: V, dtype: DType) -> V:

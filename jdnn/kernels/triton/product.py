@@ -11,14 +11,12 @@ for each tile of the result, and each split of K:        one program: `_Writer.g
 from __future__ import annotations
 
 import contextlib
-import functools
 import math
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from jdnn.core import dtypes
+from jdnn.core import dtypes, epilogue
 from jdnn.core.dtypes import F32, S8, S32, U8
-from jdnn.kernels import formulas
 from jdnn.kernels.addressing import Axis, IndexMap, digits_of, layer_stride, product_axes
 from jdnn.kernels.problem import EXACT_TERMS, Memory, Operand, Product
 from jdnn.kernels.triton import access, elements, words
@@ -283,13 +281,13 @@ class _Writer:
         if problem.stays_integer:
             for extra in problem.extras:
                 accumulator = accumulator.to(INT64) + self._integers(extra, place).to(INT64)
-            raw = (
-                elements.from_integer(accumulator, S32)
-                if problem.extras or self.accumulator_type == INT64
-                else accumulator
-            )
+            is_wide = problem.extras or self.accumulator_type == INT64
+            raw = elements.from_integer(accumulator, S32) if is_wide else accumulator
         else:
-            read = functools.partial(self._floats, place=place)
-            x = formulas.product_epilogue(problem, elements.Math(code), accumulator.to(FLOAT32), read)
-            raw = elements.from_float(x, dst.dtype)
+            x = accumulator.to(FLOAT32)
+            for scale in (problem.src.scale, problem.weights.scale):
+                if scale and not problem.varies_along_k(scale):
+                    x = x * self._floats(scale, place)
+            extras = (self._floats(extra, place) for extra in problem.extras)
+            raw = elements.from_float(epilogue.apply(problem.steps, elements.Math(code), x, extras), dst.dtype)
         access.store(code, dst, self._walks(dst, place), raw)

@@ -63,5 +63,7 @@ def run(plan: Plan, arrays: Sequence[jax.Array], launch: Launcher) -> jax.Array:
 
 def _dump(plan: Plan, kernel: Kernel) -> None:
     launch = f"{kernel.programs} programs of {kernel.warps} warps, {kernel.stages} stages"
-    texts = {"plan": f"{plan.problem}\n{plan.tiles}\n{launch}\n", "py": kernel.source}
-    dump.write(f"{kernel.name}_{hashlib.sha256(repr(texts).encode()).hexdigest()[:16]}", texts)
+    texts = {"plan.txt": f"{plan.problem}\n{plan.tiles}\n{launch}\n", "py": kernel.source}
+    dump.write(
+        f"triton-{kernel.name.removeprefix('jdnn_')}-{hashlib.sha256(repr(texts).encode()).hexdigest()[:16]}", texts
+    )

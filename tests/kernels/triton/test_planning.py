@@ -166,9 +166,9 @@ def test_a_dump_has_each_kernels_plan_and_source(monkeypatch, tmp_path):
     split = jax.jit(lambda x, w: jdnn.matmul(x, w, implementation="interpret"))
     split.lower(array(3, 1100), array(1100, 72))
     sources = sorted(tmp_path.glob("*.py"))
-    assert [path.name.rpartition("_")[0] for path in sources] == ["jdnn_product_reduction", "jdnn_product_split_k"]
+    assert [path.name.split("-")[1] for path in sources] == ["product_reduction", "product_split_k"]
     assert "tl.dot" in sources[1].read_text()
-    assert all("K split 4 ways" in path.with_suffix(".plan").read_text() for path in sources)
+    assert all("K split 4 ways" in path.with_suffix(".plan.txt").read_text() for path in sources)
 
 
 @pytest.fixture

@@ -6,7 +6,8 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
-from jdnn.core import dtypes, epilogue
+from jdnn.core import dtypes
+from jdnn.kernels import formulas
 from jdnn.kernels.llvm.codegen import elements
 from jdnn.kernels.llvm.codegen import math as post_math
 from jdnn.kernels.llvm.codegen.arrays import Array, Extent, Point, moved
@@ -185,7 +186,7 @@ class _Generator:
         self.arrays[self.problem.dst.data].write(point, self.last, bits, extent)
 
     def _convert(self, bits: Value, extras: Sequence[Value], point: Point) -> Value:
-        src, dst, dtype = self.problem.src, self.problem.dst, self.tiles.dtype
+        src, dtype = self.problem.src, self.tiles.dtype
         if self.problem.only_casts:
             if src.data.dtype == dtype:
                 return bits
@@ -196,13 +197,8 @@ class _Generator:
             return self.arrays[memory].floats(point, self.last, self.tiles.lanes)
 
         x = elements.to_floats(bits, src.data.dtype)
-        x = x if src.zero_point is None else x - read(src.zero_point)
-        x = x if src.scale is None else x * read(src.scale)
         operands = map(elements.to_floats, extras, (extra.dtype for extra in self.problem.extras))
-        x = epilogue.apply(self.problem.steps, post_math, x, operands)
-        x = x if dst.scale is None else x / read(dst.scale)
-        x = x if dst.zero_point is None else x + read(dst.zero_point)
-        return elements.from_floats(x, dtype)
+        return elements.from_floats(formulas.copied(self.problem, post_math, x, read, operands), dtype)
 
 
 def generate(problem: Copy, tiles: CopyTiles) -> Program:

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 
 from jdnn.core import dtypes
 from jdnn.core.dtypes import DType
+from jdnn.kernels import formulas
 from jdnn.kernels.llvm.codegen.ir import Value
 
 
@@ -58,32 +59,27 @@ def clamp(x: Value, low: float, high: float) -> Value:
     return (x > high).select(high, x)
 
 
-def _round_bits(bits: Value, dropped: int) -> Value:
-    """Drops low bits, rounding half to even."""
-    return bits + ((bits >> dropped & 1) + ((1 << dropped - 1) - 1)) >> dropped
-
-
 def from_floats(x: Value, dtype: DType) -> Value:
     """float32 values as the bits of `dtype`, by the rules of `dtypes.cast`."""
     bits = x.view("i32")
     if dtype == dtypes.F32:
         return bits
     if dtype == dtypes.BF16:
-        return (x != x).select(0x7FC0, _round_bits(bits, 16))
+        return (x != x).select(0x7FC0, formulas.without_low_bits(bits, 16))
     if dtype == dtypes.F16:
         return x.convert("fptrunc", "half").view("i16").convert("zext", "i32")
     low, high = dtypes.limits(dtype)
     if dtypes.is_integer(dtype):
-        top = min(high, 2**31 - 128)  # the greatest float32 that fits
+        top = formulas.greatest_float(dtype)
         codes = clamp((x != x).select(0.0, x), low, top).intrinsic("roundeven").convert("fptosi", "i32")
         return codes if top == high else (x > top).select(high, codes)
     info, width = jnp.finfo(dtype), dtypes.bits(dtype)
     size = x.intrinsic("fabs")
     size = (size < high).select(size, high)
-    normal = _round_bits(size.view("i32"), 23 - info.nmant) - (126 + info.minexp << info.nmant)
+    normal = formulas.normal_code(size.view("i32"), dtype)
     subnormal = (size * 2.0 ** (info.nmant - info.minexp)).intrinsic("roundeven").convert("fptosi", "i32")
     codes = (size < 2.0**info.minexp).select(subnormal, normal) | bits >> 31 << width - 1
-    return (x != x).select(0 if dtype == dtypes.E2M1 else 0x7F, codes)
+    return (x != x).select(formulas.nan_code(dtype), codes)
 
 
 def saturate(x: Value, dtype: DType) -> Value:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from jdnn.core import dtypes
 from jdnn.core.dtypes import DType
-from jdnn.kernels.addressing import Axis, IndexMap, Term, layer_stride
+from jdnn.kernels.addressing import Axis, IndexMap, layer_stride
 from jdnn.kernels.llvm.codegen import elements
 from jdnn.kernels.llvm.codegen.arrays import Array, Extent, Point
 from jdnn.kernels.llvm.codegen.ir import Value
@@ -33,7 +33,7 @@ class Buffers:
         array = self.made.get(memory)
         if array is None:
             maps, stride = {name: axis.map(memory) for name, axis in self.axes.items()}, layer_stride(memory)
-            maps["layer"] = IndexMap((Term(1, None, stride),) if stride else ())
+            maps["layer"] = IndexMap.linear(stride)
             array = Array(self.task.buffer(memory.slot), memory, maps, self.extents)
         for axis, count in reach.items():
             array = array.within(axis, count)

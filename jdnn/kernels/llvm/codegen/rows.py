@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from jdnn.core import dtypes
-from jdnn.kernels.addressing import UNBOUNDED, IndexMap, Term
+from jdnn.kernels.addressing import UNBOUNDED, IndexMap
 from jdnn.kernels.llvm.codegen import elements, vectors
 from jdnn.kernels.llvm.codegen.arrays import Array, Extent, Point, moved
 from jdnn.kernels.llvm.codegen.index import clipped
@@ -106,7 +106,7 @@ def scale_array(base: Value, gemm: Gemm, depth: int, extents: Mapping[str, Exten
     """The scales of quantized rows, at `base`. Each row that the loops visit has its own, real or padding."""
     assert gemm.a.scale is not None
     per_row = scales_per_row(gemm, depth)
-    by_row, by_batch = (IndexMap((Term(1, None, stride),)) for stride in (per_row, gemm.m.size * per_row))
+    by_row, by_batch = (IndexMap.linear(stride) for stride in (per_row, gemm.m.size * per_row))
     maps = {"batch": by_batch, "m": by_row, "n": IndexMap(), "k": gemm.k.map(gemm.a.scale)}
     room = Memory(
         gemm.a.scale.slot, dtypes.F32, ((gemm.batch.size * gemm.m.size + 3) * per_row,), Layout.plain(1), (), ()
