@@ -26,6 +26,8 @@ FORMATS = {
     "int8": {"dtype": jnp.int8},
     "int4": {"dtype": jnp.uint4, "group_size": 32, "symmetric": False, "scale_dtype": jnp.bfloat16},
 }
+ACTIVATIONS = {"int8": ("int8", "int4"), "bfloat16": ("f32", "int8", "int4")}
+"""The `FORMATS` that each narrow type is a choice for. bf16 weights always get bfloat16 activations."""
 
 _SAMPLE = (  # shows `balanced` the sizes of activations, and has nothing to do with the text that is scored
     "The ferry left the harbour at 6:45, an hour before sunrise, with twelve passengers and a cargo of apples. "
@@ -147,6 +149,15 @@ def packed(weights, name):
         "table": _prepack(weights["table"], "int8" if name == "int4" else name),
         "norm": jnp.asarray(weights["norm"]),
     }
+
+
+def narrowing(params, activations):
+    """The same packed weights, which now have each product round its activations."""
+
+    def is_tensor(x):
+        return isinstance(x, jdnn.Tensor)
+
+    return jax.tree.map(lambda w: w.with_activations(activations) if is_tensor(w) else w, params, is_leaf=is_tensor)
 
 
 def plain(weights, form):

@@ -50,12 +50,22 @@ def main(argv=None):
     parser.add_argument("--model", default=checkpoint.MODEL, help="a name on the Hugging Face hub, or a folder")
     parser.add_argument("--prompt", default="Why is the sky blue?")
     parser.add_argument("--weights", nargs="+", choices=checkpoint.FORMATS, default=list(checkpoint.FORMATS))
+    parser.add_argument(
+        "--activations",
+        nargs="+",
+        choices=checkpoint.ACTIVATIONS,
+        default=[],
+        help="also run the weights that can take it with their activations rounded to this",
+    )
     parser.add_argument("--plain", nargs="*", choices=PLAIN_FORMS, default=PLAIN_FORMS, help="plain JAX's forms to try")
     parser.add_argument("--tokens", type=positive, default=32, help="how many to generate")
     parser.add_argument("--prefill", type=positive, default=128, help="the prompt is padded to a multiple of this")
     parser.add_argument("--perplexity", type=int, default=1024, metavar="TOKENS", help="0 leaves it out")
     parser.add_argument("--rounds", type=positive, default=3)
     args = parser.parse_args(argv)
+    for activations in args.activations:
+        if not set(fitting := checkpoint.ACTIVATIONS[activations]) & set(args.weights):
+            parser.error(f"--activations {activations} needs --weights with one of {', '.join(fitting)}")
 
     config, weights, tokenizer = checkpoint.load(args.model)
     prompt = chat_tokens(tokenizer, args.prompt)
@@ -66,6 +76,11 @@ def main(argv=None):
     for name in args.weights:
         source = checkpoint.balanced(config, weights, tokenizer) if name == "int4" else weights
         models[name] = llama.Packed(config), checkpoint.packed(source, name)
+        for activations in (a for a in args.activations if name in checkpoint.ACTIVATIONS[a]):
+            models[f"{name} by {activations}"] = (
+                llama.Packed(config),
+                checkpoint.narrowing(models[name][1], activations),
+            )
     models |= {form: (llama.Plain(config, form), checkpoint.plain(weights, form)) for form in args.plain}
 
     prefills, decodes = {}, {}
@@ -81,7 +96,7 @@ def main(argv=None):
     decoding = {name: args.tokens / seconds for name, seconds in time_in_turn(decodes, args.rounds).items()}
     reading = {name: len(padded) / seconds for name, seconds in time_in_turn(prefills, args.rounds).items()}
 
-    rows = {f"jdnn {name}": (name, decoding[name], reading[name]) for name in args.weights}
+    rows = {f"jdnn {name}": (name, decoding[name], reading[name]) for name in models if name not in args.plain}
     best = [max((rates[form] for form in args.plain), default=0) for rates in (decoding, reading)]
     if args.plain:
         print(
@@ -89,12 +104,12 @@ def main(argv=None):
             *(f"{form} {decoding[form]:.1f} and {reading[form]:.0f};" for form in args.plain),
         )
         rows = {"plain JAX f32": (args.plain[0], *best)} | rows
-    print(f"\n{'':14}{'decoding, tokens/s':>20}{'prefill, tokens/s':>20}{'weights, MB':>13}{'perplexity':>12}")
+    print(f"\n{'':22}{'decoding, tokens/s':>20}{'prefill, tokens/s':>20}{'weights, MB':>13}{'perplexity':>12}")
     for label, (name, *rates) in rows.items():
         cells = [
             f"{rate:.1f}" + (f" ({rate / base:.2f}x)" if base else "") for rate, base in zip(rates, best, strict=True)
         ]
-        line = f"{label:14}{cells[0]:>20}{cells[1]:>20}{checkpoint.megabytes(models[name][1]):13.0f}"
+        line = f"{label:22}{cells[0]:>20}{cells[1]:>20}{checkpoint.megabytes(models[name][1]):13.0f}"
         if args.perplexity > 1:
             line += f"{math.exp(llama.loss(*models[name], checkpoint.text_tokens(tokenizer, args.perplexity))):12.2f}"
         print(line, flush=True)

@@ -163,6 +163,25 @@ def test_generate_reports_the_perplexity(folder, capsys):
     assert float(capsys.readouterr().out.split()[-1]) == pytest.approx(expected, abs=0.02)
 
 
+def test_narrowing_reaches_every_product_of_the_weights(folder):
+    config, weights, _ = checkpoint.load(folder)
+    params = jax.eval_shape(lambda: checkpoint.narrowing(checkpoint.packed(weights, "int8"), "int8"))
+    decisions = jdnn.explain(functools.partial(llama.logits, llama.Packed(config)), params, TOKENS)
+    assert [" as int8 x " in decision.problem for decision in decisions] == [True] * 5
+
+
+@pytest.mark.slow
+def test_generate_reports_narrowed_activations_beside_the_others(folder, capsys):
+    options = f"--model {folder} --plain --tokens 2 --prefill 12 --perplexity 12 --rounds 1 --activations int8"
+    generate.main(f"{options} --weights bf16 int8".split())
+    rows = {line[:22].strip(): float(line.split()[-1]) for line in capsys.readouterr().out.splitlines()[-3:]}
+    assert list(rows) == ["jdnn bf16", "jdnn int8", "jdnn int8 by int8"]
+    assert rows["jdnn int8"] != rows["jdnn int8 by int8"] == pytest.approx(rows["jdnn int8"], rel=0.02)
+    with pytest.raises(SystemExit):
+        generate.main(f"{options} --weights f32".split())
+    assert "needs --weights with one of int8, int4" in capsys.readouterr().err
+
+
 @pytest.mark.slow
 def test_lora_lowers_the_held_out_perplexity(folder, capsys):
     lora.main(f"--model {folder} --steps 30 --length 32 --plain dot".split())
