@@ -295,6 +295,7 @@ def as_array(x: Any, name: str) -> jax.Array:
                 if x.min() < low or x.max() > high:
                     raise ValueError(f"{name} must fit {array.dtype} while x64 is off, got {x.min()} to {x.max()}")
             return array
+    buffers.refuse_foreign(x, name)
     came = f"{type(x).__name__} of {x.dtype}" if hasattr(x, "dtype") else type(x).__name__
     raise TypeError(f"{name} must be a JAX array, a NumPy array of numbers or a Tensor, got {came}")
 

@@ -16,7 +16,7 @@ import numpy as np
 from jdnn.checkpoints import entries, trees
 from jdnn.checkpoints.entries import TYPES, Archive, Entry
 from jdnn.checkpoints.trees import Keys, place
-from jdnn.core import dtypes, storage
+from jdnn.core import buffers, dtypes, storage
 from jdnn.formats import Format, Grouping, as_activations
 from jdnn.layouts import Layout, as_layout, as_shape
 from jdnn.ops.groups import check_range
@@ -94,6 +94,7 @@ class _Writer:
             in_object |= not isinstance(x, dict)
             items = [self.node(child, (*path, key), in_object) for key, child in level.children.items()]
             return {"type": "dict", "keys": list(level.children), "items": items}
+        buffers.refuse_foreign(x, place(path))
         if in_object and callable(x):  # such as a module's activation: code, like its class
             return self.node(None, path)
         raise TypeError(

@@ -26,6 +26,16 @@ def aligned(shape: Shape, dtype: DType) -> np.ndarray:
     return memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)
 
 
+def refuse_foreign(x: Any, name: str) -> None:
+    """Says how to pass another library's array. Taking it would cut its gradient, or share memory that may change."""
+    if hasattr(x, "__dlpack__") and not isinstance(x, jax.Array | np.ndarray) and not hasattr(x, "__jax_array__"):
+        exportable = "x.detach().contiguous()" if hasattr(x, "detach") else "x"
+        raise TypeError(
+            f"{name} must be a JAX or NumPy array, got a {type(x).__module__}.{type(x).__name__}: "
+            f"pass `jax.numpy.from_dlpack({exportable}, copy=True)`"
+        )
+
+
 def read(
     flat: Any, shape: Shape, layout: str | Layout | None, strides: Sequence[int] | None, dtype: Any
 ) -> tuple[jax.Array, Layout, DType]:
@@ -52,6 +62,7 @@ def write(values: jax.Array, layout: Layout, dtype: DType) -> jax.Array:
 
 
 def _elements(flat: Any, dtype: Any) -> tuple[jax.Array, DType]:
+    refuse_foreign(flat, "flat")
     if isinstance(flat, bytes | bytearray | memoryview):
         flat = np.frombuffer(bytes(flat), np.uint8)
     if not isinstance(flat, jax.Array | np.ndarray):

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jdnn.core import dtypes, settings
+from jdnn.core import buffers, dtypes, settings
 from jdnn.core.dtypes import DType
 from jdnn.kernels.problem import Dims
 from jdnn.layouts import Shape
@@ -44,6 +44,8 @@ def dot_general(
     is an error only if `implementation` names a kernel.
     """
     options = {"precision": precision, "preferred_element_type": preferred_element_type, "out_sharding": out_sharding}
+    buffers.refuse_foreign(lhs, "lhs")
+    buffers.refuse_foreign(rhs, "rhs")
     labels = _numbered(dimension_numbers, len(_shape(lhs)), len(_shape(rhs)))
     if labels is not None:
         result = _product(lhs, rhs, labels, implementation, einsum=False, **options)
@@ -73,6 +75,8 @@ def einsum(
     `implementation` names a kernel.
     """
     options = {"precision": precision, "preferred_element_type": preferred_element_type, "out_sharding": out_sharding}
+    for operand in (subscripts, *operands):
+        buffers.refuse_foreign(operand, "each operand")
     if isinstance(subscripts, str) and len(operands) == 2 and out is None:
         lhs, rhs = operands
         labels = _parsed(subscripts, len(_shape(lhs)), len(_shape(rhs)))
