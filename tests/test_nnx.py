@@ -125,7 +125,7 @@ def test_a_stack_of_layers_scans():
 def test_a_checkpoint_from_another_platform_restores(tmp_path):
     def make(platform, dtype="int8"):
         model = nnx.Sequential(linear(), nnx.Dropout(0.5, rngs=nnx.Rngs(len(platform))), linear())
-        return jdnn.nnx.convert(model, dtype, overrides={"layers.0": "float32"}, platform=platform)
+        return jdnn.nnx.convert(model, dtype, activations="bfloat16", overrides={"*0": "float32"}, platform=platform)
 
     there, here = make("cuda"), make("cpu")
     jdnn.save(tmp_path / "model", jdnn.nnx.state(there))

@@ -61,12 +61,14 @@ def test_an_nnx_optimizer():
         assert_close(plain(jdnn.nnx.weights(new.kernel)).reshape(old.kernel.shape), old.kernel[...])
 
 
-def test_nnx_states_and_the_optimizers_checkpoint():
+def test_nnx_states_and_the_optimizers_checkpoint(tmp_path):
     params = nnx.state(jdnn.nnx.convert(linear(10, 6), "float32"))
     optimizer = jdnn.optax.logical(optax.trace(0.5))
     updates, state = jax.jit(lambda params: optimizer.update(params, optimizer.init(params)))(params)
     assert_close(updates, params)
     assert_close(plain(jdnn.nnx.weights(state.inner_state.trace["kernel"])), plain(jdnn.nnx.weights(params["kernel"])))
+    jdnn.save(tmp_path / "state", state)
+    assert_close(jdnn.load(tmp_path / "state", like=state), state)
     state = state._replace(inner_state=nnx.to_pure_dict(state.inner_state.trace))
     assert_close(serialization.from_bytes(state, serialization.to_bytes(state)), state)
 
