@@ -130,8 +130,8 @@ class Value:
             pointer = self.f.pure(PTR, f"getelementptr i8, {pointer}, {self.f.value(Index(tuple(terms)))}")
         return self.f.pure(PTR, f"getelementptr i8, {pointer}, i64 {offset.constant}") if offset.constant else pointer
 
-    def load(self, type: Type, offset: IndexLike = 0) -> Value:
-        return self.f.emit(type, f"load {type}, {self.at(offset)}, align 1")
+    def load(self, type: Type, offset: IndexLike = 0, *, volatile: bool = False) -> Value:
+        return self.f.emit(type, f"load {'volatile ' * volatile}{type}, {self.at(offset)}, align 1")
 
     def store(self, value: Value, offset: IndexLike = 0) -> None:
         self.f.do(f"store {value}, {self.at(offset)}, align 1")

@@ -44,6 +44,8 @@ def multiply(f: Function, parts: Parts, piece: Index) -> None:
         block = _block(f, parts, work, jc, pc)
         stored = replace(parts.b, corner=block.corner)
         b: StoredB | PackedB = pack_b(f, stored, parts.scratch, block.depth, block.width) if tiles.packs_b else stored
+        if product.groups.packed_scale is not None:
+            product.pack_scales(product.groups.packed_scale, block)
         if product.arithmetic.needs_column_sums:
             product.sum_columns(b, block)
         c_of_block = _c_between_blocks(parts, work, block)

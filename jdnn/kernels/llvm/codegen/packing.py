@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from jdnn.kernels.llvm.codegen import vectors
 from jdnn.kernels.llvm.codegen.arithmetic.contract import Arithmetic
 from jdnn.kernels.llvm.codegen.arrays import Array, Point, moved
-from jdnn.kernels.llvm.codegen.index import IndexLike, minimum
+from jdnn.kernels.llvm.codegen.index import Index, IndexLike, minimum
 from jdnn.kernels.llvm.codegen.ir import Type, Value
 from jdnn.kernels.llvm.codegen.operands import Decoder
 from jdnn.kernels.llvm.codegen.rows import StoredRows
@@ -45,7 +45,8 @@ class RowPacker:
             self.source.prepare(moved(corner, "m", row))
             with f.loop(0, count, group) as start:
                 total = f.variable(f.value(0, Type("i32", PACK_DEPTH)))
-                with f.loop(start, minimum(start + group, count), PACK_DEPTH) as k:
+                end = start + group if Index.of(count).alignment % group == 0 else minimum(start + group, count)
+                with f.loop(start, end, PACK_DEPTH) as k:
                     point = moved(moved(corner, "m", row), "k", k)
                     values = self._values(self.source.read(point), point)
                     self._store(values, packed.pointer(point))
@@ -53,7 +54,8 @@ class RowPacker:
                         summed = self._less_zero_point(values, point)
                         total.set(total.get() + summed)
                 if has_sums:
-                    packed.sum_pointer(row + corner["m"], start + corner["k"]).store(vectors.total(total.get()))
+                    row_sum = self.arithmetic.row_sum(vectors.total(total.get()))
+                    packed.sum_pointer(row + corner["m"], start + corner["k"]).store(row_sum)
 
     def _masked(self, values: Value, point: Point) -> Value:
         real = self.source.data.extents["k"].real(values.f, point["k"], PACK_DEPTH)

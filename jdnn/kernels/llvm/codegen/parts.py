@@ -63,7 +63,9 @@ def assemble(task: Task, problem: Product, tiles: Tiles) -> Parts:
     b = StoredB(decoder(buffers, gemm.b, scales, arithmetic), arithmetic, tiles, b_depth, origin)
     a_zero_point, b_zero_point = (buffers.optional(x.zero_point) if arithmetic.corrects else None for x in gemm[:2])
     by_column = [x for x in (*of_groups, b_zero_point, b.decoder.zero_point) if x and _by_group_and_column(x)]
-    groups = GroupArrays(of_groups, a_zero_point, b_zero_point, not dtypes.is_integer(problem.dst.dtype), by_column)
+    packed = next((x for x in of_groups if x.memory == gemm.b.scale and tiles.packs_b), None)
+    fuses = not dtypes.is_integer(problem.dst.dtype)
+    groups = GroupArrays(of_groups, packed, a_zero_point, b_zero_point, fuses, by_column)
 
     a = buffers.array(gemm.a_source or gemm.a.data)
     packer = _packer(buffers, gemm, arithmetic, scales, b.interleave, a_depth)

@@ -85,6 +85,7 @@ class Scratch:
         own = {
             "strip": round_up(tiles.strip * tiles.mr, 4) * self._strip_row.stride * (tiles.a_packing == "strips"),
             "b": tiles.kc * tiles.nc * arithmetic.value_bytes * tiles.packs_b,
+            "b_scales": ceil_div(tiles.kc, tiles.group) * tiles.nc * 4 * (tiles.packs_b and tiles.scales_groups),
             "column_sums": ceil_div(tiles.kc, tiles.group) * tiles.nc * 4 * arithmetic.needs_column_sums,
             "c": task_rows * tiles.nc * sum_bytes * (grid.k_blocks > 1 and not splits),
         }
@@ -115,6 +116,12 @@ class Scratch:
         column, tiles = Index.of(column), self._grid.tiles
         words = column // tiles.nr * (tiles.kc // self._kr) + Index.of(k) // self._kr
         return self._region("b").at((words * tiles.nr + column % tiles.nr) * 4)
+
+    def b_scales(self, column: IndexLike, k: Index) -> Value:
+        """Within a block, for the group that begins at `k`: panels as in `packed_b`."""
+        column, tiles = Index.of(column), self._grid.tiles
+        groups = column // tiles.nr * ceil_div(tiles.kc, tiles.group) + k // tiles.group
+        return self._region("b_scales").at((groups * tiles.nr + column % tiles.nr) * 4)
 
     def column_sums(self, column: IndexLike, k: Index) -> Value:
         """Within a block, for the group that begins at `k`."""

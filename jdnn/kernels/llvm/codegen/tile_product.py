@@ -23,12 +23,14 @@ class GroupArrays:
     """What is applied to each group's sum.
 
     Attributes:
+        packed_scale: B's among the `scales`, if it is packed with each block.
         a_zero_point, b_zero_point: Those that the arithmetic corrects for.
         fuses: Whether the last scale and the addition to C may round as one.
         prefetched: The arrays that hold a value for each group and column.
     """
 
     scales: list[Array]
+    packed_scale: Array | None
     a_zero_point: Array | None
     b_zero_point: Array | None
     fuses: bool
@@ -60,12 +62,14 @@ class TileProduct:
         with f.when(None if block.is_later is None else block.is_later ^ 1):
             for place in places.values():
                 place.store(f.value(0, c.type))
+        # Left to itself, LLVM would keep C in registers that it does not have, and spill the accumulators.
+        stays = 2 * len(places) > tiles.isa.registers // 2
         with f.loop(0, block.depth, tiles.group) as start:
             accumulators = self._multiply(a, b, block, tile, start)
             for cell, place in places.items():
                 value = self._corrected(accumulators, cell, a, tile, start)
-                scales = [self._read(scale, Array.floats, tile, start, cell) for scale in self.groups.scales]
-                place.store(self._scaled_sum(place.load(c.type), value, scales))
+                scales = [self._scale(scale, tile, start, cell) for scale in self.groups.scales]
+                place.store(self._scaled_sum(place.load(c.type, volatile=stays), value, scales))
 
     def in_registers(
         self, a: Array | PackedA, b: StoredB | PackedB, block: Block, tile: Tile, type: Type
@@ -86,6 +90,20 @@ class TileProduct:
             sums = microkernel(f, self.arithmetic, tiles, 1, lambda row, k: ones, b, column, self._range(block, start))
             for vector in range(tiles.vectors):
                 self.scratch.column_sums(column + vector * tiles.isa.lanes, start).store(total(sums, (0, vector)))
+
+    def pack_scales(self, scale: Array, block: Block) -> None:
+        """B's scales lie a row apart and so share few cache sets. Packed, they follow the K loop, as float32."""
+        f, tiles = self.f, self.grid.tiles
+        with f.loop(0, block.depth, tiles.group) as start, f.loop(0, block.width, tiles.isa.lanes) as column:
+            values = scale.floats(moved(moved(block.corner, "k", start), "n", column), "n", tiles.isa.lanes)
+            self.scratch.b_scales(column, start).store(values)
+
+    def _scale(self, scale: Array, tile: Tile, start: Index, cell: Cell) -> Value:
+        if scale is not self.groups.packed_scale:
+            return self._read(scale, Array.floats, tile, start, cell)
+        lanes = self.grid.tiles.isa.lanes
+        place = self.scratch.b_scales(tile.column + cell[1] * lanes, start)
+        return self.f.once((place.text, "scale"), lambda: place.load(Type("float", lanes)))
 
     def _range(self, block: Block, start: Index) -> tuple[Index, Index]:
         group = self.grid.tiles.group
@@ -117,8 +135,10 @@ class TileProduct:
             value = self.arithmetic.less_a_zero_point(value, column_sum, a_zero_point)
         if self.arithmetic.needs_row_sums:
             assert isinstance(a, PackedA)
-            row_sum = a.sum_pointer(Index.of(tile.point["m"]) + row, start + tile.point["k"]).load(I32)
-            b_zero_point = groups.b_zero_point and self._read(groups.b_zero_point, Array.integers, tile, start, cell)
+            place = a.sum_pointer(Index.of(tile.point["m"]) + row, start + tile.point["k"])
+            row_sum = self.f.once((place.text, "row sum"), lambda: place.load(I32).splat(value.type.lanes))
+            array = groups.b_zero_point
+            b_zero_point = None if array is None else self._read(array, Array.integers, tile, start, cell)
             value = self.arithmetic.less_b_zero_point(value, row_sum, b_zero_point)
         return value
 

@@ -31,8 +31,8 @@ class Arithmetic(Traits):
     """The methods that emit code.
 
     The micro-kernel is ``sum = multiply_add(sum, a, b)``, where `b` is a vector of words and `a` one word in every
-    lane. The contract is that, after `settle` and the corrections, each lane has gained the KR products of the values in
-    those words, zero points taken off, exactly if the arithmetic `is_integer`, and times `gain`. For that:
+    lane. The contract is that, after `settle` and the corrections, each lane has gained the KR products of the values
+    in those words, zero points taken off, exactly if the arithmetic `is_integer`, and times `gain`. For that:
 
     - Word ``j`` of a stored word of B holds its values ``j * KR`` onwards or, with an `interleave` above 1, the values
       ``j``, ``j + interleave`` and so on.
@@ -98,6 +98,10 @@ class Arithmetic(Traits):
         """`column_sum` is the product of B with a row of ones."""
         raise NotImplementedError
 
+    def row_sum(self, total: Value) -> Value:
+        """What packing keeps for a row, from the sum of its codes less their zero points, if it `needs_row_sums`."""
+        raise NotImplementedError
+
     def less_b_zero_point(self, total: Value, row_sum: Value, zero_point: Value | None) -> Value:
-        """`row_sum` is a scalar: the sum of A's codes, less their zero points. Called if it `needs_row_sums`."""
+        """`row_sum` is in every lane."""
         raise NotImplementedError

@@ -105,10 +105,12 @@ class _Bytes(_Integer):
     def less_a_zero_point(self, total: Value, column_sum: Value, zero_point: Value) -> Value:
         return total - zero_point * column_sum
 
+    def row_sum(self, total: Value) -> Value:
+        """Where the bias is all of B's zero point, it is multiplied in here, once for all columns."""
+        return total * self._bias if self.gemm.b.zero_point is None else total
+
     def less_b_zero_point(self, total: Value, row_sum: Value, zero_point: Value | None) -> Value:
-        if zero_point is None:
-            return total - (row_sum * self._bias).splat(self.isa.lanes)
-        return total - (zero_point + self._bias) * row_sum.splat(self.isa.lanes)
+        return total - (row_sum if zero_point is None else (zero_point + self._bias) * row_sum)
 
 
 class ByteDots(_Bytes):
