@@ -11,6 +11,12 @@ from jdnn.explanation import explain
 from jdnn.frameworks import serialization as _flax
 from jdnn.kernels import llvm as _llvm
 from jdnn.layouts import Layout
+from jdnn.ops.convolution import (
+    conv_general_dilated,
+    convolution,
+    convolution_backward_data,
+    convolution_backward_weights,
+)
 from jdnn.ops.einsum import dot_general, einsum
 from jdnn.ops.inner_product import inner_product, inner_product_backward_data, inner_product_backward_weights
 from jdnn.ops.matmul import matmul
@@ -48,7 +54,11 @@ __all__ = [
     "as_quantized",
     "checkpoint_policy",
     "config",
+    "conv_general_dilated",
     "convert",
+    "convolution",
+    "convolution_backward_data",
+    "convolution_backward_weights",
     "dequantize",
     "display",
     "dot_general",

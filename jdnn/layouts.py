@@ -184,12 +184,12 @@ def as_integers(values: Sequence[int], name: str) -> Shape:
         raise TypeError(f"{name} must be a sequence of integers, got {values!r}") from None
 
 
-def as_shape(shape: Sequence[int]) -> Shape:
-    extents = as_integers(shape, "shape")
+def as_shape(shape: Sequence[int], name: str = "shape") -> Shape:
+    extents = as_integers(shape, name)
     if any(isinstance(extent, int) and extent < 0 for extent in extents):
-        raise ValueError(f"shape must have no negative extent, got {extents}")
+        raise ValueError(f"{name} must have no negative extent, got {extents}")
     if math.prod(extent or 1 for extent in extents if isinstance(extent, int)) >= 2**60:  # XLA would abort
-        raise ValueError(f"shape must have fewer than 2**60 elements, empty axes left out, got {extents}")
+        raise ValueError(f"{name} must have fewer than 2**60 elements, empty axes left out, got {extents}")
     return extents
 
 

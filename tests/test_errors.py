@@ -56,7 +56,7 @@ REFUSALS = {
     r"codes must lie in \[0, 15\] for uint4, got -1": lambda: jdnn.as_quantized(-CODES, 1.0, dtype="uint4"),
     r"codes must be floating values, not their bits": lambda: jdnn.as_quantized(CODES, 1.0, dtype="float8_e5m2"),
     r"group_size must be positive.* got 0": lambda: jdnn.prepack(W, "int4", group_size=0),
-    r"op must be 'matmul' or 'inner_product', got 'conv'": lambda: jdnn.prepack(W, op="conv"),
+    r"op must be 'matmul', 'inner_product' or 'convolution', got 'conv'": lambda: jdnn.prepack(W, op="conv"),
     r"indices must lie within the 8 rows .* got 0 to 8": lambda: jdnn.take(W, [0, 8]),
     r"flat must hold 64 elements .* got 48": lambda: Tensor.from_buffer(FLAT, (8, 6), "aB8b"),
     r"flat must hold at least 55 elements .* got 48": lambda: Tensor.from_buffer(FLAT, (8, 6), strides=(7, 1)),

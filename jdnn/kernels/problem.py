@@ -143,6 +143,16 @@ class Product:
     def extent(self, dims: tuple[int, ...]) -> int:
         return math.prod(self.sizes[dim] for dim in dims)
 
+    @property
+    def terms(self) -> int:
+        """The length of each sum."""
+        return self.extent(self.k_dims)
+
+    @property
+    def whole_dims(self) -> tuple[int, ...]:
+        """The dims that devices cannot share out."""
+        return ()
+
     def varies_along_k(self, memory: Memory | None) -> bool:
         return memory is not None and any(dim in self.k_dims for dim in memory.dims)
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 
 from jdnn.core import dtypes, eager
+from jdnn.core.dtypes import DType
 from jdnn.core.epilogue import PostOp
 from jdnn.kernels.problem import Dims
 from jdnn.layouts import Layout, Shape, as_layout
@@ -114,11 +115,15 @@ def inner_product_backward_weights(
     dtype = product.result_dtype(out_dtype, product.default_dtype(x, dy), x, dy)
     spec = gradients.backward_weights(spec, layout, dtype)
     diff_weights = partitioning.product(spec, Factors.of(x, dy), out_sharding)
-    diff_bias = None
-    if with_bias:
-        wide = dtypes.S32 if product.default_dtype(dy, dy) == dtypes.S32 else dtypes.accumulator(dy.dtype)
-        diff_bias = dtypes.cast(real_values(dy, wide).sum(0, wide), dtype)
+    diff_bias = bias_gradient(dy, dtype) if with_bias else None
     return WeightGradients(diff_weights.data if out_layout is None else diff_weights, diff_bias)
+
+
+def bias_gradient(diff_dst: Tensor, dtype: DType) -> jax.Array:
+    """The sum of each channel."""
+    exact = product.default_dtype(diff_dst, diff_dst) == dtypes.S32
+    wide = dtypes.S32 if exact else dtypes.accumulator(diff_dst.dtype)
+    return dtypes.cast(real_values(diff_dst, wide).sum((0, *range(2, diff_dst.ndim)), wide), dtype)
 
 
 def _dims(name: str, t: Tensor) -> tuple[Dims, Dims, Dims]:

@@ -16,7 +16,7 @@ from jdnn.core.dtypes import DType
 from jdnn.core.storage import WHOLE
 from jdnn.formats import Format, as_activations, can_narrow
 from jdnn.kernels import dispatch
-from jdnn.layouts import Layout
+from jdnn.layouts import Layout, Shape
 from jdnn.ops import tiled
 from jdnn.ops.groups import as_groups
 from jdnn.ops.product import FACTOR_TYPES
@@ -25,6 +25,7 @@ from jdnn.primitives import sharding
 from jdnn.tensor import Tensor, TensorLike, as_tensor, from_values, pack
 
 _PLATFORMS = ("cpu", "cuda", "gpu", "rocm", "tpu")
+_RANKS = {"matmul": (2, None), "inner_product": (2, 5), "convolution": (3, 5)}
 _HOST_TYPES = (*dtypes.FLOATS, dtypes.WIDE[0])
 
 
@@ -44,10 +45,11 @@ def prepack(
     The layout is no promise, but every implementation on every machine computes rightly from it.
 
     Args:
-        weights: ``[K, N]`` or a stack ``[L, K, N]`` for "matmul", ``[OC, IC, *spatial]`` for "inner_product".
+        weights: ``[K, N]`` or a stack ``[L, K, N]`` for "matmul", ``[OC, IC, *spatial]`` for "inner_product",
+            ``[OC, IC / groups, *window]`` for "convolution".
             A quantized `Tensor` keeps its codes unless `dtype` or `group_size` asks for others.
         dtype: The stored type. One of 8 or 4 bits quantizes, with scales for each output channel.
-        op: "matmul" or "inner_product".
+        op: "matmul", "inner_product" or "convolution".
         group_size: The length of a scale group along the contracted axis; the whole axis by default.
         symmetric: As in `quantize`.
         platform: "cpu" or "cuda"; JAX's default back end by default. Other platforms get plain layouts.
@@ -59,12 +61,12 @@ def prepack(
     t = _as_weights(weights)
     old = dtypes.as_dtype(t.dtype, "weights", FACTOR_TYPES)
     new = old if dtype is None else dtypes.as_dtype(dtype, "dtype", FACTOR_TYPES)
-    if not isinstance(op, str) or op not in ("matmul", "inner_product"):
-        raise ValueError(f"op must be 'matmul' or 'inner_product', got {op!r}")
-    if t.ndim < 2 or (op == "inner_product" and t.ndim > 5):
-        raise ValueError(
-            f"weights must have {'2 to 5' if op != 'matmul' else 'at least 2'} axes for {op}, got {t.shape}"
-        )
+    if not isinstance(op, str) or op not in _RANKS:
+        raise ValueError(f"op must be 'matmul', 'inner_product' or 'convolution', got {op!r}")
+    least, most = _RANKS[op]
+    if not least <= t.ndim <= (most or t.ndim):
+        needed = f"{least} to {most}" if most else f"at least {least}"
+        raise ValueError(f"weights must have {needed} axes for {op}, got {t.shape}")
     if platform is not None and not (isinstance(platform, str) and platform in _PLATFORMS):
         raise ValueError(f"platform must be None or one of {_PLATFORMS}, got {platform!r}")
     if activations is None and can_narrow(t.activations, new):
@@ -73,6 +75,8 @@ def prepack(
     k, n = (t.ndim - 2, t.ndim - 1) if op == "matmul" else (1, 0)
     platform = dispatch.default_platform() if platform is None else platform.replace("gpu", "cuda")
     layout = _embedded(_matrix_layout(t, new, platform, k, n), k, n, t.ndim)
+    if op == "convolution":
+        layout = _filter_layout(layout, t.shape, platform)
     orders = (_embedded(Layout.plain(2), k, n, t.ndim),) * 2  # scales are contiguous along the output channels
 
     asks_groups = group_size is not None or symmetric is not True or scale_dtype is not None
@@ -111,6 +115,16 @@ def _matrix_layout(t: Tensor, dtype: DType, platform: str, k: int, n: int) -> La
     layout = dispatch.weights_layout(platform, dtype, *local)
     fits = all(shards[axis] == 1 or local[axis] % layout.block(axis) == 0 for axis in (0, 1))
     return layout if fits else Layout.plain(2)
+
+
+def _filter_layout(matrix: Layout, shape: Shape, platform: str) -> Layout:
+    """On a CPU, K runs over the window and then over the input channels. cuDNN, too, wants those last."""
+    taps = range(2, len(shape))
+    if platform != "cpu":
+        return Layout((0, *taps, 1))
+    if shape[1] == 1:  # depthwise, where vectors run along the channels
+        return Layout((*taps, 1, 0))
+    return Layout((0, *taps, 1), matrix.blocks) if matrix.blocks else Layout((*taps, 1, 0))
 
 
 def _group_size(group_size: Any) -> int:

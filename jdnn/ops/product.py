@@ -75,19 +75,31 @@ def forward(
     weights: Tensor,
     bias: Any = None,
     *,
+    precision: Any = None,
+    implementation: str | None = None,
+    **options: Any,
+) -> Any:
+    """Runs a product whose factors are already checked against the `dims` of src, weights and dst."""
+    if src.activations and not weights.activations:  # ``t @ x`` narrows x, as ``x @ t`` does
+        src, weights, dims = weights, src, (dims[1], dims[0], dims[2])
+    return fused(bare_spec(op, dims, precision, implementation), src, weights, bias, **options)
+
+
+def fused(
+    bare: Contraction,
+    src: Tensor,
+    weights: Tensor,
+    bias: Any = None,
+    *,
     post_ops: Sequence[PostOp] = (),
     out_dtype: Any = None,
     out_layout: str | Layout | None = None,
     out_scale: Any = None,
     out_zero_point: Any = None,
     out_sharding: Any = None,
-    precision: Any = None,
-    implementation: str | None = None,
 ) -> Any:
-    """Runs a product whose factors are already checked against the `dims` of src, weights and dst."""
-    if src.activations and not weights.activations:  # ``t @ x`` narrows x, as ``x @ t`` does
-        src, weights, dims = weights, src, (dims[1], dims[0], dims[2])
-    spec = replace(bare_spec(op, dims, precision, implementation), activations=_narrowing(dims, src, weights))
+    """Runs a `bare` forward product with its narrowing, its epilogue and the form of its result."""
+    spec = replace(bare, activations=_narrowing((bare.src, bare.weights, bare.dst), src, weights))
     shape = spec.out_shape(Factors.of(src, weights))
     layout = Layout(()) if out_layout is None else as_layout(out_layout, "out_layout", shape)
     chain = [*([] if bias is None else [epilogue.bias(bias)]), *as_post_ops(post_ops)]

@@ -60,7 +60,7 @@ def _layers(stack: Tensor, position: _Batched) -> Tensor:
 
 def _batched_product(spec: Contraction, x: Any, size: Any) -> tuple[Contraction, Factors]:
     """The mapped axis is one more dim: of M if only src has it, of N if only the weights do, else of the batch."""
-    dim = len({*spec.src, *spec.weights} - {None})
+    dim = len({*spec.src, *spec.weights, *spec.dst} - {None})
     maps_weights = _is_mapped((x.weights, x.layer))
     maps_src = _is_mapped(x.src) or not maps_weights
     if not maps_weights:

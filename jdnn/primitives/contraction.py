@@ -1,4 +1,4 @@
-"""The product primitives. `jdnn_matmul` and `jdnn_inner_product` differ in name alone."""
+"""The product primitives. They differ in name alone, but that the `Contraction` of a convolution has windows."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ class Contraction:
     have the rank of dst.
 
     Attributes:
-        op: The primitive: "matmul" or "inner_product".
+        op: The primitive: "matmul", "inner_product" or "convolution".
         direction: "forward", "backward_data" or "backward_weights".
         out_layout: The core layout of the result.
         activations: What src is narrowed to. It is this that counts, and not the format of the weights, which
@@ -68,6 +68,10 @@ class Contraction:
     @property
     def name(self) -> str:
         return self.op if self.direction == "forward" else f"{self.op}_{self.direction}"
+
+    def arranged(self, x: Factors) -> tuple[Contraction, Factors]:
+        """The same product, with its factors in the order that its problem needs."""
+        return self, x
 
     def sizes(self, x: Factors) -> Shape:
         found = dict(zip((*self.src, *self.weights), (*x.src.shape, *x.matrix.shape), strict=True))
@@ -100,11 +104,11 @@ class Contraction:
         return " ".join([self.direction, f"{src},{weights}->{dst}", *narrowing, *map(str, self.steps)])
 
 
-PRIMITIVES = {op: base.new_primitive(f"jdnn_{op}") for op in ("matmul", "inner_product")}
+PRIMITIVES = {op: base.new_primitive(f"jdnn_{op}") for op in ("matmul", "inner_product", "convolution")}
 
 
 def contract(spec: Contraction, x: Factors) -> Tensor:
-    return base.bind(PRIMITIVES[spec.op], spec, x)
+    return base.bind(PRIMITIVES[spec.op], *spec.arranged(x))
 
 
 def checkpoint_policy(primitive: Any, *args: Any, **params: Any) -> bool:

@@ -160,7 +160,7 @@ def _choose(problem: Product, spec: Contraction, x: Factors, mesh: AbstractMesh)
     src = dict(zip(spec.src, sharding.logical_split(x.src), strict=True))
     weights = dict(zip(spec.weights, sharding.logical_split(x.matrix), strict=True))
     # An exact int32 sum whose parts might wrap is left whole.
-    k_dims = () if problem.stays_integer and _may_exceed(problem.extent(problem.k_dims)) else problem.k_dims
+    k_dims = () if problem.stays_integer and _may_exceed(problem.terms) else problem.k_dims
     extras = zip(problem.extras, x.extras, strict=True)
     offers = [
         *((dim, _common_prefix(src[dim], weights[dim])) for dim in k_dims),  # row parallel
@@ -173,7 +173,7 @@ def _choose(problem: Product, spec: Contraction, x: Factors, mesh: AbstractMesh)
     memories = problem.memories if spec.out_split else problem.inputs
     units = [pair for memory in memories for pair in zip(memory.dims, _units(memory), strict=True)]
     chosen: dict[int | None, Names] = {}
-    for dim, offered in offers:
+    for dim, offered in (offer for offer in offers if offer[0] not in problem.whole_dims):
         names = tuple(name for name in offered if not any(name in taken for taken in chosen.values()))
         count = meshes.shards(mesh, names)
         if names and dim is not None and all(problem.sizes[d] % (unit * count) == 0 for d, unit in units if d == dim):

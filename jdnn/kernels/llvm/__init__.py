@@ -13,6 +13,7 @@ import jax
 
 from jdnn.core import dtypes
 from jdnn.core.dtypes import DType
+from jdnn.kernels.convolution import Convolution
 from jdnn.kernels.llvm.codegen import arithmetic
 from jdnn.kernels.llvm.plan import copy_tiling, product
 from jdnn.kernels.llvm.runtime import handler, host
@@ -56,6 +57,8 @@ def plan(problem: Problem) -> Plan | Declined:
             f"kernels need Linux, and AVX2 with FMA or NEON with dot products within {host.CAP_VARIABLE}; "
             f"this is {platform.system()} on {platform.machine()}"
         )
+    if isinstance(problem, Convolution):
+        return Declined("no kernel takes this convolution")
     if isinstance(problem, Product):
         return product.plan(problem, target, host.machine(), arithmetic.choose)
     return copy_tiling.plan(problem, target, host.machine())

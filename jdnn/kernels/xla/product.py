@@ -13,7 +13,9 @@ from jax import lax
 
 from jdnn.core import dtypes, storage
 from jdnn.core.dtypes import F32, S32, DType
+from jdnn.kernels.convolution import Convolution
 from jdnn.kernels.problem import EXACT_TERMS, Dims, Memory, Operand, Product
+from jdnn.kernels.xla import convolution
 from jdnn.kernels.xla import math as post_math
 from jdnn.kernels.xla.memory import read, read_spread
 from jdnn.kernels.xla.narrowing import narrow
@@ -114,6 +116,9 @@ def _float_sum(problem: Product, arrays: Sequence[jax.Array], wide: DType, platf
         scale = read_spread(x.scale, arrays, x.data.shape) if problem.varies_along_k(x.scale) else None
         zero_point = read_spread(x.zero_point, arrays, x.data.shape)
         factors.append(_Labelled(storage.decode(read(x.data, arrays), scale, zero_point, common), x.data.dims))
+    if isinstance(problem, Convolution):  # XLA's convolution rounds its sums to the type of its factors
+        is_last = common == problem.dst.dtype and len(problem.inputs) == 2 and not problem.steps
+        return convolution.float_sum(problem, *(x.values.astype(common if is_last else wide) for x in factors))
     return _dot(problem, factors[0], factors[1], wide, platform)
 
 
@@ -155,6 +160,8 @@ def _run_dot(problem: Product, x: jax.Array, y: jax.Array, leading: int = 0) -> 
 def _integer_sums(problem: Product, arrays: Sequence[jax.Array]) -> list[jax.Array]:
     """Int32 arrays that add up to the exact sum: one, or more along a leading axis if one could wrap."""
     x, y = _integer_factors(problem, arrays)
+    if isinstance(problem, Convolution):
+        return convolution.integer_sums(problem, x.values, y.values)
     k = problem.extent(problem.k_dims)
     if not jax.export.is_symbolic_dim(k) and k <= EXACT_TERMS:
         return [_dot(problem, x, y, S32)]
@@ -192,7 +199,7 @@ def _rounded(sums: Sequence[jax.Array], dtype: DType) -> jax.Array:
 
 def _exact_group(problem: Product) -> int | None:
     """The run over which an integer product's scales are constant, if it lies along one dim and cannot wrap."""
-    if not problem.is_integer or len(problem.k_dims) != 1 or problem.extent(problem.k_dims) == 0:
+    if not problem.is_integer or len(problem.k_dims) != 1 or problem.terms == 0 or isinstance(problem, Convolution):
         return None
     (k,) = problem.k_dims
     scales = (x.scale for x in (problem.src, problem.weights))
