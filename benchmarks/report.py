@@ -58,7 +58,7 @@ def line(row, limits):
     rates = "{:>4} GF/s {:>5} GB/s {:>4}".format(*_rates(row, limits)) if ours and row["nbytes"] else ""
     rates = f"{1 / ours:.1f} tokens/s" if ours and "phase" in row else rates
     cells = "  ".join(f"{peer} {_cell(row, peer)}" for peer in _peers([row]))
-    text = f"{row['name']:<46} {_ms(ours) if ours else '-':>8} ms {_implementation(row):<11}{rates} | {cells}"
+    text = f"{row['name']:<46} {_ms(ours) if ours else '-':>8} ms {_implementation(row):<10} {rates} | {cells}"
     return "\n    ".join([text + (f"  [{row['disturbed']}]" if row["disturbed"] else ""), *failures(row)])
 
 

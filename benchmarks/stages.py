@@ -145,15 +145,16 @@ class Remote:
         return result
 
     def _lose(self, why):
-        self.close()
+        self.close(grace=0)
         self._loss = why
         raise Failure(why) from None
 
-    def close(self):
+    def close(self, grace=5):
         if self._process is not None:
+            self._pipe.close()
+            self._process.join(grace)
             self._process.kill()
             self._process.join()
-            self._pipe.close()
             self._process = None
 
 

@@ -80,7 +80,7 @@ def test_a_language_model_runs_on_jdnn_and_on_llama_cpp(stages, folder, tmp_path
         pytest.skip("needs llama-cpp-python")
     row = suite.measure(tiny_model(phase, folder, str(tmp_path / "a.gguf")), stages, ["llama.cpp"], Referee(1, 0))
     assert report.failures(row) == []
-    assert set(row["seconds"]) == {"jdnn", "jdnn/asymmetric", "llama.cpp", "llama.cpp/flash"}
+    assert set(row["seconds"]) == {"jdnn", "llama.cpp", "llama.cpp/flash"}
 
 
 def test_a_language_models_unlikely_tokens_are_refused(folder):  # noqa: F811

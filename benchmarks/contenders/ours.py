@@ -111,33 +111,24 @@ def mlp(w):
     return {"": lambda: _runner(w, fn, w.params, w.src)}
 
 
-_LAYER_FORMATS = {
-    "": {"dtype": "int4", "group_size": 32, "scale_dtype": jnp.float16},  # as llama.cpp's Q4_0
-    "asymmetric": {"dtype": "uint4", "group_size": 32, "symmetric": False, "scale_dtype": jnp.bfloat16},
-}
-
-
-def _packed_model(weights, layer_format):
-    """With int8 activations throughout. The table is int8, as llama.cpp too keeps it wider than the layers."""
+def _packed_model(weights):
+    """As llama.cpp's Q4_0: int8 activations, symmetric groups of 32 with float16 scales, and the table in 8 bits."""
 
     def prepacked(tree, **options):
         return jax.tree.map(lambda w: jdnn.prepack(w.T, activations="int8", **options) if w.ndim == 2 else w, tree)
 
-    layer = jax.jit(functools.partial(prepacked, **layer_format))
+    layer = jax.jit(functools.partial(prepacked, dtype="int4", group_size=32, scale_dtype=jnp.float16))
     stack = jax.jit(lambda layers: jax.tree.map(lambda *leaves: jnp.stack(leaves), *layers))
     layers = stack([jax.block_until_ready(layer(own)) for own in weights["layers"]])
     return jax.jit(functools.partial(prepacked, dtype="int8"))(weights | {"layers": None}) | {"layers": layers}
 
 
 def language_model(w):
-    def build(form):
+    def build():
         from examples import llama
 
         config, weights, _ = w.checkpoint
-        model, params = (
-            llama.Packed(config),
-            w.shared(("jdnn", form), lambda: _packed_model(weights, _LAYER_FORMATS[form])),
-        )
+        model, params = llama.Packed(config), w.shared("jdnn", lambda: _packed_model(weights))
 
         def prefill(params, tokens):
             return llama.prefill(model, params, tokens, w.prompt, w.prompt + w.decoded)
@@ -153,7 +144,7 @@ def language_model(w):
             fn, args, read, count = decode, (params, first, cache), lambda rest: np.append(first, rest), w.decoded
         return _explained(Runner(lambda: fn(*args), read, jax.block_until_ready, count), w, fn, *args)
 
-    return {form: functools.partial(build, form) for form in _LAYER_FORMATS}
+    return {"": build}
 
 
 def build_times(build):
