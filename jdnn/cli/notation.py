@@ -81,7 +81,7 @@ def dtypes_of(text: str, roles: str) -> tuple[DType, ...]:
 
 def post_ops(text: str, shape: Shape, layout: Layout, dtype: DType) -> list[tuple[str, list[Operand | float]]]:
     """Each post-op's name and arguments, for a result of this shape, layout and type."""
-    chain = []
+    chain: list[tuple[str, list[Operand | float]]] = []
     for item in text.split("+") if text else ():
         name, *fields = item.removeprefix("eltwise_").removeprefix("binary_").split(":")
         if name in _BINARY:
@@ -90,7 +90,7 @@ def post_ops(text: str, shape: Shape, layout: Layout, dtype: DType) -> list[tupl
             chain.append((name, [*[Operand(shape, layout, dtype)] * (name == "sum"), *map(float, fields)]))
         else:
             raise ValueError(f"--attr-post-ops must look like sum:0.5+mul:f32:2+relu, got {item!r}")
-    return chain  # type: ignore[return-value]
+    return chain
 
 
 def _operand(fields: list[str], shape: Shape, item: str) -> Operand:

@@ -112,12 +112,12 @@ def _in_pairs(
     dtype = dtypes.as_dtype(preferred_element_type, "preferred_element_type")
     if dtype not in (*dtypes.FLOATS, *dtypes.WIDE):
         return None
-    outlines = (einsum_paths.outline(_shape(x)) if i in places else x for i, x in enumerate(arguments))
+    outlines: Any = [einsum_paths.outline(_shape(x)) if i in places else x for i, x in enumerate(arguments)]
     path, parsed = jnp.einsum_path(*outlines, optimize=optimize)
     labels, result = parsed.input_subscripts.split(","), parsed.output_subscript
     pending = _prepared(list(zip(labels, operands, strict=True)), result, dtype)
     terms = [einsum_paths.Term(labels, isinstance(x, Tensor)) for labels, x in pending]
-    path = path if len(pending) == len(operands) else ()
+    path = path if len(pending) == len(operands) else []
     for positions, kept in einsum_paths.steps(terms, result, parsed.size_dict, path):
         taken = [pending[i] for i in positions]
         pending = [pair for i, pair in enumerate(pending) if i not in positions]

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -26,7 +26,7 @@ class Term(NamedTuple):
     packed: bool = False
 
 
-def outline(shape: Shape) -> jax.ShapeDtypeStruct:
+def outline(shape: Shape) -> Any:
     """What `jnp.einsum_path` needs of an operand."""
     return jax.ShapeDtypeStruct([_SYMBOLIC_SIZE if jax.export.is_symbolic_dim(n) else n for n in shape], dtypes.F32)
 

@@ -61,8 +61,9 @@ def test_einsum_hands_the_rest_to_jax(case):
 
 
 @pytest.mark.parametrize("case", CHAINS, ids=lambda case: case[0])
-def test_a_packed_operand_among_many_stays_packed(case, forced):
-    (subscripts, *shapes), f = case, functools.partial(jdnn.einsum, case[0])
+@pytest.mark.usefixtures("strict")
+def test_a_packed_operand_among_many_stays_packed(case):
+    (subscripts, *shapes), f = case, functools.partial(jdnn.einsum, case[0], implementation=KERNEL)
     first, *rest = normal(*shapes)
     first = jdnn.quantize(first, "int4", scale=2**-3)
     assert_close(jax.jit(f)(first, *rest), np.einsum(subscripts, np.float64(jdnn.dequantize(first)), *rest))
@@ -100,6 +101,7 @@ def test_types_sublists_and_gradients_with_two_packed_operands():
     assert operations(ours, up, down) == {"matmul": 2, "matmul_backward_data": 2}
 
 
+@pytest.mark.quick
 def test_a_chain_with_a_symbolic_size_can_be_exported():
     x, w, gain = normal((5, 4), (4, 3), (3,))
     f = jax.jit(lambda x: jdnn.einsum("bk,kn,n->bn", x, jdnn.pack(w, "ba"), gain, precision="highest"))

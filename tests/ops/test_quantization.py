@@ -97,7 +97,7 @@ def test_finite_weights_stay_finite(source, name, symmetric, scale):
 
 
 @pytest.mark.rotating
-@pytest.mark.parametrize("source", ["bf16", "f16"])
+@pytest.mark.parametrize("source", ["bf16", pytest.param("f16", marks=pytest.mark.slow)])
 def test_every_way_there_and_back_stays_finite(source, implementation):
     def round_trips(x):
         packed = jdnn.prepack(x, "uint8", symmetric=False)
@@ -189,6 +189,7 @@ def test_fake_quantize_passes_gradients_straight_through():
     assert_array_equal(tangent, x)
 
 
+@pytest.mark.quick
 def test_the_gradient_of_a_learnt_step_size():
     def total(scale):
         return jdnn.fake_quantize(f32([-0.7, 0.3, 1.1, 50]), "int8", scale=scale).sum()

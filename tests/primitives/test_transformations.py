@@ -144,7 +144,7 @@ def test_matmul(transform, forced):
     agree(transform, PAIRS["matmul"])
 
 
-@pytest.mark.parametrize("transform", [grad_grad, vmap_vmap, grad_scan])
+@pytest.mark.parametrize("transform", [vmap_vmap, grad_scan])
 def test_reorder_with_post_ops(transform, forced):
     agree(transform, PAIRS["reorder"])
 

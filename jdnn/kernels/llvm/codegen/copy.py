@@ -21,6 +21,8 @@ from jdnn.layouts import ceil_div, round_up
 
 _UNCACHED_BYTES = 16 << 20
 """From this size on, a copy is taken to go through memory and not through the caches."""
+_CROWDED_BYTES = 4 << 20
+"""From this size on, prefetching pays already if a transposing tile reads a post-op's operand beside src."""
 
 
 class _Generator:
@@ -79,6 +81,8 @@ class _Generator:
                 corner[axis], tile = tile % counts[axis] * spans.get(axis, 1), tile // counts[axis]
             return corner
 
+        origin, scalars = dict.fromkeys(counts, 0), (m for m in self.problem.extras if math.prod(m.shape) == 1)
+        self.scalars = {memory: self.arrays[memory].read(origin, self.last, tiles.lanes) for memory in scalars}
         with f.loop(first, end) as tile:
             corner = corner_of(tile)
             self.prefetchers, self.steps_taken = self._prefetchers(corner_of(tile + 1), spans), f.variable(f.value(0))
@@ -88,7 +92,8 @@ class _Generator:
     def _prefetchers(self, corner: dict[int, Index], spans: dict[int, int]) -> list[Prefetcher]:
         """For the next tile of each array, in memory order: a tile's own order defeats the hardware's prefetch."""
         memories = (*self.problem.streams, self.problem.dst.data)
-        if sum(memory.nbytes for memory in memories) < _UNCACHED_BYTES:
+        crowded = self.tiles.transposes and len(self.problem.streams) > 1
+        if sum(memory.nbytes for memory in memories) < (_CROWDED_BYTES if crowded else _UNCACHED_BYTES):
             return []
         steps = math.prod(ceil_div(span, self.steps[axis]) for axis, span in spans.items())
         found = []
@@ -172,6 +177,8 @@ class _Generator:
         array, last, across, lanes = self.arrays[memory], self.last, self.tiles.across, self.tiles.lanes
         if not count:
             return [self.f.value(0, Type("i32", lanes))] * self.steps[across]
+        if memory in self.scalars:
+            return [self.scalars[memory]] * self.steps[across]
         transposes = self.tiles.transposes and transposable(self.loops, self.problem.memories.index(memory), across)
         if transposes or count == lanes:
             array = array.within(last, self.loops[last].size)
