@@ -8,7 +8,6 @@ import jax
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 from flax.training.train_state import TrainState
 
 import jdnn
@@ -49,16 +48,17 @@ class Layer:
     name: str = dataclasses.field(metadata={"static": True})
 
 
-def nnx_model():
+def nnx_state():
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)  # it lags behind the newest JAX
     rngs = nnx.Rngs(3)
-    return nnx.Sequential(nnx.Linear(2, 2, rngs=rngs), nnx.Dropout(0.5, rngs=rngs))
+    return nnx.state(nnx.Sequential(nnx.Linear(2, 2, rngs=rngs), nnx.Dropout(0.5, rngs=rngs)))
 
 
 TREES = {
     "optax": lambda: optax.chain(optax.clip(1.0), optax.masked(optax.adam(0.1), {"w": True, "b": False})).init(
         {"w": jdnn.pack(W, "ba"), "b": B}
     ),
-    "nnx state": lambda: nnx.state(nnx_model()),
+    "nnx state": nnx_state,
     "equinox": lambda: eqx.nn.MLP(2, 2, 2, 1, key=jax.random.key(0)),
     "own classes": lambda: collections.OrderedDict(z=Layer(Keyless([W, None, 0.5]), "first"), a=Keyless()),
 }

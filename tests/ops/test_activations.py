@@ -1,5 +1,6 @@
 """Weights that narrow src: the choice, the rounding at its edges, and the transformations."""
 
+import functools
 import pickle
 
 import jax
@@ -26,8 +27,15 @@ RECIPES = {
 every_recipe = pytest.mark.parametrize("recipe", RECIPES)
 
 
-def packed(recipe, w=W):
-    return jdnn.prepack(w, **RECIPES[recipe])
+def mainly(name):
+    """Every recipe, the others among the slow tests."""
+    marked = [other if other == name else pytest.param(other, marks=pytest.mark.slow) for other in RECIPES]
+    return pytest.mark.parametrize("recipe", marked)
+
+
+@functools.cache
+def packed(recipe):
+    return jdnn.prepack(W, **RECIPES[recipe])
 
 
 def values(t):
@@ -49,7 +57,7 @@ def test_the_choice_is_kept_by_views_and_copies():
     stack = jdnn.prepack(np.stack([W, -W]), "int8", activations=jnp.int8)
     t = stack[1]
     kept = [stack, t, t.T, jax.jit(lambda s, i: s[i])(stack, 0), jdnn.pack(t, "ba"), jdnn.reorder(t, "ab")]
-    kept += [jdnn.prepack(t, platform="cuda"), jdnn.prepack(t, "int4"), pickle.loads(pickle.dumps(stack))]
+    kept += [jdnn.prepack(t, platform="cuda"), jdnn.prepack(t, "uint8"), pickle.loads(pickle.dumps(stack))]
     assert [x.activations for x in kept] == ["int8"] * len(kept)
     assert packed("bfloat16").astype("float16").activations == "bfloat16"
     assert jdnn.prepack(t, "float32").activations is None and t.with_activations(None).activations is None
@@ -59,9 +67,11 @@ def test_the_choice_is_kept_by_views_and_copies():
 
 @pytest.mark.parametrize("dtype", ["int8", "int4"])
 def test_the_layout_is_that_of_the_integer_product(dtype):
-    assert jdnn.prepack(W, dtype, activations="int8").layout == jdnn.prepack(W, dtype).layout
+    narrowing, plain = jax.eval_shape(lambda: [jdnn.prepack(W, dtype, activations=a) for a in ("int8", None)])
+    assert narrowing.layout == plain.layout
 
 
+@pytest.mark.rotating
 def test_halves_round_to_even_with_the_scale_of_their_group(implementation):
     x = np.zeros((2, 80), np.float32)
     x[0, :5], x[0, 64:68], x[1, 32:35] = (127, 0.5, 1.5, 2.5, -3.5), (-254, 1, 3, 5), (127 / 8, 1 / 16, 3 / 16)
@@ -78,6 +88,7 @@ def test_codes_come_of_true_divisions(implementation):
     np.testing.assert_array_equal(x @ identity(32, 32), reference.narrowed(x, "int8", (1, -1)).astype(np.float32))
 
 
+@pytest.mark.rotating
 @pytest.mark.parametrize("recipe", ["rows", "groups"])
 def test_an_odd_value_stays_in_its_row(recipe, implementation):
     t, clean = packed(recipe), np.tile(X, (2, 1))
@@ -89,7 +100,7 @@ def test_an_odd_value_stays_in_its_row(recipe, implementation):
     assert np.isnan(y[2:5]).all() and not y[5].any() and abs(y[6]).max() < 1e-35
 
 
-@every_recipe
+@mainly("bfloat16")
 def test_every_spelling_narrows(recipe):
     t = packed(recipe)
     want = narrowed(recipe) @ values(t)
@@ -101,7 +112,7 @@ def test_every_spelling_narrows(recipe):
 
 def test_what_is_not_narrowed():
     t, plain = packed("rows"), packed("rows").with_activations(None)
-    for src in (jdnn.quantize(X, "uint8", symmetric=False), np.ones((M, K), np.int8)):
+    for src in (jdnn.as_quantized(X, 0.5), np.ones((M, K), np.int8)):
         np.testing.assert_array_equal(src @ t, src @ plain)
     np.testing.assert_array_equal(DY @ t.T, DY @ plain.T)  # its scale changes at every term of the sum
     backward = jdnn.inner_product_backward_data
@@ -137,9 +148,9 @@ def test_gradients_are_straight_through(recipe):
     assert_close(twice, (-2 * y * dz * (X @ w)) @ w.T)
 
 
-@every_recipe
+@mainly("rows")
 def test_vmap_and_scan(recipe):
-    stack, xs = packed(recipe, np.stack([W, W[::-1]])), np.stack([X, 100 * X[::-1]])
+    stack, xs = jdnn.prepack(np.stack([W, W[::-1]]), **RECIPES[recipe]), np.stack([X, 100 * X[::-1]])
     w, x = values(stack), narrowed(recipe, xs)
     assert_close(jax.vmap(jdnn.matmul, (1, None), 1)(xs, stack[0]), x @ w[0])
     assert_close(jax.vmap(jdnn.matmul, (None, 0))(X, stack), x[0] @ w)
@@ -148,7 +159,7 @@ def test_vmap_and_scan(recipe):
 
 
 @pytest.mark.quick
-@every_recipe
+@mainly("groups")
 def test_export(recipe):
     t, rows = packed(recipe), jax.ShapeDtypeStruct(jax.export.symbolic_shape(f"m, {K}"), X.dtype)
     exported = jax.export.deserialize(jax.export.export(jax.jit(lambda x, t: (x @ t, t)))(rows, t).serialize())
@@ -159,7 +170,7 @@ def test_export(recipe):
 
 @on_cpu
 @pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto], ids=["explicit", "auto"])
-@every_recipe
+@mainly("rows")
 def test_a_split_contraction_has_the_scales_of_whole_rows(recipe, kind):
     mesh, t = jax.make_mesh((2, 2), ("m", "k"), axis_types=(kind,) * 2), packed(recipe)
     x = jax.device_put(X, NamedSharding(mesh, P("m", "k")))
