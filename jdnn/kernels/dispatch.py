@@ -197,6 +197,7 @@ def reorders(problem: Problem, plan: Plan) -> dict[str, Copy]:
         "src": (problem.src.data, planned.src.data),
         "weights": (problem.weights.data, planned.weights.data),
         "dst": (planned.dst, problem.dst),
+        **{f"operand {i}": pair for i, pair in enumerate(zip(problem.extras, planned.extras, strict=True))},
     }
     return {role: _relayout(old, new.layout) for role, (old, new) in ends.items() if old.layout != new.layout}
 
@@ -213,7 +214,8 @@ def run(problem: Problem, site: Site, forced: str | None, arrays: Sequence[jax.A
     if isinstance(problem, Product) and isinstance(choice.plan.problem, Product):
         if problem.activations != choice.plan.problem.activations:
             problem, arrays = narrow(problem, arrays)
-        for role, slot in (("src", problem.src.data.slot), ("weights", problem.weights.data.slot)):
+        slots = {"src": problem.src.data.slot, "weights": problem.weights.data.slot}
+        for role, slot in (slots | {f"operand {i}": extra.slot for i, extra in enumerate(problem.extras)}).items():
             if role in copies:
                 arrays[slot] = copy(copies[role], arrays=[arrays[slot]])
     if choice.implementation == "xla":

@@ -258,7 +258,7 @@ class Plan:
     """An implementation's answer to a problem that it takes.
 
     Attributes:
-        problem: What its kernel will be given. Where the layout of a product's src, weights or dst differs from
+        problem: What its kernel will be given. Where the layout of a product's src, weights, dst or extras differs from
             that of the problem asked about, dispatch inserts the reorder. Where it is that
             problem's `narrowed()`, dispatch has XLA narrow src first.
         tiles: The implementation's own frozen choices; `explain` prints them.

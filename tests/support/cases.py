@@ -160,20 +160,20 @@ class Case(NamedTuple):
             values.cast(type).check(reference.load(got), name)
 
 
-def _draw_chain(rng, post_ops):
+def draw_chain(rng, post_ops):
     """The post-ops with each `Of` drawn, and the arguments that those make, step by step."""
     chain = [(name, *(a.draw(rng) if isinstance(a, Of) else a for a in rest)) for name, *rest in post_ops]
     return chain, [[a.argument for a in step if isinstance(a, Drawn)] for step in chain]
 
 
-def _with_operands(chain, operands):
+def with_operands(chain, operands):
     return [
         (name, [a.view(next(given)) if isinstance(a, Drawn) else a for a in rest])
         for (name, *rest), given in zip(chain, map(iter, operands), strict=True)
     ]
 
 
-def _after_chain(y, chain):
+def after_chain(y, chain):
     for name, *rest in chain:
         y = y.after(name, *(a.real if isinstance(a, Drawn) else a for a in rest))
     return y
@@ -230,12 +230,12 @@ class Product(Description):
         precision = self.precision if jax.default_backend() == "cpu" else "highest"  # a GPU's default is TF32
         terms = self.src.shape[-1] if self.op == "matmul" else math.prod(self.src.shape[1:])
         x, w = (of.draw(rng, max(terms, 1) ** -0.25, self.op, platform) for of in (self.src, self.weights))
-        chain, operands = _draw_chain(rng, ((("add", self.bias),) if self.bias else ()) + self.post_ops)
+        chain, operands = draw_chain(rng, ((("add", self.bias),) if self.bias else ()) + self.post_ops)
         unit = 0.04 if self.out_type in ("s8", "u8") else 1.0
         out_scale = None if self.out_scale is None else random_scales(rng, self.out_scale, "f32", unit)
 
         def forward(src, weights, operands, out_scale):
-            steps = _with_operands(chain, operands)
+            steps = with_operands(chain, operands)
             bias = steps.pop(0)[1][0] if self.bias else None
             if self.activations:
                 weights = as_tensor(weights, "weights").with_activations(self.activations)
@@ -293,7 +293,7 @@ class Product(Description):
             y = Interval.around(reference.cast(total, "f32"))
         else:
             y = reference.summed(total, _contract(self.op, x.magnitude, w.magnitude), terms)
-        y = _after_chain(y, chain)
+        y = after_chain(y, chain)
         y = y if out_scale is None else y.after("div", out_scale)
         return y if self.out_zero_point is None else y.after("add", self.out_zero_point)
 
@@ -373,17 +373,17 @@ class Reorder(Description):
         if self.scale is not None:
             scale = random_scales(rng, counts(shape, groups), "f32", 2 * size / min(reference.limits(new)[1], 128))
             zero_point = random_codes(rng, scale.shape, new).astype(np.int32) if self.shifts else None
-        chain, operands = _draw_chain(rng, self.post_ops)
+        chain, operands = draw_chain(rng, self.post_ops)
 
         def fn(src, scale, zero_point, operands):
             options = {"scale": scale, "zero_point": zero_point, "group_shape": self.scale or None}
-            options["post_ops"] = [getattr(post, name)(*rest) for name, rest in _with_operands(chain, operands)]
+            options["post_ops"] = [getattr(post, name)(*rest) for name, rest in with_operands(chain, operands)]
             return [jdnn.reorder(x.view(src), self.layout, dtype=self.type and TYPES[self.type], **options)]
 
         def expected():
             if chain:
                 y = reference.cast(x.real, "f32")
-                y = _after_chain(Interval.around(y, EPS * abs(y) * (new in FLOATS) * (x.scale != 1.0)), chain)
+                y = after_chain(Interval.around(y, EPS * abs(y) * (new in FLOATS) * (x.scale != 1.0)), chain)
                 for given, name in ((scale, "div"), (zero_point, "add")):
                     y = y if given is None else y.after(name, reference.spread(given, shape, groups))
                 return [Expected("dst", y, new, self.layout)]

@@ -10,10 +10,13 @@ import numpy as np
 from jdnn.core import dtypes
 from tests.support import reference
 from tests.support.cases import Backward, Of, Product, Reorder, Shuffle
+from tests.support.convolutions import Convolution, General, Geometry
 from tests.support.reference import FLOATS, INTEGERS, SMALL_FLOATS
 
 CODES = ("s8", "u8", "s4", "u4", *SMALL_FLOATS)
 KINDS = ("matmul", "inner_product", "backward", "reorder", "shuffle")
+CPU_KINDS = ("convolution",)
+"""Those that have no kernel on a GPU, and are drawn only if asked for."""
 
 CONSTANTS = {
     "relu": [(), (0.1,)], "elu": [(), (0.5,)], "swish": [(), (1.7,)], "soft_relu": [(), (-2.0,)],
@@ -46,6 +49,8 @@ def problem(seed, *, platform="cpu", kinds=KINDS, large=0.06):
 
 
 def describe(r, kinds=KINDS, large=0.0):
+    if kinds == ("convolution",):
+        return _convolution(r, r.random() < large)
     (kind,) = r.choices(kinds, [(9, 4, 3, 3, 1)[KINDS.index(kind)] for kind in kinds])
     make = {"backward": _backward, "reorder": _reorder, "shuffle": _shuffle}.get(kind)
     return make(r, r.random() < large) if make else _product(r, kind, r.random() < large)
@@ -232,3 +237,63 @@ def _shuffle(r, large):
     shape[axis] = size * max(r.randint(1, 4), shape[axis] // size)
     type = r.choice([*FLOATS, "f32", "s32", *CODES])
     return Shuffle(Of(tuple(shape), type, _maybe_tag(r, shape, 0.7)), size, axis, type in FLOATS and r.random() < 0.3)
+
+
+def geometry(r, large, input_dilation=False):
+    rank, groups = r.choice([1, 2, 2, 2, 3]), r.choice([1, 1, 1, 2, 3, 4])
+    most = (((2500, 50, 13) if large else (60, 12, 5))[rank - 1], (7, 5, 3)[rank - 1])
+    axes = []
+    for _ in range(rank):
+        size, dilation = r.choice([1, 3, r.randint(1, most[1])]), r.choice([1, 1, 1, 2, 3])
+        stride, spread = r.choice([1, 1, 1, 2, 2, min(size, 3), 3]), r.choice([1, 2, 3]) if input_dilation else 1
+        padding = r.choice([(0, 0), (size // 2,) * 2, (r.randint(-1, 4), r.randint(-1, 4))])
+        fitting = max(1, -(-((size - 1) * dilation - sum(padding)) // spread) + 1, 1 - min(*padding, 0) * 2)
+        axes.append((max(fitting, r.randint(1, most[0]) // spread), size, stride, padding, dilation, spread))
+    extents, window, strides, padding, dilation, spread = zip(*axes, strict=True)
+    ic, oc = (r.choice([3, 16, 32, extent(r), extent(r, 150 if large else 40)]) // r.choice([1, groups]) for _ in "io")
+    src = (r.choice([1, 2, 3, extent(r, 3)]), groups * ic, *extents)
+    return Geometry(src, (groups * oc, ic, *window), strides, padding, dilation, groups, spread)
+
+
+def _image_tag(r, shape):
+    spatial = string.ascii_lowercase[2 : len(shape)]
+    return r.choice(
+        [None, f"a{spatial}b", f"a{spatial}b", f"aB{spatial}{r.choice([8, 16])}b", tag(r, len(shape), shape)]
+    )
+
+
+def _convolution_operand(r, shape, type, is_filter, groups):
+    """With scales in common, by the first axis, or by groups of the second."""
+    whole = [-1] * (len(shape) - 2)
+    size = math.gcd(r.choice([1, 8, 16, 16, 32]), shape[1] // (1 if is_filter else groups) if groups > 1 else 0)
+    choices = [(), (1, -1, *whole), (1, -1, *whole), (1, size, *whole)]
+    scale = r.choice(choices) if type in CODES and r.random() < 0.7 else None
+    zero_point = r.choice([scale or (), r.choice(choices)]) if type in INTEGERS and r.random() < 0.45 else None
+    hwio = string.ascii_lowercase[2 : len(shape)] + "ba"
+    layout = r.choice(["any", "any", hwio, _image_tag(r, shape)]) if is_filter else _image_tag(r, shape)
+    view = "stack" if is_filter and layout != "any" and r.random() < 0.1 else None
+    return Of(shape, type, layout, scale, zero_point, view=view)
+
+
+def _convolution(r, large):
+    if r.random() < 0.15:
+        g = geometry(r, large, input_dilation=True)
+        axes = range(len(g.src))
+        orders = tuple(r.choice([(0, *axes[2:], 1), tuple(r.sample(axes, len(axes)))]) for _ in range(3))
+        return General(g, orders, r.choice(["f32", "f32", "bf16"]))
+    g, direction = geometry(r, large), r.choice(["forward"] * 3 + ["backward_data", "backward_weights"])
+    (*shapes, shape), types = g.shapes(direction), _types(r)
+    first = _convolution_operand(r, shapes[0], types[0], False, g.groups)
+    second = _convolution_operand(r, shapes[1], types[1], direction != "backward_weights", g.groups)
+    if direction != "forward":
+        return Convolution(g, first, second, direction, r.choice(["f32", "f32", "bf16"]), _image_tag(r, shape))
+    bias = Of((shape[1], *[1] * (len(shape) - 2)), r.choice(["f32", "s32" if types[0] in INTEGERS else "bf16"]))
+    residual = ("add", Of(shape, "f32", _image_tag(r, shape)))
+    chain = tuple(r.choice([post_op(r, shape), residual]) for _ in range(r.choice([0, 0, 1, 2])))
+    out_type = r.choice(["f32", *(["s32", "s8", "u8"] if types[0] in INTEGERS else ["f32", "bf16"])])
+    narrowings = [None, None, None, "bfloat16", *["int8"] * 4 * (types[1] in INTEGERS)]
+    return Convolution(
+        g, first, second, direction, out_type, _image_tag(r, shape), r.choice([None, bias]), chain,
+        out_scale=out_type in ("s8", "u8"), out_zero_point=r.choice([None, 7]) if out_type in INTEGERS else None,
+        activations=r.choice(narrowings) if types[0] in FLOATS else None,
+    )  # fmt: skip

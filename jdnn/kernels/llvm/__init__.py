@@ -15,7 +15,7 @@ from jdnn.core import dtypes
 from jdnn.core.dtypes import DType
 from jdnn.kernels.convolution import Convolution
 from jdnn.kernels.llvm.codegen import arithmetic
-from jdnn.kernels.llvm.plan import copy_tiling, product
+from jdnn.kernels.llvm.plan import convolution, copy_tiling, product
 from jdnn.kernels.llvm.runtime import handler, host
 from jdnn.kernels.problem import Declined, Plan, Problem, Product, result_of
 from jdnn.layouts import Layout
@@ -58,7 +58,7 @@ def plan(problem: Problem) -> Plan | Declined:
             f"this is {platform.system()} on {platform.machine()}"
         )
     if isinstance(problem, Convolution):
-        return Declined("no kernel takes this convolution")
+        return convolution.plan(problem, target, host.machine(), arithmetic.choose)
     if isinstance(problem, Product):
         return product.plan(problem, target, host.machine(), arithmetic.choose)
     return copy_tiling.plan(problem, target, host.machine())

@@ -46,7 +46,7 @@ def for_block(
 def next_rows_of_a(grid: Grid, a: Array, point: Point, column: Index) -> None:
     """Each tile of a wide block fetches its share of the rows that come after it."""
     tiles, panels = grid.tiles, grid.tiles.nc // grid.tiles.nr
-    if tiles.a_packing == "shared" or tiles.strip > 1 or panels < 4:
+    if tiles.a_packing in ("shared", "band") or tiles.strip > 1 or panels < 4:
         return
     if footprint := Footprint.of(a, {"m": tiles.mr, "k": min(tiles.kc, grid.k)}):
         Prefetcher(a.pointer(moved(point, "m", tiles.mr)), footprint, panels).fetch(column // tiles.nr)

@@ -10,11 +10,12 @@ Its tasks come in three phases, each of which waits for the one before:
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from jdnn.kernels.llvm.codegen import lookahead
 from jdnn.kernels.llvm.codegen.arrays import Array, Point, moved
+from jdnn.kernels.llvm.codegen.band import WindowedA
 from jdnn.kernels.llvm.codegen.gemv import Gemv
 from jdnn.kernels.llvm.codegen.grid import Block, Share, Tile
 from jdnn.kernels.llvm.codegen.index import Index, clipped, maximum, minimum, share
@@ -24,8 +25,12 @@ from jdnn.kernels.llvm.codegen.parts import Parts, assemble
 from jdnn.kernels.llvm.codegen.program import Program, Task
 from jdnn.kernels.llvm.codegen.scratch import PackedA, Sums
 from jdnn.kernels.llvm.plan.blocking import Tiles
-from jdnn.kernels.problem import RESULT, Product
+from jdnn.kernels.llvm.plan.gemm import Gemm
+from jdnn.kernels.problem import RESULT, Memory, Product
 from jdnn.layouts import ceil_div, round_up
+
+Stage = tuple[int, Callable[[Index], None]]
+"""A count of pieces, and what emits the code for one of them."""
 
 _ZEROED_PER_TASK = 256 << 10
 _PACKED_PER_TASK = 64 << 10
@@ -49,10 +54,11 @@ def multiply(f: Function, parts: Parts, piece: Index) -> None:
         if product.arithmetic.needs_column_sums:
             product.sum_columns(b, block)
         c_of_block = _c_between_blocks(parts, work, block)
+        through_window = _window_on_a(f, parts, work, block, jc, pc)
 
         with f.loop(first_tile, end_tile, strip) as ic:  # a strip of MC x KC of A, for L1
             end = ic + 1 if strip == 1 else minimum(ic + strip, end_tile)
-            a = _strip_of_a(parts, block, grid.first_row(ic), grid.first_row(end))
+            a = through_window or _strip_of_a(parts, block, grid.first_row(ic), grid.first_row(end))
 
             with f.loop(ic, end) as ir, f.loop(0, block.width, tiles.nr) as jr:  # an MR x NR tile, for the registers
                 row = grid.first_row(ir)
@@ -101,6 +107,14 @@ def _c_between_blocks(parts: Parts, work: Share, block: Block) -> Sums | None:
     return None
 
 
+def _window_on_a(f: Function, parts: Parts, work: Share, block: Block, jc: Index, pc: Index) -> WindowedA | None:
+    """In a convolution, all the task's rows."""
+    if parts.band is None:
+        return None
+    is_first = f.less(jc + pc, work.n_blocks[0] + work.k_blocks[0] + 1)
+    return parts.band.for_block(block, *map(parts.grid.first_row, work.row_tiles), is_first)
+
+
 def _strip_of_a(parts: Parts, block: Block, top: Index, bottom: Index) -> Array | PackedA:
     """The rows from `top` to `bottom`, packed now if each task packs its own."""
     packing = parts.grid.tiles.a_packing
@@ -138,26 +152,45 @@ def _add_split_k(f: Function, parts: Parts, pieces: int, piece: Index) -> None:
         parts.epilogue.vector.store(total.get(), point)
 
 
+def zeroing(task: Task, dst: Memory, has_holes: bool = False) -> Stage:
+    pieces = ceil_div(dst.nbytes, _ZEROED_PER_TASK) * (dst.is_padded or has_holes)
+    return pieces, functools.partial(_zero_result, task, dst.nbytes)
+
+
+def _packing(parts: Parts) -> Stage:
+    grid, rows = parts.grid, round_up(max(1, _PACKED_PER_TASK // parts.scratch.a_depth), 16)
+    pieces = grid.batch * ceil_div(grid.m, rows) * (grid.tiles.a_packing == "shared")
+    return pieces, functools.partial(_pack_shared_a, parts, rows)
+
+
+def multiplying(f: Function, parts: Parts) -> Stage:
+    return parts.grid.tasks, functools.partial(multiply, f, parts)
+
+
+def adding(f: Function, parts: Parts) -> Stage:
+    grid = parts.grid
+    adders = min(grid.tiles.workers, grid.batch * grid.m)
+    return adders * (grid.tiles.split_k > 1), functools.partial(_add_split_k, f, parts, adders)
+
+
+def in_phases(task: Task, phases: Sequence[Sequence[Stage]], workers: int, scratch_bytes: int) -> Program:
+    """Deals the pieces of the stages of each of the three `phases` out to tasks."""
+    f, first, ends = task.f, 0, []
+    for stages in phases:
+        for pieces, stage in stages:
+            if count := min(pieces, _TASKS_PER_WORKER * workers):
+                with f.when(f.less(task.index, first + count)):
+                    index = f.index(f.value(task.index) - first) if count > 1 else Index()
+                    with f.loop(*share(pieces, count, index)) as piece:
+                        stage(piece)
+                    f.ret()
+            first += count
+        ends.append(first)
+    return Program(task.module, (ends[0], ends[1] - ends[0], ends[2] - ends[1]), workers, scratch_bytes)
+
+
 def generate(problem: Product, tiles: Tiles) -> Program:
     task = Task(len(problem.inputs) + (problem.layer is not None))
-    f, parts, dst = task.f, assemble(task, problem, tiles), problem.dst
-    grid, bind = parts.grid, functools.partial
-    rows = round_up(max(1, _PACKED_PER_TASK // parts.scratch.a_depth), 16)
-    adders = min(tiles.workers, grid.batch * grid.m)
-    stages: list[tuple[int, Callable[[Index], None]]] = [
-        (ceil_div(dst.nbytes, _ZEROED_PER_TASK) * dst.is_padded, bind(_zero_result, task, dst.nbytes)),
-        (grid.batch * ceil_div(grid.m, rows) * (tiles.a_packing == "shared"), bind(_pack_shared_a, parts, rows)),
-        (grid.tasks, bind(multiply, f, parts)),
-        (adders * (tiles.split_k > 1), bind(_add_split_k, f, parts, adders)),
-    ]
-    first, tasks = 0, [min(pieces, _TASKS_PER_WORKER * tiles.workers) for pieces, _ in stages]
-    for count, (pieces, stage) in zip(tasks, stages, strict=True):
-        if pieces:
-            with f.when(f.less(task.index, first + count)):
-                index = f.index(f.value(task.index) - first) if count > 1 else Index()
-                with f.loop(*share(pieces, count, index)) as piece:
-                    stage(piece)
-                f.ret()
-        first += count
-    zeroing, packing, multiplying, adding = tasks
-    return Program(task.module, (zeroing + packing, multiplying, adding), tiles.workers, parts.scratch.nbytes)
+    parts = assemble(task, problem, Gemm.of(problem, tiles.swapped), tiles)
+    phases = [zeroing(task, problem.dst), _packing(parts)], [multiplying(task.f, parts)], [adding(task.f, parts)]
+    return in_phases(task, phases, tiles.workers, parts.scratch.nbytes)

@@ -57,6 +57,14 @@ class RowPacker:
                     row_sum = self.arithmetic.row_sum(vectors.total(total.get()))
                     packed.sum_pointer(row + corner["m"], start + corner["k"]).store(row_sum)
 
+    def pad(self, packed: PackedA, corner: Point, rows: IndexLike, count: IndexLike) -> None:
+        """As `pack`, for rows that all stand for zero. No sums are kept."""
+        f, zero_point = packed.base.f, self.summed_zero_point
+        with f.loop(0, rows) as row, f.loop(0, count, PACK_DEPTH) as k:
+            point = moved(moved(corner, "m", row), "k", k)
+            codes = zero_point and zero_point.integers(point, "k", PACK_DEPTH)
+            self._store(codes or f.value(0, Type("i32", PACK_DEPTH)), packed.pointer(point))
+
     def _masked(self, values: Value, point: Point) -> Value:
         real = self.source.data.extents["k"].real(values.f, point["k"], PACK_DEPTH)
         return values if real is None else real.select(values, 0)

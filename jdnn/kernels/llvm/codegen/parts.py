@@ -9,6 +9,7 @@ from jdnn.kernels.llvm.codegen import arithmetic as arithmetics
 from jdnn.kernels.llvm.codegen import rows
 from jdnn.kernels.llvm.codegen.arithmetic.contract import Arithmetic
 from jdnn.kernels.llvm.codegen.arrays import Array, Extent, Point
+from jdnn.kernels.llvm.codegen.band import Band
 from jdnn.kernels.llvm.codegen.epilogue import Epilogue, TileEpilogue
 from jdnn.kernels.llvm.codegen.grid import Grid
 from jdnn.kernels.llvm.codegen.ir import I32, Type
@@ -30,8 +31,9 @@ class Parts:
     """What the loop nest calls on.
 
     Attributes:
-        origin: The part of every point that is fixed for the call: the layer of a stack.
+        origin: The part of every point that is fixed for the call: the layer of a stack, a convolution's phase.
         a: A where it lies, for a kernel that does not pack it.
+        band: Where A comes from in a convolution.
     """
 
     grid: Grid
@@ -42,11 +44,11 @@ class Parts:
     b: StoredB
     product: TileProduct
     epilogue: TileEpilogue
+    band: Band | None = None
 
 
-def assemble(task: Task, problem: Product, tiles: Tiles) -> Parts:
+def assemble(task: Task, problem: Product, gemm: Gemm, tiles: Tiles) -> Parts:
     """Emits the loads of the buffers' addresses and of the layer's index, and nothing else."""
-    gemm = Gemm.of(problem, tiles.swapped)
     arithmetic = arithmetics.planned(gemm, tiles.isa, tiles)
     scales = Scales.of(problem, gemm, arithmetic, tiles)
     grid = Grid((gemm.batch.size, gemm.m.size, gemm.n.size, gemm.k.size), tiles)
@@ -86,12 +88,12 @@ def _by_group_and_column(array: Array) -> bool:
 
 
 def _buffers(task: Task, problem: Product, gemm: Gemm, reaches: dict[str, int]) -> tuple[Buffers, Point]:
-    axes = {"batch": gemm.batch, "m": gemm.m, "n": gemm.n, "k": gemm.k}
+    axes = {"batch": gemm.batch, "m": gemm.m, "n": gemm.n, "k": gemm.k, "phase": gemm.phase}
     extents = {name: Extent(axis.size, reaches.get(name, axis.size), axis.limits) for name, axis in axes.items()}
     if problem.layer is None:
-        return Buffers(task, axes, {**extents, "layer": Extent(1, 1)}), {"layer": 0}
+        return Buffers(task, axes, {**extents, "layer": Extent(1, 1)}), {"layer": 0, "phase": 1}
     layers, layer = problem.weights.data.shape[0], task.buffer(problem.layer).load(I32).convert("zext", "i64")
-    return Buffers(task, axes, {**extents, "layer": Extent(layers, layers)}), {"layer": task.f.index(layer)}
+    return Buffers(task, axes, {**extents, "layer": Extent(layers, layers)}), {"layer": task.f.index(layer), "phase": 1}
 
 
 def _packer(

@@ -43,7 +43,7 @@ class StoredRows:
 
     def read_transposed(self, point: Point) -> list[Value]:
         """`read` for four rows."""
-        return self.data.read_transposed(point, "k", PACK_DEPTH, "m")
+        return self.data.read_transposed(point, "k", PACK_DEPTH, "m", min(PACK_DEPTH, self.data.extents["k"].size))
 
 
 class BfloatRows(StoredRows):

@@ -10,12 +10,16 @@ from dataclasses import dataclass
 from jdnn.kernels.llvm.codegen import lookahead
 from jdnn.kernels.llvm.codegen.arithmetic.contract import Arithmetic
 from jdnn.kernels.llvm.codegen.arrays import Array, Point, moved
+from jdnn.kernels.llvm.codegen.band import WindowedA
 from jdnn.kernels.llvm.codegen.grid import Block, Cell, Grid, Tile
 from jdnn.kernels.llvm.codegen.index import Index, minimum
 from jdnn.kernels.llvm.codegen.ir import I32, Function, Type, Value
 from jdnn.kernels.llvm.codegen.microkernel import Accumulators, microkernel, total
 from jdnn.kernels.llvm.codegen.panels import PackedB, StoredB
 from jdnn.kernels.llvm.codegen.scratch import PackedA, Scratch, Sums
+
+ReadableA = Array | PackedA | WindowedA
+"""Whatever has a `pointer` to each word of A."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +49,7 @@ class TileProduct:
     groups: GroupArrays
     scratch: Scratch
 
-    def add_to(self, c: Sums, a: Array | PackedA, b: StoredB | PackedB, block: Block, tile: Tile) -> None:
+    def add_to(self, c: Sums, a: ReadableA, b: StoredB | PackedB, block: Block, tile: Tile) -> None:
         """Adds the tile's product with the block to `c`, or sets `c` if this is its first block."""
         f, tiles = self.f, self.grid.tiles
         places = {(r, v): c.at(r, v * tiles.isa.lanes) for r in range(tile.rows) for v in range(tiles.vectors)}
@@ -72,7 +76,7 @@ class TileProduct:
                 place.store(self._scaled_sum(place.load(c.type, volatile=stays), value, scales))
 
     def in_registers(
-        self, a: Array | PackedA, b: StoredB | PackedB, block: Block, tile: Tile, type: Type
+        self, a: ReadableA, b: StoredB | PackedB, block: Block, tile: Tile, type: Type
     ) -> dict[Cell, Value]:
         """The tile's product with a block that is one group without scales, as vectors of `type`."""
         lookahead.before_tile(block, tile)
@@ -109,9 +113,7 @@ class TileProduct:
         group = self.grid.tiles.group
         return start, minimum(start + group, block.depth) if self.grid.padded_k % group else start + group
 
-    def _multiply(
-        self, a: Array | PackedA, b: StoredB | PackedB, block: Block, tile: Tile, start: Index
-    ) -> Accumulators:
+    def _multiply(self, a: ReadableA, b: StoredB | PackedB, block: Block, tile: Tile, start: Index) -> Accumulators:
         def a_word(row: int, k: Index) -> Value:
             return a.pointer(moved(moved(tile.point, "m", row), "k", k)).load(I32).splat(tiles.isa.lanes)
 
@@ -127,7 +129,7 @@ class TileProduct:
         key = id(array), array.offset(point), vector if array.maps["n"] else 0
         return self.f.once(key, lambda: how(array, point, "n", lanes))
 
-    def _corrected(self, sums: Accumulators, cell: Cell, a: Array | PackedA, tile: Tile, start: Index) -> Value:
+    def _corrected(self, sums: Accumulators, cell: Cell, a: ReadableA, tile: Tile, start: Index) -> Value:
         value, groups, (row, vector) = total(sums, cell), self.groups, cell
         if groups.a_zero_point is not None:
             column_sum = self.scratch.column_sums(tile.column + vector * value.type.lanes, start).load(value.type)

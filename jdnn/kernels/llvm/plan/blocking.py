@@ -15,8 +15,9 @@ from jdnn.kernels.llvm.plan.traits import Traits, a_is_ready, load_depth
 from jdnn.kernels.problem import EXACT_TERMS
 from jdnn.layouts import ceil_div, round_up
 
-APacking = Literal["none", "strips", "shared"]
-"""A is read where it lies, packed by each task a strip of rows at a time, or packed once for all tasks."""
+APacking = Literal["none", "strips", "shared", "band"]
+"""A is read where it lies, packed by each task a strip of rows at a time, packed once for all tasks, or read through a
+convolution's window from a band of the image that each task packs."""
 
 
 class Budget(NamedTuple):
@@ -83,7 +84,9 @@ class Tiles(RegisterTile):
 
     def __str__(self) -> str:
         a, b = ("weights", "src") if self.swapped else ("src", "weights")
-        a_how = {"none": "in place", "strips": "packed in strips", "shared": "packed once"}[self.a_packing]
+        a_how = {"none": "in place", "strips": "packed in strips", "shared": "packed once", "band": "packed in bands"}[
+            self.a_packing
+        ]
         return (
             f"{self.isa.name} {self.arithmetic}, registers {self.mr}x{self.nr}, blocks {self.kc}x{self.nc}, "
             f"{a} {a_how}, {b} {'packed by block' if self.packs_b else 'in place'}, "

@@ -23,6 +23,8 @@ class Gemm(NamedTuple):
     Attributes:
         a_source: The floats that A is made from as it is packed, if the product narrows src. A is then what they
             become, and its scale lies in no buffer.
+        window: In a convolution, the axis along which the taps run: "k" or "m". See `plan.window`.
+        phase: Then, an axis whose index 1 is where the GEMM begins in the arrays.
     """
 
     a: Operand
@@ -32,6 +34,8 @@ class Gemm(NamedTuple):
     n: Axis
     k: Axis
     a_source: Memory | None = None
+    window: str | None = None
+    phase: Axis = Axis(2, ())
 
     @staticmethod
     def of(problem: Product, swapped: bool) -> Gemm:

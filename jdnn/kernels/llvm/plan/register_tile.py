@@ -142,7 +142,7 @@ def prefers_gemv(gemm: Gemm, arithmetic: Traits, isa: Isa) -> bool:
     whole = not any(axis.limits for axis in (gemm.batch, gemm.m, gemm.n, gemm.k))
     few = m <= (5 if arithmetic.is_native(gemm.b) else 2) * isa.lanes
     long = gemm.k.size >= (isa.lanes if gemm.n.size < isa.lanes else 4 * max(m, isa.lanes))
-    return floats and whole and few and long and gemm.k.map(data).run() == UNBOUNDED
+    return floats and whole and few and long and not gemm.window and gemm.k.map(data).run() == UNBOUNDED
 
 
 def _packs_b(tile: _Shape, gemm: Gemm) -> bool:

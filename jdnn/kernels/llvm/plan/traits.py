@@ -58,6 +58,11 @@ class Traits(ABC):
     def applies(self) -> bool:
         """Whether the instruction set has it, and it is exact for these types, scales and zero points."""
 
+    @property
+    def suits_window(self) -> bool:
+        """A band's words are channels, which lie along K only if the taps do. It keeps no sums of A's rows."""
+        return self.gemm.window is None or (not self.needs_row_sums and (self.kr == 1 or self.gemm.window == "k"))
+
     def is_native(self, operand: Operand) -> bool:
         """Whether it multiplies the operand's stored bits as they are."""
         return False

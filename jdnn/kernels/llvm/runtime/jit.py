@@ -16,12 +16,16 @@ import numpy as np
 
 from jdnn.core import codec
 from jdnn.core.epilogue import Step
+from jdnn.core.windows import Window
 from jdnn.kernels import dump
 from jdnn.kernels import problem as problems
-from jdnn.kernels.llvm.codegen import copy, loop_nest
+from jdnn.kernels.convolution import Convolution
+from jdnn.kernels.llvm.codegen import convolution, copy, loop_nest
 from jdnn.kernels.llvm.codegen.program import Program
 from jdnn.kernels.llvm.plan import blocking, copy_tiling
+from jdnn.kernels.llvm.plan.convolution import ConvolutionTiles, Phase
 from jdnn.kernels.llvm.plan.isa import Isa
+from jdnn.kernels.llvm.plan.sweeps import Progression, Sweep
 from jdnn.kernels.llvm.runtime import compiler, handler, host
 from jdnn.kernels.problem import Plan, result_of
 from jdnn.layouts import Layout
@@ -29,6 +33,7 @@ from jdnn.layouts import Layout
 TARGET = "jdnn_cpu"
 
 _PLAN_CLASSES = (
+    *(Convolution, Window, ConvolutionTiles, Phase, Sweep, Progression),
     *(Plan, problems.Product, problems.Copy, problems.Operand, problems.Memory, Layout, Step),
     *(Isa, blocking.Tiles, copy_tiling.CopyTiles),
 )
@@ -77,6 +82,8 @@ def _key(description: str) -> int:
 
 
 def generate(plan: Plan) -> Program:
+    if isinstance(plan.problem, Convolution) and isinstance(plan.tiles, ConvolutionTiles):
+        return convolution.generate(plan.problem, plan.tiles)
     if isinstance(plan.problem, problems.Product):
         return loop_nest.generate(plan.problem, plan.tiles)
     return copy.generate(plan.problem, plan.tiles)

@@ -14,7 +14,7 @@ ARITHMETICS: tuple[type[Arithmetic], ...] = (ByteDots, NibblePairs, Int16Pairs, 
 
 
 def choose(gemm: Gemm, isa: Isa) -> Arithmetic:
-    return next(arithmetic for cls in ARITHMETICS if (arithmetic := cls(gemm, isa)).applies())
+    return next(x for cls in ARITHMETICS if (x := cls(gemm, isa)).applies() and x.suits_window)
 
 
 def planned(gemm: Gemm, isa: Isa, tile: RegisterTile) -> Arithmetic:

@@ -1,0 +1,122 @@
+"""A convolution's A: the band of `plan.window`, which a task packs and the micro-kernel reads in place.
+
+A row of the register tile keeps one address. Along K a small table gives the offsets, so the K loop divides nothing.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from jdnn.kernels.addressing import digits_of
+from jdnn.kernels.llvm.codegen.arrays import Point
+from jdnn.kernels.llvm.codegen.grid import Block
+from jdnn.kernels.llvm.codegen.index import Index, IndexLike, maximum, minimum
+from jdnn.kernels.llvm.codegen.ir import I1, I32, Value
+from jdnn.kernels.llvm.codegen.packing import RowPacker
+from jdnn.kernels.llvm.codegen.scratch import PackedA, RowFormat
+from jdnn.kernels.llvm.plan.convolution import Phase
+from jdnn.kernels.llvm.plan.gemm import PACK_DEPTH
+from jdnn.kernels.llvm.plan.window import WindowedGemm
+
+
+@dataclass(frozen=True)
+class _PixelFormat(RowFormat):
+    """Where pixels are shorter than a packed vector, each overwrites what the one before it has spilled."""
+
+    pitch: int
+
+    @property
+    def stride(self) -> int:
+        return self.pitch
+
+
+@dataclass(frozen=True)
+class WindowedA:
+    """A for one block along K, from `first_k` on.
+
+    Attributes:
+        start: The offset that is left to add to a row's own.
+    """
+
+    band: Band
+    first_k: Index
+    start: Index
+
+    def pointer(self, point: Point) -> Value:
+        band, k = self.band, Index.of(point["k"]) - self.first_k
+        f, entry = band.table.f, band.table.at(k // band.run * 4)
+        along_k = f.once((entry.text, "offset"), lambda: f.index(entry.load(I32).convert("zext", "i64")))
+        row = band.pixels.at(band.offset("m", point["m"]) + self.start)
+        return row.at(along_k + k % band.run * band.value_bytes)
+
+
+@dataclass(frozen=True)
+class Band:
+    """One worker's band, at `pixels`, and its `table`.
+
+    Attributes:
+        packer: Its "m" is the last spatial axis, and its "k" the channels. The other spatial axes go by their numbers.
+        table: For every `run` values along the block's K, which lie side by side, their offset in bytes as an int32.
+    """
+
+    window: WindowedGemm
+    phase: Phase
+    packer: RowPacker
+    pixels: Value
+    table: Value
+
+    @property
+    def value_bytes(self) -> int:
+        return self.packer.arithmetic.value_bytes
+
+    @property
+    def run(self) -> int:
+        if self.window.sums_positions or not self.window.channel_is_last:
+            return 1
+        return math.gcd(self.phase.band_channels, self.phase.tiles.step)
+
+    def offset(self, axis: str, index: IndexLike) -> Index:
+        """The bytes that an index along "m" or "k" adds."""
+        pixel, channel = (Index.of(part(axis)(Index.of(index))) for part in (self.window.pixel, self.window.channel))
+        return pixel * self.phase.pitch + channel * self.value_bytes
+
+    def for_block(self, block: Block, top: Index, bottom: Index, is_first: Value) -> WindowedA:
+        """A's rows from `top` to `bottom`. `is_first` says whether this is the task's first block."""
+        f, window, pitch, k = self.table.f, self.window, self.phase.pitch, Index.of(block.corner["k"])
+        if window.sums_positions:  # the block's positions, and the task's channels
+            first, last = (Index.of(window.pixel("k")(at)) for at in (k, k + block.depth - 1))
+            channel = top // (window.taps * PACK_DEPTH) * PACK_DEPTH
+            self._pack(block, first, last + window.halo, channel, (bottom - 1) // window.taps + 1 - channel)
+            in_table, start = first * -pitch, channel * -self.value_bytes
+        else:  # the task's positions, and all channels
+            first, last = (Index.of(window.pixel("m")(at)) for at in (top, bottom - 1))
+            with f.when(is_first):
+                self._pack(block, first, last + window.halo, Index(), self.phase.band_channels)
+            in_table, start = Index.of(window.first_pixel * pitch), first * -pitch
+        with f.loop(0, block.depth, self.run) as at:
+            self.table.store(f.value(self.offset("k", k + at) + in_table, I32), at // self.run * 4)
+        return WindowedA(self, k, start)
+
+    def _pack(self, block: Block, first: Index, end: Index, channel: Index, channels: IndexLike) -> None:
+        """The pixels from `first` to `end`, a line of the padded image at a time."""
+        f, sweeps, src = self.table.f, self.window.sweeps, self.window.problem.src.data
+        *outer, across = (sweep.inside(n) for sweep, n in zip(sweeps, src.shape[-len(sweeps) :], strict=True))
+        width, images = sweeps[-1].length, math.prod(digit.size for digit in self.window.images)
+        format = _PixelFormat(self.phase.band_channels, self.value_bytes, 0, False, self.phase.pitch)
+        with f.loop(first // width, (end - 1) // width + 1) as line:
+            image, *place = map(Index.of, digits_of(line, [images, *(sweep.length for sweep in sweeps[:-1])]))
+            left, right = maximum(first - line * width, 0), minimum(end - line * width, width)
+            packed = PackedA(self.pixels, format, first - line * width - across.start, channel)
+            point = {"layer": 0, "phase": 1, "batch": block.corner["batch"], "image": image, "k": channel}
+            point |= {
+                axis: maximum(at - inside.start, 0) for axis, (at, inside) in enumerate(zip(place, outer, strict=True))
+            }
+            has_values = f.value(bool(across), I1)
+            for at, inside in zip(place, outer, strict=True):
+                has_values &= f.less(inside.start - 1, at) & f.less(at, inside.stop)
+            start = f.index(has_values.select(f.value(minimum(maximum(left, across.start), right)), f.value(right)))
+            stop = maximum(start, minimum(right, across.stop))
+            self.packer.pad(packed, {**point, "m": left - across.start}, start - left, channels)
+            self.packer.pack(packed, {**point, "m": maximum(start - across.start, 0)}, stop - start, channels)
+            self.packer.pad(packed, {**point, "m": stop - across.start}, right - stop, channels)

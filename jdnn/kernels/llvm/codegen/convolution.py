@@ -1,0 +1,130 @@
+"""The kernel of a convolution: `loop_nest` for each phase, with a `Band` as its A."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import replace
+
+from jdnn.kernels.addressing import fold
+from jdnn.kernels.convolution import Convolution
+from jdnn.kernels.llvm.codegen import loop_nest, rows
+from jdnn.kernels.llvm.codegen.arrays import Extent
+from jdnn.kernels.llvm.codegen.band import Band
+from jdnn.kernels.llvm.codegen.index import Index
+from jdnn.kernels.llvm.codegen.ir import Value
+from jdnn.kernels.llvm.codegen.operands import Buffers, Scales, decoder
+from jdnn.kernels.llvm.codegen.packing import RowPacker
+from jdnn.kernels.llvm.codegen.parts import Parts, assemble
+from jdnn.kernels.llvm.codegen.prefetch import LINE
+from jdnn.kernels.llvm.codegen.program import Program, Task
+from jdnn.kernels.llvm.plan.convolution import ConvolutionTiles, Phase, narrowed
+from jdnn.kernels.llvm.plan.gemm import PACK_DEPTH
+from jdnn.kernels.llvm.plan.window import Digit, WindowedGemm, axis_of, offset_axis
+from jdnn.kernels.problem import Memory
+from jdnn.layouts import round_up
+
+_SPILL = 4 * PACK_DEPTH * 4
+"""Packing writes up to three pixels and a vector past its last."""
+
+
+class _PhaseTask(Task):
+    """A task as one phase sees it: its scratch begins at `offset`, and the scales that the kernel `made` at 0."""
+
+    def __init__(self, task: Task, offset: int, made: Memory | None) -> None:
+        vars(self).update(vars(task))
+        self._task, self._offset, self._made = task, offset, made
+
+    def buffer(self, slot: int) -> Value:
+        return self._task.scratch if self._made is not None and slot == self._made.slot else self._task.buffer(slot)
+
+    @property
+    def scratch(self) -> Value:
+        return self._task.scratch.at(self._offset)
+
+
+class _ScaledRows(rows.QuantizedRows):
+    """Their scales are those of whole images, which are written before any band is packed."""
+
+    def prepare(self, row: object) -> None:
+        pass
+
+
+def generate(problem: Convolution, tiles: ConvolutionTiles) -> Program:
+    task, inner = Task(len(problem.inputs) + (problem.layer is not None)), narrowed(problem)
+    made = inner.src.scale if problem.activations == "int8" else None
+    preparing = [loop_nest.zeroing(task, problem.dst, tiles.has_holes)]
+    if made is not None:
+        preparing.append(_scaling(_PhaseTask(task, 0, made), problem, made))
+    multiplying, adding, size = [], [], round_up(made.nbytes, LINE) if made else 0
+    for phase in tiles.phases:
+        phase = replace(phase, tiles=replace(phase.tiles, isa=tiles.isa))
+        parts, nbytes = _assemble(
+            _PhaseTask(task, size, made), problem, WindowedGemm(inner, phase.sweeps, phase.unit), phase
+        )
+        multiplying.append(loop_nest.multiplying(task.f, parts))
+        adding.append(loop_nest.adding(task.f, parts))
+        size += nbytes
+    return loop_nest.in_phases(task, (preparing, multiplying, adding), tiles.phases[0].tiles.workers, size)
+
+
+def _assemble(task: Task, problem: Convolution, window: WindowedGemm, phase: Phase) -> tuple[Parts, int]:
+    """The parts of one phase, and the bytes of its scratch: the product's, then each worker's table and band."""
+    parts = assemble(task, window.problem, window.gemm, phase.tiles)
+    table_bytes = round_up(4 * phase.tiles.kc, LINE)
+    own_bytes = table_bytes + round_up((phase.band_pixels + 3) * phase.pitch + _SPILL, LINE)
+    table = task.scratch.at(task.worker * own_bytes + parts.scratch.nbytes)
+    band = Band(window, phase, _packer(task, problem, window, parts), table.at(table_bytes), table)
+    return replace(parts, band=band), parts.scratch.nbytes + own_bytes * phase.tiles.workers
+
+
+def _packer(task: Task, problem: Convolution, window: WindowedGemm, parts: Parts) -> RowPacker:
+    """Packs the pixels of a line as a product's packs its rows. Each spatial index counts those that the band takes."""
+    src, narrow, arithmetic, rank = problem.src.data, window.problem.src, parts.product.arithmetic, len(window.sweeps)
+    axes: dict = {
+        "batch": window.gemm.batch,
+        "image": axis_of(window.images),
+        "k": axis_of([Digit(window.channels, {window.channel_dim: 1})]),
+    }
+    firsts = {}
+    for name, sweep, dim, extent in zip(
+        (*range(rank - 1), "m"), window.sweeps, src.dims[-rank:], src.shape[-rank:], strict=True
+    ):
+        inside = sweep.inside(extent)
+        axes[name] = axis_of([Digit(max(len(inside), 1), {dim: sweep.step})])
+        firsts[dim] = sweep.lowest + inside.start * sweep.step if inside else 0
+    axes["phase"] = offset_axis(firsts)
+    reach = {"k": round_up(window.channels, PACK_DEPTH), "m": axes["m"].size + 3}  # transposing takes four pixels
+    extents = {name: Extent(axis.size, reach.get(name, axis.size)) for name, axis in axes.items()}
+    buffers = Buffers(task, axes, {**extents, "layer": Extent(1, 1)})
+    if not rows.StoredRows(buffers.array(src)).transposes:
+        buffers = replace(buffers, extents={**buffers.extents, "m": Extent(axes["m"].size, axes["m"].size)})
+    stored = buffers.array(src)
+    if problem.activations is None:
+        source = rows.StoredRows(stored)
+    elif narrow.scale is None:
+        source = rows.BfloatRows(stored)
+    else:
+        source = _ScaledRows(stored, buffers.array(narrow.scale), 0)
+    scales = Scales.of(window.problem, window.gemm, arithmetic, parts.grid.tiles)
+    codes = decoder(buffers, narrow, scales, arithmetic)
+    zero_point = buffers.optional(narrow.zero_point if arithmetic.corrects else None)
+    return RowPacker(source, codes, arithmetic, parts.b.interleave, zero_point)
+
+
+def _scaling(task: Task, problem: Convolution, scale: Memory) -> loop_nest.Stage:
+    """Writes the scales of each image, which is to `QuantizedRows` one long row."""
+    src, rank = problem.src.data, len(problem.windows)
+    dims = [dim for dim in src.dims if dim is not None]
+    images = axis_of([Digit(problem.sizes[dim], {dim: 1}) for dim in dims[: -rank - 1]])
+    values = fold(dims[-rank - 1 :], problem.sizes, src)
+    extents = {
+        "m": Extent(images.size, images.size),
+        "k": Extent(values.size, round_up(values.size, PACK_DEPTH), values.limits),
+    }
+    buffers = Buffers(task, {"m": images, "k": values}, {**extents, "layer": Extent(1, 1)})
+    source = rows.QuantizedRows(buffers.array(src), buffers.array(scale), scale.layout.blocks[0][1])
+    return images.size, functools.partial(_scale_image, source)
+
+
+def _scale_image(source: rows.QuantizedRows, image: Index) -> None:
+    source.prepare({"m": image, "k": 0, "layer": 0})

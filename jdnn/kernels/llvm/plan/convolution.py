@@ -1,0 +1,247 @@
+"""Plans a convolution: a GEMM for each phase, with the product's tiles, and the band that each task packs."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from dataclasses import dataclass, fields, replace
+
+from jdnn.core import dtypes
+from jdnn.kernels.addressing import dim_map
+from jdnn.kernels.convolution import IMAGES, Convolution, forward_dims
+from jdnn.kernels.llvm.plan import blocking, product, register_tile
+from jdnn.kernels.llvm.plan.blocking import Tiles
+from jdnn.kernels.llvm.plan.gemm import PACK_DEPTH
+from jdnn.kernels.llvm.plan.isa import Isa, Machine
+from jdnn.kernels.llvm.plan.sweeps import Sweep, sweeps
+from jdnn.kernels.llvm.plan.traits import Traits, b_load, load_depth
+from jdnn.kernels.llvm.plan.window import WindowedGemm
+from jdnn.kernels.problem import Declined, Memory, Operand, Plan, Product
+from jdnn.layouts import Layout, ceil_div, round_up
+
+MOST_PHASES = 32
+"""Each has its own copy of the loop nest, which takes time to build."""
+LARGEST_BAND = 256 << 20
+"""In bytes, for one thread. It takes a window that is dilated over millions of pixels to need more."""
+
+_LINE = 64
+_SMALL = 1 << 11
+"""Below so many multiply-adds XLA's loop, fused with its neighbours, beats a call."""
+_ROWS_FOR_B = {False: 96, True: 384}
+"""The rows that pay for a task's pass over B, by whether it packs B."""
+_GATHERED_AGAIN = 64
+"""From so many rows on, reordering a filter first beats gathering it value by value."""
+
+
+@dataclass(frozen=True)
+class Phase:
+    """The choices for one `WindowedGemm`.
+
+    Attributes:
+        band_pixels, band_channels: The most that a task's band holds.
+        pitch: The bytes from one of its pixels to the next.
+    """
+
+    sweeps: tuple[Sweep, ...]
+    unit: int
+    tiles: Tiles
+    band_pixels: int
+    band_channels: int
+    pitch: int
+
+
+@dataclass(frozen=True)
+class ConvolutionTiles:
+    """If the result `has_holes`, some of it belongs to no phase, and is zero."""
+
+    isa: Isa
+    phases: tuple[Phase, ...]
+    has_holes: bool
+
+    def __str__(self) -> str:
+        largest = max(self.phases, key=lambda phase: math.prod(sweep.terms.count for sweep in phase.sweeps))
+        return str(largest.tiles) + f", in {len(self.phases)} phases" * (len(self.phases) > 1)
+
+
+def plan(problem: Convolution, isa: Isa, machine: Machine, arithmetic_for: product.ArithmeticFor) -> Plan | Declined:
+    if _is_pointwise(problem):
+        return product.plan(_as_product(problem), isa, machine, arithmetic_for)
+    arranged = _arranged(problem)
+    if reason := _beyond_the_kernel(arranged):
+        return Declined(reason)
+    extents = problem.roles.image.shape[-len(problem.windows) :]
+    by_axis = [sweeps(problem.direction, *pair) for pair in zip(problem.windows, extents, strict=True)]
+    with_terms = [[sweep for sweep in axis if sweep.terms.count] for axis in by_axis]
+    has_holes = with_terms != by_axis and all(with_terms) and not problem.steps
+    by_axis = (
+        with_terms if has_holes else [[s if s.terms.count else s.over_padding() for s in axis] for axis in by_axis]
+    )
+    if (count := math.prod(map(len, by_axis))) > MOST_PHASES:
+        return Declined(f"its strides or input dilation make {count} phases, and a kernel takes {MOST_PHASES}")
+
+    windows = [WindowedGemm(narrowed(arranged), own) for own in itertools.product(*by_axis)]
+    if _gathers_filter(windows, arithmetic_for, isa):
+        arranged = replace(arranged, weights=replace(arranged.weights, data=_along_n(arranged)))
+        windows = [replace(window, problem=narrowed(arranged)) for window in windows]
+    sums_integers = all(arithmetic_for(window.gemm, isa).is_integer for window in windows)
+    if problem.stays_integer and not sums_integers:
+        return Declined("only XLA sums integers exactly over the positions of an image")
+    phases = [_phase(window, isa, machine, arithmetic_for) for window in windows]
+    if max(phase.band_pixels * phase.pitch for phase in phases) > LARGEST_BAND:
+        return Declined(f"a window spans more than {LARGEST_BAND >> 20} MiB of the padded image")
+    workers = max(phase.tiles.workers for phase in phases)
+    tiles = ConvolutionTiles(isa, tuple(replace(p, tiles=replace(p.tiles, workers=workers)) for p in phases), has_holes)
+    is_small = math.prod(problem.dst.shape) * problem.terms < _SMALL
+    return Plan(arranged, tiles, "the convolution is too small to be worth a call" if is_small else None)
+
+
+def narrowed(problem: Convolution) -> Convolution:
+    """As the GEMMs see it. The scales of each image are padded to whole vectors, for `rows.QuantizedRows` to write."""
+    result = problem.narrowed()
+    assert isinstance(result, Convolution)
+    if problem.activations != "int8" or (scale := result.src.scale) is None:
+        return result
+    axis = len(scale.shape) - len(problem.windows) - 1
+    reach = round_up(problem.src.data.layout.padded_shape(problem.src.data.shape)[axis], PACK_DEPTH)
+    count = 1 if scale.dims[axis] is None else ceil_div(reach, scale.groups[axis])
+    layout = Layout(scale.layout.outer, ((axis, round_up(count, 8)),))
+    return replace(result, src=replace(result.src, scale=replace(scale, layout=layout)))
+
+
+def _is_pointwise(problem: Convolution) -> bool:
+    """Then it is a plain product, unless it is to scale whole images and not single pixels."""
+    plain = all((w.size, w.stride, w.padding, w.input_dilation) == (1, 1, (0, 0), 1) for w in problem.windows)
+    return plain and problem.groups == 1 and problem.activations != "int8"
+
+
+def _as_product(problem: Convolution) -> Product:
+    image, filter, features = (dims[2:] for dims in forward_dims(len(problem.windows), 1))
+    renamed = dict(zip(features, image, strict=True)) | dict.fromkeys(filter)
+
+    def memory(old: Memory) -> Memory:
+        return replace(old, dims=tuple(renamed.get(dim, dim) for dim in old.dims))
+
+    def operand(old: Operand) -> Operand:
+        return replace(old, **{name: memory(x) for name, x in vars(old).items() if isinstance(x, Memory)})
+
+    return replace(
+        Product(**{field.name: getattr(problem, field.name) for field in fields(Product)}),
+        sizes=tuple(1 if dim in renamed else size for dim, size in enumerate(problem.sizes)),
+        src=operand(problem.src),
+        weights=operand(problem.weights),
+        dst=memory(problem.dst),
+        extras=tuple(map(memory, problem.extras)),
+    )
+
+
+def _is_additive(problem: Convolution, memory: Memory) -> bool:
+    """Whether its offset is a sum where several loops share a dim: no block cuts a group, or any spatial axis."""
+    image, filter, features = forward_dims(len(problem.windows), problem.groups)
+    units = dict.fromkeys((*image[2:], *filter[2:], *features[2:]), 1)
+    if problem.groups > 1:
+        units |= {dim: problem.sizes[dim] // problem.groups for dim in (image[1], features[1]) if dim is not None}
+    return all(unit % t.divisor == 0 for dim, unit in units.items() if dim for t in dim_map(memory, dim).terms)
+
+
+def _unblocked(memory: Memory, rank: int, channels: tuple[int, int]) -> Memory:
+    """With its `rank` spatial axes, and then the two others in the order of `channels`, or else the first outermost."""
+    first = len(memory.shape) - rank - 2
+    outer, inner = (first + axis for axis in channels)
+    spatial = range(first + 2, len(memory.shape))
+    order = (outer, *spatial, inner) if memory.dims[first] in (IMAGES, None) else (*spatial, outer, inner)
+    return replace(memory, layout=Layout((*range(first), *order)))
+
+
+def _along_n(problem: Convolution) -> Memory:
+    """The weights, contiguous along N."""
+    return _unblocked(problem.weights.data, len(problem.windows), (1, 0) if problem.direction == "forward" else (0, 1))
+
+
+def _arranged(problem: Convolution) -> Convolution:
+    """Has what the loops cannot address reordered first, or for the result, afterwards."""
+
+    def arranged(memory: Memory) -> Memory:
+        order = (1, 0) if memory is problem.dst and problem.direction == "backward_weights" else (0, 1)
+        return memory if _is_additive(problem, memory) else _unblocked(memory, len(problem.windows), order)
+
+    src, weights = problem.src, problem.weights
+    return replace(
+        problem,
+        src=replace(src, data=arranged(src.data)),
+        weights=weights if _is_additive(problem, weights.data) else replace(weights, data=_along_n(problem)),
+        dst=arranged(problem.dst),
+        extras=tuple(map(arranged, problem.extras)),
+    )
+
+
+def _beyond_the_kernel(problem: Convolution) -> str | None:
+    rank = len(problem.windows)
+    if any(dim is not None for memory in problem.src.memories[1:] for dim in memory.dims[-rank:]):
+        return "a scale or a zero point of src varies within the image"
+    if not all(_is_additive(problem, memory) for memory in problem.inputs):
+        return "a group of scales or zero points cuts through a window, or through a group of channels"
+    if problem.direction != "backward_weights" and set(problem.k_dims) & set(problem.src.data.dims[: -rank - 2]):
+        return "it sums over a mapped axis"
+    return None
+
+
+def _gathers_filter(windows: list[WindowedGemm], arithmetic_for: product.ArithmeticFor, isa: Isa) -> bool:
+    """Whether each of many tasks would read the filter value by value."""
+    gemm, problem = windows[0].gemm, windows[0].problem
+    gathered = b_load(gemm, arithmetic_for(gemm, isa), isa) == "elements" and gemm.panel_width < min(4, gemm.n.size)
+    movable = problem.layer is None and gemm.b.data.dtype not in dtypes.PACKED and not windows[0].sums_positions
+    return gathered and movable and gemm.m.size >= _GATHERED_AGAIN
+
+
+def _phase(window: WindowedGemm, isa: Isa, machine: Machine, arithmetic_for: product.ArithmeticFor) -> Phase:
+    window = _in_whole_words(window, isa, arithmetic_for)
+    gemm = window.gemm
+    arithmetic = arithmetic_for(gemm, isa)
+    tile = register_tile.choose(gemm, arithmetic, isa, whole_range=True)
+    if gemm.k.size % tile.step:  # a padded step would multiply real values of the band, an infinity perhaps, by zero
+        step = math.gcd(tile.step, gemm.k.size)
+        packs_b = tile.packs_b or step % load_depth(tile.b_load, gemm, arithmetic) != 0
+        tile = replace(tile, step=step, unroll=1 if arithmetic.kr > 1 else max(1, 4 // step), packs_b=packs_b)
+    tiles = replace(blocking.choose(gemm, arithmetic, tile, isa, machine, swapped=False), a_packing="band", strip=1)
+    channels = round_up(window.channels, window.unit)
+    if not window.sums_positions:
+        tiles = _tasks_for_band(window, tiles, _pitch(channels, arithmetic), machine)
+    rows = ceil_div(ceil_div(gemm.m.size, tiles.mr), tiles.m_tasks) * tiles.mr
+    if window.sums_positions:  # a task has some of the channels, from a multiple of `PACK_DEPTH` on
+        channels = min(channels, ceil_div(rows, window.taps) + PACK_DEPTH)
+    pixels = window.band_pixels(tiles.kc if window.sums_positions else rows)
+    return Phase(window.sweeps, window.unit, tiles, pixels, channels, _pitch(channels, arithmetic))
+
+
+def _in_whole_words(window: WindowedGemm, isa: Isa, arithmetic_for: product.ArithmeticFor) -> WindowedGemm:
+    """No word of A may straddle two taps, and no stored word of B should."""
+    gemm = window.gemm
+    if window.sums_positions:
+        return window
+    in_words = gemm.b_word_depth > 1 and gemm.b.data.layout.blocks[-1:] == (
+        (len(gemm.b.data.shape) - len(window.sweeps) - 1, gemm.b_word_depth),
+    )
+    needs_words = arithmetic_for(gemm, isa).kr > 1 or (in_words and window.problem.direction == "forward")
+    return replace(window, unit=max(gemm.b_word_depth, 2)) if needs_words else window
+
+
+def _pitch(channels: int, arithmetic: Traits) -> int:
+    """Few channels lie tight. Else a pixel is an odd number of cache lines, so that a tile's fall into different sets."""
+    size = (channels if channels < PACK_DEPTH else round_up(channels, PACK_DEPTH)) * arithmetic.value_bytes
+    return size if size <= 4 * _LINE else _LINE * (ceil_div(size, _LINE) | 1)
+
+
+def _tasks_for_band(window: WindowedGemm, tiles: Tiles, pitch: int, machine: Machine) -> Tiles:
+    """A task's band and sums fit L2 beside B, if that leaves it rows enough. Dividing N repeats the packing."""
+    gemm, workers = window.gemm, tiles.workers
+    pixels_per_row = ceil_div(window.band_pixels(gemm.m.size), gemm.m.size)
+    row_bytes = pixels_per_row * pitch + 4 * tiles.nc * (tiles.kc < gemm.k.size)
+    rows = max(machine.l2 // 2 // row_bytes, _ROWS_FOR_B[tiles.packs_b], 2 * window.halo // pixels_per_row)
+    row_tiles, wanted = ceil_div(gemm.m.size, tiles.mr), ceil_div(8 * workers if workers > 1 else 1, gemm.batch.size)
+    m_tasks = max(ceil_div(gemm.m.size, rows), min(wanted, gemm.m.size // _ROWS_FOR_B[tiles.packs_b]))
+    n_tasks = min(ceil_div(gemm.n.size, tiles.nc), ceil_div(wanted, m_tasks))
+    to_employ_all = min(ceil_div(2 * workers, gemm.batch.size * n_tasks), ceil_div(row_tiles, 4)) * (workers > 1)
+    m_tasks = max(m_tasks, to_employ_all)
+    if gemm.batch.size * n_tasks % workers:
+        m_tasks = round_up(m_tasks, workers)
+    return replace(tiles, m_tasks=min(m_tasks, row_tiles), n_tasks=n_tasks)
