@@ -53,6 +53,7 @@ def main(argv):
         parser.error(f"--repeats must not be negative, got {args.repeats}")
     if (isa := args.isa or os.environ.get("JDNN_MAX_ISA")) in ONEDNN_ISAS:
         os.environ.update(JDNN_MAX_ISA=isa, ONEDNN_MAX_CPU_ISA=ONEDNN_ISAS[isa])
+    os.environ["JDNN_CACHE"] = "off"  # the time to build a kernel is measured too
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # leaves GPU memory to PyTorch
 
     from benchmarks import suite  # the libraries read the environment as they load

@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import os
+import tempfile
 import zlib
 
 import jax
@@ -22,6 +24,10 @@ def _instruction_sets():
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "rotating(share): of the further instruction sets, run on only so many")
+    if not hasattr(config, "workerinput"):  # each run builds its kernels anew, and its processes share them
+        folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+        config.add_cleanup(folder.cleanup)
+        os.environ["JDNN_CACHE"] = folder.name
 
 
 def _implementation_of(item):

@@ -29,6 +29,7 @@ def report(args: argparse.Namespace) -> dict[str, Any]:
         "versions": versions | {package: _version(package) for package in _PACKAGES},
         "machine": f"{platform.system()} {platform.machine()}",
         "instruction_set": None if troubles["llvm"] else _instruction_set(),
+        "kernel_cache": None if troubles["llvm"] or not _instruction_set() else _kernel_cache(),
         "platform": backend,
         "gpus": [device.device_kind for device in jax.local_devices() if device.platform == "gpu"],
         "implementations": {name: {"works": not trouble, "trouble": trouble} for name, trouble in troubles.items()},
@@ -40,6 +41,7 @@ def render(report: dict[str, Any]) -> str:
     hardware = [
         ("machine", report["machine"]),
         ("instruction set", report["instruction_set"] or "none in use"),
+        ("kernel cache", _cache_text(report["kernel_cache"])),
         ("JAX's platform", report["platform"]),
         ("GPUs", ", ".join(report["gpus"]) or "none"),
     ]
@@ -62,6 +64,19 @@ def _instruction_set() -> str | None:
 
     current = host.current()
     return None if current is None else current.name
+
+
+def _kernel_cache() -> dict[str, str | None]:
+    from jdnn.kernels.llvm.runtime import cache
+
+    folder = cache.folder()
+    return {"folder": None if folder is None else str(folder), "trouble": cache.trouble()}
+
+
+def _cache_text(cache: dict[str, str | None] | None) -> str:
+    if cache is None:
+        return "none in use"
+    return " ".join(filter(None, (cache["folder"], cache["trouble"] and f"not used: {cache['trouble']}")))
 
 
 def _trouble(name: str, backend: str) -> str | None:

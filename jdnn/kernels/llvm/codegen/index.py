@@ -8,11 +8,10 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 
-@dataclass(frozen=True)
-class Atom:
+class Atom(NamedTuple):
     """A register's name, or an LLVM operation on two indices. `depth` is that of the innermost loop it depends on."""
 
     depth: int
@@ -20,7 +19,7 @@ class Atom:
     operands: tuple[Index, ...] = ()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Index:
     terms: tuple[tuple[Atom, int], ...] = ()
     constant: int = 0
@@ -37,7 +36,9 @@ class Index:
     def __add__(self, other: IndexLike) -> Index:
         other = Index.of(other)
         if not other.terms:
-            return Index(self.terms, self.constant + other.constant)
+            return Index(self.terms, self.constant + other.constant) if other.constant else self
+        if not self.terms:
+            return Index(other.terms, self.constant + other.constant)
         factors = dict(self.terms)
         for atom, factor in other.terms:
             factors[atom] = factors.get(atom, 0) + factor

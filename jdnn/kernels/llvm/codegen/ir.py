@@ -6,6 +6,7 @@ build time is a budget.
 
 from __future__ import annotations
 
+import functools
 import itertools
 import struct
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -218,9 +219,10 @@ class Function:
         return Value(self, type, f"splat ({type.element} {text})" if type.lanes else text)
 
     def vector(self, element: str, lanes: Sequence[Any]) -> Value:
-        scalar = Type(element)
-        text = ", ".join(f"{element} {_literal(x, scalar)}" for x in lanes)
-        return Value(self, Type(element, len(lanes)), f"<{text}>")
+        spell = (
+            _vector_literal.__wrapped__ if element in _FLOAT_BITS else _vector_literal
+        )  # -0.0 would be taken for 0.0
+        return Value(self, Type(element, len(lanes)), spell(element, tuple(lanes)))
 
     def _index(self, index: Index) -> Value:
         """Each partial sum is computed in the outermost scope that has its terms."""
@@ -329,6 +331,12 @@ def _literal(x: Any, type: Type) -> str:
         return "null"
     half = 1 << type.element_bits - 1
     return str((int(x) + half) % (2 * half) - half)
+
+
+@functools.lru_cache(maxsize=1024)
+def _vector_literal(element: str, lanes: tuple[Any, ...]) -> str:
+    scalar = Type(element)
+    return "<" + ", ".join(f"{element} {_literal(x, scalar)}" for x in lanes) + ">"
 
 
 class Module:

@@ -2,65 +2,96 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+import llvmlite
 from llvmlite import binding
+from llvmlite.binding import ffi
 
 from jdnn.kernels.llvm.codegen.ir import Module
 from jdnn.kernels.llvm.plan.isa import Isa
 from jdnn.kernels.llvm.runtime import host
 
 _LIBC = (
-    *("calloc", "free", "madvise", "memcpy", "memset"),
+    *("calloc", "free", "clock_gettime", "madvise", "memcpy", "memset"),
     *("sched_yield", "sched_getcpu", "sched_getaffinity", "sched_setaffinity"),
 )
 
 lock = threading.RLock()
+_idle_machines: dict[Isa, list[Any]] = {}
 _forever: list[Any] = []
 """Code and descriptors. Executables may call them until the process ends, so they are never freed."""
 
 
-@functools.cache
-def _target_machine(arch: str, features: tuple[str, ...]) -> Any:
+def version() -> str:
+    """All that an object file depends on here, beside its IR and its instruction set."""
+    return f"llvmlite {llvmlite.__version__}, LLVM {binding.llvm_version_info}, {[isa.name for isa in host.native()]}"
+
+
+def _new_target_machine(target: Isa) -> Any:
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
     # The generic CPU has no feature beyond those listed. The last ones are tuning that it would get wrong.
-    tuning = ("-slow-unaligned-mem-32", "+fast-variable-perlane-shuffle", "-prefer-256-bit") * (arch == "x86_64")
-    flags = ",".join([*(f"+{feature}" for feature in features), *tuning])
-    target = binding.Target.from_triple(f"{arch}-unknown-linux-gnu")
-    return target.create_target_machine(features=flags, opt=2, reloc="pic", codemodel="small")
+    tuning = ("-slow-unaligned-mem-32", "+fast-variable-perlane-shuffle", "-prefer-256-bit") * (target.arch == "x86_64")
+    flags = ",".join([*(f"+{feature}" for feature in target.features), *tuning])
+    llvm_target = binding.Target.from_triple(f"{target.arch}-unknown-linux-gnu")
+    return llvm_target.create_target_machine(features=flags, opt=2, reloc="pic", codemodel="small")
 
 
-def _optimized(module: Module, target: Isa) -> tuple[Any, Any]:
-    """LLVM's target machine, and the module for it. A model is compiled for the host."""
+@contextlib.contextmanager
+def _target_machine(target: Isa) -> Iterator[Any]:
+    """One that no other thread is using. A model is compiled for the host."""
     target = host.native()[-1] if target.model else target
-    machine = _target_machine(target.arch, target.features)
-    parsed = binding.parse_assembly(str(module), binding.create_context())
-    parsed.triple, parsed.data_layout = machine.triple, str(machine.target_data)
-    parsed.verify()
-    passes = binding.create_new_module_pass_manager()
-    passes.add_sroa_pass()
-    passes.add_simplify_cfg_pass()
-    passes.add_instruction_combine_pass()
-    passes.run(parsed, binding.create_pass_builder(machine, binding.create_pipeline_tuning_options(2)))
-    return machine, parsed
+    idle = _idle_machines.setdefault(target, [])
+    with lock:
+        machine = idle.pop() if idle else _new_target_machine(target)
+    yield machine
+    idle.append(machine)
+
+
+def optimize(module: Module, target: Isa) -> Any:
+    """LLVM's form of a module, in a context of its own."""
+    with _target_machine(target) as machine:
+        parsed = binding.parse_assembly(str(module), binding.create_context())
+        parsed.triple, parsed.data_layout = machine.triple, str(machine.target_data)
+        parsed.verify()
+        passes = binding.create_new_module_pass_manager()
+        passes.add_sroa_pass()
+        passes.add_simplify_cfg_pass()
+        passes.add_instruction_combine_pass()
+        passes.run(parsed, binding.create_pass_builder(machine, binding.create_pipeline_tuning_options(2)))
+    return parsed
+
+
+def emit_object(optimized: Any, target: Isa) -> bytes:
+    """Most of a build's time. Several threads may be in it at once.
+
+    LLVM allows that for modules and target machines that share nothing, but llvmlite's `emit_object` holds one lock for
+    all of them. So this calls the function under that lock's wrapper, which is private to llvmlite.
+    """
+    emit = ffi.lib.LLVMPY_TargetMachineEmitToMemory
+    with _target_machine(target) as machine, ffi.OutputString() as error:
+        buffer = getattr(emit, "_cfn", emit)(machine, optimized, 1, error)
+        if not buffer:
+            raise RuntimeError(str(error))
+    code = ctypes.string_at(ffi.lib.LLVMPY_GetBufferStart(buffer), ffi.lib.LLVMPY_GetBufferSize(buffer))
+    ffi.lib.LLVMPY_DisposeMemoryBuffer(buffer)
+    return code
 
 
 def compile_module(module: Module, target: Isa) -> bytes:
-    """An object file."""
-    with lock:
-        machine, parsed = _optimized(module, target)
-        return machine.emit_object(parsed)
+    return emit_object(optimize(module, target), target)
 
 
 def assembly(module: Module, target: Isa) -> str:
-    with lock:
-        machine, parsed = _optimized(module, target)
-        return machine.emit_assembly(parsed)
+    optimized = optimize(module, target)
+    with _target_machine(target) as machine:
+        return machine.emit_assembly(optimized)
 
 
 @functools.cache

@@ -7,9 +7,12 @@ import functools
 import hashlib
 import itertools
 import logging
+import struct
+import threading
 from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -26,7 +29,7 @@ from jdnn.kernels.llvm.plan import blocking, copy_tiling
 from jdnn.kernels.llvm.plan.convolution import ConvolutionTiles, Phase
 from jdnn.kernels.llvm.plan.isa import Isa
 from jdnn.kernels.llvm.plan.sweeps import Progression, Sweep
-from jdnn.kernels.llvm.runtime import compiler, handler, host
+from jdnn.kernels.llvm.runtime import cache, compiler, handler, host
 from jdnn.kernels.problem import Plan, result_of
 from jdnn.layouts import Layout
 
@@ -38,18 +41,39 @@ _PLAN_CLASSES = (
     *(Isa, blocking.Tiles, copy_tiling.CopyTiles),
 )
 
-_scratch_bytes: dict[int, int] = {}
+_MOST_BUILDERS = 4
+"""Python generates IR about as fast as so many threads turn it into machine code."""
+
+
+class _Launch(NamedTuple):
+    """What a cache entry holds before its object file: see `handler.Kernel`."""
+
+    first_barrier: int
+    second_barrier: int
+    tasks: int
+    workers: int
+    scratch_bytes: int
+
+
+class _Build(NamedTuple):
+    scratch_bytes: int
+    published: Future[None]
+
+
+_HEADER = struct.Struct(f"<{len(_Launch._fields)}q")
+_building = threading.Lock()
+_builds: dict[str, _Build] = {}
 
 
 @ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64)
 def _build_for_executable(key: int, text: int, length: int) -> None:
-    """Called by the handler, which reports the failure if no kernel is there afterwards."""
+    """Called by the handler as XLA loads an executable. It reports the failure if no kernel is there afterwards."""
     try:
         description = ctypes.string_at(text, length).decode()
         if _key(description) == key:
             plan = codec.loads(description, _PLAN_CLASSES)
             if plan.tiles.isa.model or plan.tiles.isa in host.native():
-                _build(plan, key)
+                _build(plan, description).published.result()
     except Exception:
         logging.getLogger("jdnn").exception("building the kernel of a loaded executable failed")
 
@@ -57,7 +81,8 @@ def _build_for_executable(key: int, text: int, length: int) -> None:
 @functools.cache
 def _publisher() -> Any:
     weakest = host.native()[0]
-    code = compiler.compile_module(handler.generate(weakest.arch), weakest)
+    if (code := cache.read(name := _cache_name("handler"))) is None:
+        cache.write(name, code := compiler.compile_module(handler.generate(weakest.arch), weakest))
     symbols = compiler.link(code, ("handler", "publish"), build=_build_for_executable)
     entry = jax.ffi.pycapsule(ctypes.cast(symbols["handler"], ctypes.CFUNCTYPE(None)))
     jax.ffi.register_ffi_target(TARGET, {"instantiate": entry, "execute": entry}, platform="cpu")
@@ -81,6 +106,10 @@ def _key(description: str) -> int:
     return int.from_bytes(hashlib.sha256(_generator_version() + description.encode()).digest()[:8], signed=True)
 
 
+def _cache_name(description: str) -> str:
+    return hashlib.sha256(_generator_version() + f"{compiler.version()} {description}".encode()).hexdigest()
+
+
 def generate(plan: Plan) -> Program:
     if isinstance(plan.problem, Convolution) and isinstance(plan.tiles, ConvolutionTiles):
         return convolution.generate(plan.problem, plan.tiles)
@@ -99,26 +128,51 @@ def _dump(plan: Plan, program: Program, key: int) -> None:
     dump.write(f"llvm-{type(plan.problem).__name__.lower()}-{key % 2**64:016x}", texts)
 
 
-def _build(plan: Plan, key: int) -> int:
-    """Builds a kernel unless it is there, and gives the size of its scratch."""
+def _build(plan: Plan, description: str) -> _Build:
+    """Starts on a kernel unless that has been done. Its machine code is made while the caller lowers the rest."""
+    with _building:
+        if description not in _builds:
+            name, key, target = _cache_name(description), _key(description), plan.tiles.isa
+            if not dump.is_on() and (entry := cache.read(name)):
+                launch = _Launch(*_HEADER.unpack_from(entry))
+                published = _builders().submit(_publish, plan, key, launch, entry[_HEADER.size :])
+            else:
+                program = generate(plan)
+                if dump.is_on():
+                    _dump(plan, program, key)
+                launch = _Launch(*itertools.accumulate(program.phases), program.workers, program.scratch_bytes)
+                optimized = compiler.optimize(program.module, target)
+
+                def finish() -> None:
+                    code = compiler.emit_object(optimized, target)
+                    _publish(plan, key, launch, code)
+                    cache.write(name, _HEADER.pack(*launch) + code)
+
+                published = _builders().submit(finish)
+            _builds[description] = _Build(launch.scratch_bytes, published)
+        return _builds[description]
+
+
+@functools.cache
+def _builders() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(min(host.machine().threads, _MOST_BUILDERS), "jdnn-build")
+
+
+def _publish(plan: Plan, key: int, launch: _Launch, code: bytes) -> None:
+    task, size = compiler.link(code, ("task",))["task"], result_of(plan.problem).nbytes
+    kernel = handler.Kernel(
+        0, key, task, launch.tasks, launch.first_barrier, launch.second_barrier, launch.workers, size
+    )
     with compiler.lock:
-        if key not in _scratch_bytes:
-            program = generate(plan)
-            if dump.is_on():
-                _dump(plan, program, key)
-            task = compiler.link(compiler.compile_module(program.module, plan.tiles.isa), ("task",))["task"]
-            first, second, tasks = itertools.accumulate(program.phases)
-            kernel = handler.Kernel(0, key, task, tasks, first, second, program.workers, result_of(plan.problem).nbytes)
-            compiler.keep(kernel)
-            register()(kernel)
-            _scratch_bytes[key] = program.scratch_bytes
-        return _scratch_bytes[key]
+        compiler.keep(kernel)
+        register()(kernel)
 
 
 def call(plan: Plan, arrays: Sequence[jax.Array]) -> jax.Array:
     description, result = codec.dumps(Plan(plan.problem, plan.tiles)), result_of(plan.problem)
     key = _key(description)
     types = [jax.ShapeDtypeStruct(result.stored_shape, result.stored_dtype)]
-    if scratch := _build(plan, key):  # a result, as the handler's stack may be small and XLA's allocator is for GPUs
+    # Scratch is a result, as the handler's stack may be small and XLA's allocator is for GPUs.
+    if scratch := _build(plan, description).scratch_bytes:
         types.append(jax.ShapeDtypeStruct((scratch,), np.uint8))
     return jax.ffi.ffi_call(TARGET, types)(*arrays, key=np.int64(key), plan=description)[0]
