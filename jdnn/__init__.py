@@ -20,6 +20,7 @@ from jdnn.ops.convolution import (
 from jdnn.ops.einsum import dot_general, einsum
 from jdnn.ops.inner_product import inner_product, inner_product_backward_data, inner_product_backward_weights
 from jdnn.ops.matmul import matmul
+from jdnn.ops.pooling import avg_pool, max_pool
 from jdnn.ops.prepack import prepack
 from jdnn.ops.quantization import as_quantized, dequantize, fake_quantize, quantize
 from jdnn.ops.reorder import reorder
@@ -52,6 +53,7 @@ __all__ = [
     "Tensor",
     "accelerate",
     "as_quantized",
+    "avg_pool",
     "checkpoint_policy",
     "config",
     "conv_general_dilated",
@@ -70,6 +72,7 @@ __all__ = [
     "inner_product_backward_weights",
     "load",
     "matmul",
+    "max_pool",
     "pack",
     "partition_specs",
     "post",

@@ -20,7 +20,7 @@ from jdnn.core.dtypes import DType
 from jdnn.kernels import xla
 from jdnn.kernels.addressing import dim_map, product_axes
 from jdnn.kernels.convolution import Convolution
-from jdnn.kernels.problem import RESULT, Copy, Declined, Memory, Operand, Plan, Problem, Product
+from jdnn.kernels.problem import RESULT, Copy, Declined, Memory, Operand, Plan, Pooling, Problem, Product
 from jdnn.kernels.xla.narrowing import narrow
 from jdnn.kernels.xla.product import is_bare_dot
 from jdnn.layouts import Layout
@@ -147,6 +147,8 @@ def _ask(name: str, problem: Problem, site: Site, *, warn: bool) -> Plan | Decli
         return Declined(f"it needs the platform {_PLATFORMS[name]}, and this is {site.platform}")
     if isinstance(problem, Convolution) and name != "llvm":
         return Declined("on a GPU, convolutions are left to XLA, which has cuDNN")
+    if isinstance(problem, Pooling) and name != "llvm":
+        return Declined("on a GPU, pooling is left to XLA")
     if site.barrier:
         return Declined(site.barrier)
     if reason := _beyond_kernels(problem):

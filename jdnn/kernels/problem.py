@@ -13,6 +13,7 @@ from typing import Any
 from jdnn.core import dtypes, storage
 from jdnn.core.dtypes import DType
 from jdnn.core.epilogue import Step
+from jdnn.core.windows import Window
 from jdnn.layouts import Layout, Shape
 
 Dims = tuple[int | None, ...]
@@ -246,7 +247,60 @@ class Copy:
         return f"{self.src}{shuffle}{''.join(f' | {step}' for step in self.steps)} -> {self.dst}"
 
 
-Problem = Product | Copy
+@dataclass(frozen=True)
+class Pooling:
+    """A `reduction` of each window of ``[..., C, *spatial]``, padded with zeros. Dim ``i`` is axis ``i`` of all arrays.
+
+    ================  ==========================================================================================
+    "max"             The largest element; NaN if there is one.
+    "argmax"          Its tap, counted row by row. Each tap takes over unless the best so far is at least as large.
+    "pick"            The element at the tap that `taps` holds for the window.
+    "sum"             In float32, as are the two below.
+    "average"         ``sum(src - zero_point) / size + zero_point``, where the padding adds nothing to the sum.
+    "average_inside"  The same, divided by the number of taps that meet the image.
+    ================  ==========================================================================================
+
+    Every window meets the image. The last four are linear, and may be `transposed`: src then has a value for each
+    window, and dst is the image. src has no scale, and its zero point is the same all over an image.
+    """
+
+    reduction: str
+    windows: tuple[Window, ...]
+    src: Operand
+    dst: Memory
+    taps: Memory | None = None
+    transposed: bool = False
+
+    @property
+    def steps(self) -> tuple[Step, ...]:
+        return ()
+
+    @property
+    def sizes(self) -> Shape:
+        return (*self.src.data.shape, *self.dst.shape)
+
+    @property
+    def image(self) -> Memory:
+        return self.dst if self.transposed else self.src.data
+
+    @property
+    def pooled(self) -> Memory:
+        return self.src.data if self.transposed else self.dst
+
+    @property
+    def inputs(self) -> tuple[Memory, ...]:
+        return self.src.memories if self.taps is None else (*self.src.memories, self.taps)
+
+    @property
+    def memories(self) -> tuple[Memory, ...]:
+        return (*self.inputs, self.dst)
+
+    def __str__(self) -> str:
+        reduction = "transposed " * self.transposed + self.reduction.replace("_", " ")
+        return f"{self.src} | {reduction} -> {self.dst}, window {' x '.join(map(str, self.windows))}"
+
+
+Problem = Product | Copy | Pooling
 
 
 def result_of(problem: Problem) -> Memory:

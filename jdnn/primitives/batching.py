@@ -13,9 +13,10 @@ from jax.interpreters import batching
 
 from jdnn.core import meshes
 from jdnn.kernels.problem import result_of
-from jdnn.primitives import base, contraction, copy
+from jdnn.primitives import base, contraction, copy, pooling
 from jdnn.primitives.contraction import Contraction, Factors
 from jdnn.primitives.copy import Source, Transfer
+from jdnn.primitives.pooling import Pool, Pooled
 from jdnn.tensor import Layer, Tensor
 
 
@@ -84,6 +85,10 @@ def _batched_copy(spec: Transfer, x: Any, size: Any) -> tuple[Transfer, Source]:
     return spec, Source(_stacked(x.src, size), scale, zero_point, tuple(_stacked(extra, 1) for extra in x.extras))
 
 
+def _batched_pooling(spec: Pool, x: Any, size: Any) -> tuple[Pool, Pooled]:
+    return spec, Pooled(_stacked(x.src, size), None if x.taps is None else _stacked(x.taps, size))
+
+
 def _rule(
     batched: Callable[..., Any],
     run: Callable[..., Tensor],
@@ -105,3 +110,4 @@ for _primitive in contraction.PRIMITIVES.values():
     batching.fancy_primitive_batchers[_primitive] = functools.partial(_rule, _batched_product, contraction.contract)
 for _primitive in copy.PRIMITIVES.values():
     batching.fancy_primitive_batchers[_primitive] = functools.partial(_rule, _batched_copy, copy.transfer)
+batching.fancy_primitive_batchers[pooling.PRIMITIVE] = functools.partial(_rule, _batched_pooling, pooling.pool)

@@ -9,7 +9,7 @@ import jax
 from jax.interpreters import mlir
 
 from jdnn.kernels import dispatch
-from jdnn.primitives import base, contraction, copy, partitioning
+from jdnn.primitives import base, contraction, copy, partitioning, pooling
 
 AUTO_BARRIER = "XLA partitions this computation, and would gather a kernel's operands: use shard_map or Explicit axes"
 
@@ -40,7 +40,7 @@ def _lower(ctx: mlir.LoweringRuleContext, *args: Any, call: base.Call, platform:
     return mlir.lower_fun(run, multiple_results=False)(ctx, *args)
 
 
-for _primitive in (*contraction.PRIMITIVES.values(), *copy.PRIMITIVES.values()):
+for _primitive in (*contraction.PRIMITIVES.values(), *copy.PRIMITIVES.values(), pooling.PRIMITIVE):
     mlir.register_lowering(_primitive, functools.partial(_lower, platform="other"))
     for _platform in ("cpu", "cuda"):
         mlir.register_lowering(_primitive, functools.partial(_lower, platform=_platform), platform=_platform)

@@ -29,6 +29,7 @@ from jdnn.layouts import Layout
 from jdnn.primitives import base, sharding
 from jdnn.primitives.contraction import Contraction, Factors, contract
 from jdnn.primitives.copy import Source, Transfer, transfer
+from jdnn.primitives.pooling import Pool, Pooled, pool, whole_images
 from jdnn.tensor import Tensor, logical_values
 
 
@@ -124,9 +125,12 @@ class Division:
         return x._replace(extras=()) if self.summed else x
 
 
-def division(spec: Contraction | Transfer, x: Any, mesh: AbstractMesh) -> Division:
+def division(spec: Contraction | Transfer | Pool, x: Any, mesh: AbstractMesh) -> Division:
     problem = base.problem_of(spec, x)
     wanted, local = spec.out_split or ((),) * len(result_of(problem).shape), replace(spec, out_split=())
+    if isinstance(spec, Pool):
+        out = whole_images(spec, wanted)
+        return Division(local, Pooled(*(t if t is None else sharding.leaf_specs(t, out) for t in x)), out)
     if isinstance(spec, Transfer):
         shuffled = problem.shuffle and problem.shuffle[0]  # channels cross devices, so that axis is gathered
         out = tuple(() if axis == shuffled else names for axis, names in enumerate(wanted))
@@ -195,6 +199,8 @@ def on_shards(call: base.Call, mesh: AbstractMesh, args: Sequence[jax.Array]) ->
     parts, layout = division(call.spec, x, mesh), result_of(problem).layout
 
     def local(x: Any) -> jax.Array:
+        if isinstance(parts.spec, Pool):
+            return pool(parts.spec, x).data
         if not isinstance(problem, Product):
             return transfer(parts.spec, x).data
         spec = parts.spec

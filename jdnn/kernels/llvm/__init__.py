@@ -15,9 +15,9 @@ from jdnn.core import dtypes
 from jdnn.core.dtypes import DType
 from jdnn.kernels.convolution import Convolution
 from jdnn.kernels.llvm.codegen import arithmetic
-from jdnn.kernels.llvm.plan import convolution, copy_tiling, product
+from jdnn.kernels.llvm.plan import convolution, copy_tiling, product, stencil, stencil_tiling
 from jdnn.kernels.llvm.runtime import handler, host
-from jdnn.kernels.problem import Declined, Plan, Problem, Product, result_of
+from jdnn.kernels.problem import Declined, Plan, Pooling, Problem, Product, result_of
 from jdnn.layouts import Layout
 
 
@@ -57,6 +57,8 @@ def plan(problem: Problem) -> Plan | Declined:
             f"kernels need Linux, and AVX2 with FMA or NEON with dot products within {host.CAP_VARIABLE}; "
             f"this is {platform.system()} on {platform.machine()}"
         )
+    if isinstance(problem, Pooling) or (isinstance(problem, Convolution) and stencil.takes(problem)):
+        return stencil_tiling.plan(problem, target, host.machine())
     if isinstance(problem, Convolution):
         return convolution.plan(problem, target, host.machine(), arithmetic.choose)
     if isinstance(problem, Product):

@@ -6,10 +6,13 @@ from collections.abc import Sequence
 
 import jax
 
-from jdnn.kernels.problem import Problem, Product
+from jdnn.kernels.problem import Pooling, Problem, Product
 from jdnn.kernels.xla.copy import copy
+from jdnn.kernels.xla.pooling import pooling
 from jdnn.kernels.xla.product import product
 
 
 def run(problem: Problem, arrays: Sequence[jax.Array], platform: str) -> jax.Array:
+    if isinstance(problem, Pooling):
+        return pooling(problem, arrays)
     return product(problem, arrays, platform) if isinstance(problem, Product) else copy(problem, arrays)

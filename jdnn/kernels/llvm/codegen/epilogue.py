@@ -43,8 +43,15 @@ class Epilogue:
 
     def store(self, total: Value, point: Point, reach: int | None = None) -> None:
         """The vector ends by the column `reach`, if that is given."""
-        f, extents, lanes = total.f, self.dst.extents, total.type.lanes
+        f, extents = total.f, self.dst.extents
         reach = reach or extents["n"].reach
+        bits = self.bits(total, point, reach)
+        with f.when(extents["batch"].real(f, point["batch"])), f.when(extents["m"].real(f, point["m"])):
+            self.dst.write(point, "n", bits, replace(extents["n"], reach=reach))
+
+    def bits(self, total: Value, point: Point, reach: int) -> Value:
+        """What is stored."""
+        lanes = total.type.lanes
         operands = [operand.within("n", reach) for operand in self.operands]
         if self.stays_integer:
             terms = [operand.integers(point, "n", lanes).convert("sext", "i64") for operand in operands]
@@ -56,8 +63,7 @@ class Epilogue:
                 x = x * scale.within("n", reach).floats(point, "n", lanes)
             x = epilogue.apply(self.steps, math, x, (operand.floats(point, "n", lanes) for operand in operands))
             bits = elements.from_floats(x, self.dst.memory.dtype)
-        with f.when(extents["batch"].real(f, point["batch"])), f.when(extents["m"].real(f, point["m"])):
-            self.dst.write(point, "n", bits, replace(extents["n"], reach=reach))
+        return bits
 
 
 class TileEpilogue:

@@ -25,7 +25,8 @@ from jdnn.kernels import problem as problems
 from jdnn.kernels.convolution import Convolution
 from jdnn.kernels.llvm.codegen import convolution, copy, loop_nest
 from jdnn.kernels.llvm.codegen.program import Program
-from jdnn.kernels.llvm.plan import blocking, copy_tiling
+from jdnn.kernels.llvm.codegen.stencil import loop_nest as stencil_nest
+from jdnn.kernels.llvm.plan import blocking, copy_tiling, stencil_tiling
 from jdnn.kernels.llvm.plan.convolution import ConvolutionTiles, Phase
 from jdnn.kernels.llvm.plan.isa import Isa
 from jdnn.kernels.llvm.plan.sweeps import Progression, Sweep
@@ -39,6 +40,7 @@ _PLAN_CLASSES = (
     *(Convolution, Window, ConvolutionTiles, Phase, Sweep, Progression),
     *(Plan, problems.Product, problems.Copy, problems.Operand, problems.Memory, Layout, Step),
     *(Isa, blocking.Tiles, copy_tiling.CopyTiles),
+    *(problems.Pooling, stencil_tiling.StencilTiles, stencil_tiling.Run),
 )
 
 _MOST_BUILDERS = 4
@@ -113,6 +115,8 @@ def _cache_name(description: str) -> str:
 def generate(plan: Plan) -> Program:
     if isinstance(plan.problem, Convolution) and isinstance(plan.tiles, ConvolutionTiles):
         return convolution.generate(plan.problem, plan.tiles)
+    if isinstance(plan.tiles, stencil_tiling.StencilTiles):
+        return stencil_nest.generate(plan.problem, plan.tiles)
     if isinstance(plan.problem, problems.Product):
         return loop_nest.generate(plan.problem, plan.tiles)
     return copy.generate(plan.problem, plan.tiles)
