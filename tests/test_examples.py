@@ -12,7 +12,7 @@ from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import jdnn
-from examples import checkpoint, digits, digits_int8, generate, llama, lora
+from examples import accelerated, checkpoint, digits, digits_int8, generate, llama, lora
 
 
 @pytest.fixture(autouse=True)
@@ -180,6 +180,11 @@ def test_generate_reports_narrowed_activations_beside_the_others(folder, capsys)
     with pytest.raises(SystemExit):
         generate.main(f"{options} --weights f32".split())
     assert "needs --weights with one of int8, int4" in capsys.readouterr().err
+
+
+def test_the_accelerated_llama_writes_the_same_tokens(folder, capsys):
+    accelerated.main(f"--model {folder} --weights int4 --tokens 4 --prefill 6 --rounds 1".split())
+    assert capsys.readouterr().out.endswith("the same tokens\n")
 
 
 @pytest.mark.slow

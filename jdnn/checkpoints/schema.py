@@ -7,7 +7,7 @@ file. Whatever changes it needs a new `VERSION`, which only the files that use t
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -112,6 +112,8 @@ class _Writer:
                 node[name] = {"group_shape": [int(size) for size in grouping.sizes], "order": order, "values": values}
         if t.activations is not None:
             node["activations"], self.version = t.activations, 2
+        if t.format.logical is not None:
+            node["logical_dtype"], self.version = t.format.logical, 2
         try:
             node |= {"shape": list(t.shape), "dtype": t.dtype.name, "layout": t.layout.tag}
             # What `load` would refuse must not replace a good file.
@@ -240,7 +242,10 @@ def _as_tensor(node: Any, data: Any, scale: Any, zero_point: Any) -> Tensor:
     shape, dtype = as_shape(_field(node, "shape", list)), _dtype(node)
     layout, activations = _layout(node, "layout", shape), as_activations(node.get("activations"), dtype)
     scales, zero_points = (_grouping(node[name], shape) if name in node else None for name in _GROUPED)
-    t = Tensor(data, scale, zero_point, format=Format.of(shape, layout, dtype, scales, zero_points, activations))
+    if (logical := node.get("logical_dtype")) not in (None, *(float_type.name for float_type in dtypes.FLOATS)):
+        raise ValueError(f"logical_dtype must be {dtypes.names(dtypes.FLOATS)}, got {logical!r:.80}")
+    format = replace(Format.of(shape, layout, dtype, scales, zero_points, activations), logical=logical)
+    t = Tensor(data, scale, zero_point, format=format)
     needed = storage.stored_dtype(dtype), storage.stored_shape(shape, layout, dtype)
     if (data.dtype, data.shape) != needed:
         raise ValueError(

@@ -96,7 +96,7 @@ class Translator:
         if (known := _known(value)) is not None:
             with np.errstate(over="ignore"):
                 return constant(np.array(known).astype(dtype))
-        return self._emit(dtype.name, value) if dtype.name in ROUNDINGS else value
+        return self._emit(dtype.name, value) if dtype in ROUNDINGS.values() else value
 
     def _primitive(self, name: str, equation: Any, *arguments: Argument) -> Argument:
         params, x, source = equation.params, arguments[0], equation.invars[0].aval

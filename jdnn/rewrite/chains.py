@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 from jax.extend.core import Literal
 
-from jdnn.core import dtypes, meshes, programs
+from jdnn.core import dtypes, programs
 from jdnn.core.programs import RUNNING, Argument, Program
 from jdnn.core.translation import Translator, Untranslatable, literal
 from jdnn.layouts import Shape
@@ -106,6 +106,7 @@ class _Growth:
         self.nodes: list[Node] = []
         self.operands: list[Operand] = []
         self.rearrangements: list[Any] = []
+        self.operations = 0
         self.arrangement, self.aval = Arrangement.of(product.aval.shape), product.aval
         running = self.translator.rounded(RUNNING, product.aval.dtype) if _is_float(product.aval) else RUNNING
         self.registers: dict[int, Argument] = {product.outputs[0]: running}
@@ -130,21 +131,26 @@ class _Growth:
     def _compute(self, node: Node) -> None:
         if getattr(node.aval, "shape", None) != self.aval.shape:
             raise Untranslatable(f"{node.name}, whose result has another shape")
+        operands = len(self.operands)
         arguments = [self._argument(node.name, *pair) for pair in zip(node.inputs, node.equation.invars, strict=True)]
         before = len(self.translator.instructions)
         (result,) = self.translator.equation(node.equation, arguments)
-        if operation := programs.beyond_kernels(tuple(self.translator.instructions[before:])):
+        added = tuple(self.translator.instructions[before:])
+        self.operations += len(programs.operations(added))
+        if operation := programs.beyond_kernels(added):
             raise Untranslatable(f"{operation}, which no kernel has")
-        if _placement(node.aval) != _placement(self.aval):
+        if not _placed_alike(node.aval, self.aval):
             raise Untranslatable(f"{node.name}, whose result has another sharding")
         if node.aval.dtype in dtypes.WIDE:
             raise Untranslatable(f"{node.name} of {node.aval.dtype}")
-        is_row = sum(n != 1 for n in self.aval.shape) <= 1  # where even a bias is as large as the result
-        whole = 0 if is_row else sum(operand.shape == self.aval.shape for operand in self.operands)
-        too_long = len(programs.operations(tuple(self.translator.instructions))) > _MAX_OPERATIONS
-        if too_long or len(self.operands) > _MAX_OPERANDS or whole > _MAX_WHOLE_OPERANDS:
+        if (len(self.operands) > operands and self._has_too_many_operands()) or self.operations > _MAX_OPERATIONS:
             raise Untranslatable(f"{node.name}, with which it would have too many operations or operands")
         self.registers[node.outputs[0]] = result
+
+    def _has_too_many_operands(self) -> bool:
+        is_row = sum(n != 1 for n in self.aval.shape) <= 1  # where even a bias is as large as the result
+        whole = 0 if is_row else sum(operand.shape == self.aval.shape for operand in self.operands)
+        return len(self.operands) > _MAX_OPERANDS or whole > _MAX_WHOLE_OPERANDS
 
     def _argument(self, name: str, value: Name, var: Any) -> Argument:
         if isinstance(value, Literal):
@@ -176,9 +182,8 @@ def _is_float(aval: Any) -> bool:
     return aval.dtype in dtypes.FLOATS and not aval.weak_type
 
 
-def _placement(aval: Any) -> Any:
-    spec = aval.sharding.spec
-    return meshes.as_split(spec, aval.ndim) if not (spec.unreduced or spec.reduced) else spec, aval.manual_axis_type
+def _placed_alike(x: Any, y: Any) -> bool:
+    return x is y or (x.sharding.spec == y.sharding.spec and x.manual_axis_type == y.manual_axis_type)
 
 
 def _is_plain_broadcast(node: Node) -> bool:
@@ -211,7 +216,7 @@ def chain_after(graph: Graph, product: Node) -> tuple[Chain, list[int]]:
                 raise Untranslatable(_SHARED)
             growth.add(node)
         except Untranslatable as error:
-            end = _SHARED if len(taken) > best[0] and waiting else str(error)
+            end = _ending(graph, taken[best[0] :], position, waiting, str(error))
             break
         taken.append(position)
         reached.add(node.outputs[0])
@@ -226,6 +231,16 @@ def chain_after(graph: Graph, product: Node) -> tuple[Chain, list[int]]:
     program = _unrounded(growth.translator.program(result), dtype)
     parts = growth.nodes[:nodes], growth.operands[:operands], growth.rearrangements[:rearrangements]
     return Chain(start, tuple(parts[0]), tuple(parts[1]), tuple(parts[2]), program, has_rules, end), taken[:count]
+
+
+def _ending(graph: Graph, given_up: Sequence[int], position: int, waiting: Sequence[int], obstacle: str) -> str:
+    """Why a chain ends, when the node at `position` cannot join and those `given_up` could have."""
+    if not given_up:
+        return obstacle
+    last = graph.nodes[given_up[-1]]
+    if not _is_float(last.aval) and all(other == position for other in waiting):
+        return f"{last.name}, whose result is no float"
+    return _SHARED
 
 
 def _unrounded(program: Program, dtype: Any) -> Program:

@@ -9,26 +9,24 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-from jax.custom_derivatives import SymbolicZero
-from jax.interpreters import ad
 
-from jdnn import explanation, post
-from jdnn.core import dtypes, epilogue, meshes, settings
+from jdnn import explanation
+from jdnn.core import dtypes, meshes, settings
 from jdnn.core.dtypes import DType
-from jdnn.core.epilogue import PostOp, Step
+from jdnn.core.epilogue import PostOp
 from jdnn.core.meshes import Split
-from jdnn.core.programs import RUNNING, Program
+from jdnn.formats import Format
 from jdnn.kernels import dispatch
 from jdnn.kernels.problem import EXACT_TERMS, Dims
 from jdnn.layouts import Digit, Shape
 from jdnn.ops import product
-from jdnn.primitives import base, lowering
+from jdnn.primitives import base, contraction, lowering
 from jdnn.primitives.contraction import Factors
 from jdnn.rewrite.arrangements import Arrangement
 from jdnn.rewrite.chains import Chain, Node
+from jdnn.rewrite.fusion import with_chain
 from jdnn.rewrite.interpreter import Interpreter, Left, replay, rule
-from jdnn.rewrite.views import View, is_packed, size
+from jdnn.rewrite.views import View, is_packed, is_view, size
 from jdnn.tensor import Tensor
 
 _REALS = (*dtypes.FLOATS, dtypes.WIDE[0])
@@ -52,6 +50,12 @@ class _Product:
     stages: tuple[Arrangement, ...]
     split: Split | None
     precision: Any
+
+    def __call__(self, src: Tensor, weights: Tensor, post_ops: Sequence[PostOp], dtype: DType) -> jax.Array:
+        options: Any = {"out_sharding": None if self.split is None else meshes.as_spec(self.split), "out_dtype": dtype}
+        return product.forward(
+            "matmul", self.dims, src, weights, post_ops=post_ops, precision=self.precision, **options
+        )
 
 
 @rule("dot_general", operation=True)
@@ -84,7 +88,7 @@ def _dot_general(run: Interpreter, node: Node, lhs: Any, rhs: Any, *operands: An
         w, "product", contracted, outputs, size(node.aval) * math.prod(w.arrangement.base[a] for a in contracted)
     )
     with explanation.noting("end", chain.end):
-        result = _with_chain(described, chain, node.aval.dtype, src, w, run.as_arrays(operands, "an epilogue"))
+        result = with_chain(described, chain, node.aval.dtype, src, w, run.as_arrays(operands, "an epilogue"))
     last = described.stages[-1]
     if last.moves_nothing or not last.is_permutation:
         return last.of_base(result)
@@ -207,73 +211,21 @@ def _declined(
     return choice.declined[0][1] if choice.declined else "XLA is the implementation here"
 
 
-def _with_chain(
-    described: _Product, chain: Chain, dtype: DType, src: Tensor, w: View, operands: Sequence[Any]
-) -> jax.Array:
-    """dst, after the chain. It is differentiated as the function wrote it: a bare product, and JAX's equations."""
-    result_dtype = chain.nodes[-1].aval.dtype if chain.nodes else dtype
-    places = tuple((operand.shape, operand.stage) for operand in chain.operands)
-    w = replace(w, name=None, origin=())  # layers that differ only in name share a trace
-
-    def fused(src: Tensor, w: View, operands: Sequence[Any]) -> jax.Array:
-        return _forward(src, replace(w, twin=None), operands, described, chain.program, places, result_dtype)
-
-    if w.twin is None and not chain.has_rules and _only_adds(chain.program) and result_dtype == dtype:
-        return fused(src, w, operands)
-
-    def unfused(src: Tensor, w: View, operands: Sequence[Any]) -> jax.Array:
-        result = described.stages[0].of_base(_forward(src, w, (), described, (), (), dtype))
-        return described.stages[-1].to_base(replay(chain, result, operands))
-
-    def jvp(primals: Any, tangents: Any) -> Any:
-        (src, w, operands), (d_src, d_w, d_operands) = primals, jax.tree.map(_as_zero, tangents)
-        if base.moves(d_w.twin):
-            w, d_w = (replace(view, stored=view.twin, position=None) for view in (w, d_w))
-        w, d_w = (replace(view, twin=None) for view in (w, d_w))
-        return base.partial_jvp(lambda args: unfused(*args), (src, w, operands), (d_src, d_w, d_operands))
-
-    ruled: Any = jax.custom_jvp(fused)
-    ruled.defjvp(jvp, symbolic_zeros=True)
-    return ruled(src, w, list(operands))
-
-
-def _as_zero(tangent: Any) -> Any:
-    if isinstance(tangent, SymbolicZero):
-        return ad.Zero(tangent.aval)
-    return ad.Zero(jax.typeof(tangent)) if tangent.dtype == jax.dtypes.float0 else tangent
-
-
-def _only_adds(program: Program) -> bool:
-    """Whether a program adds its operands to the running value, one after the other."""
-    sums = [{RUNNING if index == 0 else index - 1, f"y{index}"} for index in range(len(program))]
-    return all(name == "add" and set(terms) == wanted for (name, *terms), wanted in zip(program, sums, strict=True))
-
-
-@functools.partial(jax.jit, static_argnums=(3, 4, 5, 6))
-def _forward(
-    src: Tensor,
-    w: View,
-    operands: Sequence[Any],
-    described: _Product,
-    program: Program,
-    places: Sequence[tuple[Shape, int]],
-    dtype: DType,
-) -> jax.Array:
-    extras = [
-        described.stages[stage].to_base(jnp.reshape(x, shape))
-        for x, (shape, stage) in zip(operands, places, strict=True)
-    ]
-    if _only_adds(program):  # kernels, and the rule for derivatives, have short cuts for these
-        post_ops = [(post.add if index else epilogue.bias)(extra) for index, extra in enumerate(extras[: len(program)])]
-    else:
-        post_ops = [PostOp(Step("apply", (), tuple(f"y{i}" for i in range(len(extras))), program), tuple(extras))]
-    return product.forward(
-        "matmul",
-        described.dims,
-        src,
-        w.tensor,
-        post_ops=post_ops,
-        out_dtype=dtype,
-        out_sharding=None if described.split is None else meshes.as_spec(described.split),
-        precision=described.precision,
-    )
+@rule(*(primitive.name for primitive in contraction.PRIMITIVES.values()))
+def _own_product(run: Interpreter, node: Node, *arguments: Any) -> Any:
+    """A product that the function itself gives to jdnn, which saw plain weights where there is a `Tensor`."""
+    call = node.params["call"]
+    x = call.operands(arguments)
+    view = x.weights.leaves[0]
+    if not is_packed(view) or x.weights.format != Format() or x.layer is not None or view.twin is not None:
+        return Left()
+    if not view.arrangement.is_permutation or 1 in (*view.shape, *view.arrangement.base):
+        return Left()
+    weights = view.tensor.transpose([digit.axis for digit in view.arrangement.digits])
+    src, extras = jax.tree.map(lambda leaf: run.as_array(leaf, _BOTH_PACKED), (x.src, x.extras), is_leaf=is_view)
+    if weights.activations or src.dtype not in dtypes.FLOATS:
+        return Left("its src is to be narrowed, or is no float")
+    roles = [(digit.axis, dim) for digit, dim in zip(view.arrangement.digits, call.spec.weights, strict=True)]
+    contracted = [axis for axis, dim in roles if dim not in call.spec.dst]
+    run.record(view, "product", contracted, [axis for axis, dim in roles if dim not in call.spec.src], size(node.aval))
+    return contraction.contract(call.spec, Factors.of(src, weights, extras)).data

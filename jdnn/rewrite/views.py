@@ -53,6 +53,9 @@ class View:
         """A `Tensor` or an array as it is. One that is a view already stays that."""
         if isinstance(x, View):
             return x
+        if not isinstance(x, Tensor):
+            x = x if isinstance(x, jax.Array) else jnp.asarray(x)
+            return View(Tensor(x), None, None, Arrangement.of(x.shape), x.dtype, name, tuple(range(x.ndim)))
         t = as_tensor(x, name or "an operand")
         stored, position = (t, None) if t.layer is None else t.layer
         stored = lax.stop_gradient(stored) if name is not None and is_frozen(t) else stored

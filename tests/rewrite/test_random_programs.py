@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jdnn
-from tests.support.programs import KERNEL, assert_close, is_tensor
+from tests.support.programs import KERNEL, assert_close, unpacked
 from tests.support.random_programs import draw
 
 pytestmark = pytest.mark.filterwarnings("ignore:fn uses no array")
@@ -23,18 +23,13 @@ def seeds(count):
     return [*range(count), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(count, 100))]
 
 
-@jax.jit
-def unpacked(params):
-    return jax.tree.map(lambda t: jdnn.dequantize(t, t.logical_dtype) if is_tensor(t) else t, params, is_leaf=is_tensor)
-
-
 @pytest.fixture(autouse=True)
 def in_float32():
     with jax.default_matmul_precision("highest"):
         yield
 
 
-@pytest.mark.parametrize("seed", seeds(8))
+@pytest.mark.parametrize("seed", seeds(6))
 def test_values_and_types(seed):
     dtype, tolerance = (jnp.bfloat16, 0.1) if seed % 5 == 4 else (np.float32, 1e-4)
     f, (params, *args), story = draw(seed, dtype)
@@ -47,7 +42,7 @@ def test_values_and_types(seed):
     assert_close(got, right, tolerance)
 
 
-@pytest.mark.parametrize("seed", seeds(6))
+@pytest.mark.parametrize("seed", seeds(4))
 def test_gradients_from_outside_and_inside(seed):
     f, (params, *args), story = draw(1000 + seed, loops=False)
     print(story)

@@ -22,6 +22,11 @@ def is_tensor(x):
     return isinstance(x, jdnn.Tensor)
 
 
+def unpacked(tree):
+    """Each `Tensor` as the array for which it stands."""
+    return jax.tree.map(lambda t: jdnn.dequantize(t, t.logical_dtype) if is_tensor(t) else t, tree, is_leaf=is_tensor)
+
+
 def assert_close(got, want, tolerance=1e-5):
     """Compares two pytrees, relative to each leaf's largest value. A `Tensor` stands for its logical values."""
     got, want = (jax.tree.leaves(tree, is_leaf=is_tensor) for tree in (got, want))
