@@ -19,7 +19,7 @@ def v1(folder, quota):
     [
         ("0::/\n", {"cpu.max": "150000 100000\n"}, 1.5),
         ("0::/\n", {"cpu.max": "max 100000\n"}, math.inf),
-        ("0::/pod/a:b\n", {"pod/cpu.max": "200000 100000\n", "pod/a:b/cpu.max": "800000 100000\n"}, 2),
+        ("\n0::/pod/a:\fb\n", {"pod/cpu.max": "200000 100000\n", "pod/a:\fb/cpu.max": "800000 100000\n"}, 2),
         ("3:cpuset:/\n2:cpu,cpuacct:/docker/1f\n0::/\n", v1("cpu,cpuacct", 50000), 0.5),
         ("1:cpu:/job\n", v1("cpu", -1) | v1("cpu/job", 300000), 3),
         ("1:cpu:/\n", v1("cpu", -1), math.inf),

@@ -23,6 +23,7 @@ from jdnn.kernels.llvm.codegen.ir import I8, Function, Type
 from jdnn.kernels.llvm.codegen.panels import PackedB, StoredB, pack_b
 from jdnn.kernels.llvm.codegen.parts import Parts, assemble
 from jdnn.kernels.llvm.codegen.program import Program, Task
+from jdnn.kernels.llvm.codegen.rows import QuantizedRows
 from jdnn.kernels.llvm.codegen.scratch import PackedA, Sums
 from jdnn.kernels.llvm.plan.blocking import Tiles
 from jdnn.kernels.llvm.plan.gemm import Gemm
@@ -159,6 +160,8 @@ def zeroing(task: Task, dst: Memory, has_holes: bool = False) -> Stage:
 
 def _packing(parts: Parts) -> Stage:
     grid, rows = parts.grid, round_up(max(1, _PACKED_PER_TASK // parts.scratch.a_depth), 16)
+    if isinstance(parts.packer.source, QuantizedRows):  # dear enough to share out even a few rows
+        rows = min(rows, ceil_div(grid.m, 2 * grid.tiles.workers))
     pieces = grid.batch * ceil_div(grid.m, rows) * (grid.tiles.a_packing == "shared")
     return pieces, functools.partial(_pack_shared_a, parts, rows)
 

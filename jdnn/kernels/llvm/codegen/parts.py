@@ -99,7 +99,9 @@ def _buffers(task: Task, problem: Product, gemm: Gemm, reaches: dict[str, int]) 
 def _packer(
     buffers: Buffers, gemm: Gemm, arithmetic: Arithmetic, scales: Scales, interleave: int, depth: int
 ) -> RowPacker:
-    reach = {"k": depth, "m": gemm.m.size + 3 * gemm.a_is_transposed}  # transposing takes four rows at a time
+    quantizes = gemm.a_source is not None and gemm.a.scale is not None
+    overrun = 3 if gemm.a_is_transposed and not quantizes else 0  # transposing takes four rows at a time
+    reach = {"k": depth, "m": gemm.m.size + overrun}
     summed = buffers.optional(gemm.a.zero_point if arithmetic.corrects else None, **reach)
     a = decoder(buffers, gemm.a, scales, arithmetic, **reach)
     if gemm.a_source is None:

@@ -20,6 +20,8 @@ from jdnn.kernels.problem import Memory
 from jdnn.layouts import Layout, round_up
 
 _INFINITY = 0x7F800000
+_LEAST_NORMAL = 2.0**-126
+"""A smaller scale is too coarse to keep codes within 127, and counts as zero."""
 _SCALE_LANES = 8
 
 
@@ -73,6 +75,7 @@ class QuantizedRows(StoredRows):
     def prepare(self, row: Point) -> None:
         """Sizes are compared as integers: that orders them as floats, with NaN above infinity."""
         f, k, first = self.data.f, self.data.extents["k"], self.scales.pointer(row)
+        # Where K walks through padding, a stretch of it may hold values of several groups.
         run = 1 if k.limits and self.scales.maps["k"] else min(self.scales.maps["k"].constant_run, k.reach)
         lanes, slots = math.gcd(run, PACK_DEPTH), Type("i32", _SCALE_LANES)
         with f.loop(0, self.scales_per_row * 4, _SCALE_LANES * 4) as offset:
@@ -91,7 +94,7 @@ class QuantizedRows(StoredRows):
 
     def read(self, point: Point) -> Value:
         scale = self.scales.floats(point, "k", PACK_DEPTH)
-        ratio = (scale > 0.0).select(self.data.floats(point, "k", PACK_DEPTH) / scale, 0.0)
+        ratio = (scale >= _LEAST_NORMAL).select(self.data.floats(point, "k", PACK_DEPTH) / scale, 0.0)
         return vectors.nearest_integers(ratio)
 
 
@@ -108,7 +111,5 @@ def scale_array(base: Value, gemm: Gemm, depth: int, extents: Mapping[str, Exten
     per_row = scales_per_row(gemm, depth)
     by_row, by_batch = (IndexMap.linear(stride) for stride in (per_row, gemm.m.size * per_row))
     maps = {"batch": by_batch, "m": by_row, "n": IndexMap(), "k": gemm.k.map(gemm.a.scale)}
-    room = Memory(
-        gemm.a.scale.slot, dtypes.F32, ((gemm.batch.size * gemm.m.size + 3) * per_row,), Layout.plain(1), (), ()
-    )
+    room = Memory(gemm.a.scale.slot, dtypes.F32, (gemm.batch.size * gemm.m.size * per_row,), Layout.plain(1), (), ())
     return Array(base, room, maps, extents)

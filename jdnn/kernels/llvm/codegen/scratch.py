@@ -78,7 +78,7 @@ class Scratch:
         self._shared_rows, self._split_width = round_up(grid.m, 4), grid.n_blocks * tiles.nc
         task_rows = ceil_div(grid.row_tiles, tiles.m_tasks) * tiles.mr
         shared = {
-            "a_scales": (grid.batch * grid.m + 3) * scales_per_row * 4,
+            "a_scales": grid.batch * grid.m * scales_per_row * 4,
             "a": grid.batch * self._shared_rows * self._whole_row.stride * (tiles.a_packing == "shared"),
             "split_k": tiles.split_k * grid.batch * grid.m * self._split_width * sum_bytes * splits,
         }

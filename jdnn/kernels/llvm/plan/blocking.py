@@ -35,14 +35,13 @@ BLOCK_SIZES = {
     # Many rows: each of MR rows of A has its share of L1, and the block lies in L2 beside the next one.
     "block_in_place": Budget(l1=1 / 8, l2=1 / 4),
     "block_for_packing": Budget(l1=1 / 16, l2=1 / 4),
-    "block_for_converting_a": Budget(l1=1 / 16, l2=1 / 2),
 }
 """For each blocking rule, by its name."""
 
 _FEW_ROWS = 64
 """Up to so many rows, A may stay in L2 while B passes once."""
 _LARGEST_SHARED = 16 << 20
-"""The most bytes of A that are packed once for all tasks."""
+"""The most bytes of A that are packed once for all tasks, unless it is quantized."""
 _C_BYTES = 512 << 10
 """The most that a task's part of C takes while it waits for the next block along K."""
 _SHORTEST_SPLIT = 512
@@ -106,7 +105,10 @@ def _bytes(rule: str, machine: Machine) -> tuple[int, int]:
 
 
 def follow_rows_of_b(gemm: Gemm, value_bytes: int, nr: int, one_tile: bool, machine: Machine) -> _Block:
-    """Few rows by a row-major B: the hardware prefetches along a page, so blocks are shallow and wide."""
+    """Few rows by a row-major B: the hardware prefetches along a page, so blocks are shallow and wide.
+
+    One tile follows 16 rows of B at once, about as many streams as a core tracks. Several share a block in L2.
+    """
     page = round_up(_PAGE * 8 // dtypes.bits(gemm.b.data.dtype), nr)
     _, size = _bytes(rule := follow_rows_of_b.__name__, machine)
     return _Block(rule, 16, 4 * page) if one_tile else _Block(rule, size // (page * value_bytes), page // 4)
@@ -134,7 +136,8 @@ def block_in_place(value_bytes: int, nr: int, machine: Machine) -> _Block:
 def block_for_packing(gemm: Gemm, value_bytes: int, nr: int, machine: Machine) -> _Block:
     """A is packed anew for each block along N, so blocks are wide; twice as wide if that converts or transposes it."""
     converts = dtypes.bits(gemm.a.data.dtype) != 8 * value_bytes or gemm.a_is_transposed
-    row, size = _bytes(rule := "block_for_converting_a" if converts else block_for_packing.__name__, machine)
+    row, size = _bytes(rule := block_for_packing.__name__, machine)
+    size *= 2 if converts else 1
     kc = min(row // value_bytes, round_up(gemm.k.size, PACK_DEPTH))
     return _Block(rule, kc, max(1, size // (kc * value_bytes) // (2 * nr)) * 2 * nr)
 
@@ -167,7 +170,7 @@ def _workers(gemm: Gemm, arithmetic: Traits, machine: Machine) -> int:
     return max(1, min(machine.threads, cost // _WORK_PER_THREAD))
 
 
-def _evened_nc(gemm: Gemm, nc: int, nr: int, workers: int) -> int:
+def even_out_nc(gemm: Gemm, nc: int, nr: int, workers: int) -> int:
     """Makes wide blocks equal, and as many as the workers can share evenly."""
     n = gemm.n.size
     if nc > max(128, nr):
@@ -195,7 +198,7 @@ def _split_k(gemm: Gemm, tile: RegisterTile, tasks: int, workers: int) -> int:
     return 1 if in_order else min(workers // (gemm.batch.size * tasks), gemm.k.size // _SHORTEST_SPLIT) or 1
 
 
-def _evened_kc(gemm: Gemm, arithmetic: Traits, tile: RegisterTile, kc: int, split_k: int) -> int:
+def even_out_kc(gemm: Gemm, arithmetic: Traits, tile: RegisterTile, kc: int, split_k: int) -> int:
     """Makes the blocks equal, as many as K is split into or a multiple, and whole numbers of steps and groups."""
     k, depth = gemm.k.size, load_depth(tile.b_load, gemm, arithmetic)
     unit = math.lcm(tile.step, depth, PACK_DEPTH, 1 if tile.group == UNBOUNDED else tile.group)
@@ -222,27 +225,36 @@ def _reads_a_in_place(gemm: Gemm, arithmetic: Traits, tile: RegisterTile, kc: in
 
 def _shares_a(gemm: Gemm, arithmetic: Traits, nc: int, streams: bool) -> bool:
     """Packing is too dear to repeat for each block along N if the blocks are narrow, or if it transposes."""
-    repeated = streams or (gemm.a_is_transposed and gemm.n.size > 2 * nc)
-    return repeated and gemm.batch.size * gemm.m.size * gemm.k.size * arithmetic.value_bytes <= _LARGEST_SHARED
+    return (streams or (gemm.a_is_transposed and gemm.n.size > 2 * nc)) and _fits_shared(gemm, arithmetic)
+
+
+def _narrows_once(gemm: Gemm, arithmetic: Traits) -> bool:
+    """Quantizing needs whole rows, at any size. Rounding to bfloat16 is cheap enough to repeat, if A is large."""
+    return gemm.a.scale is not None or _fits_shared(gemm, arithmetic)
+
+
+def _fits_shared(gemm: Gemm, arithmetic: Traits) -> bool:
+    return gemm.batch.size * gemm.m.size * gemm.k.size * arithmetic.value_bytes <= _LARGEST_SHARED
 
 
 def choose(gemm: Gemm, arithmetic: Traits, tile: RegisterTile, isa: Isa, machine: Machine, swapped: bool) -> Tiles:
     nr = tile.vectors * isa.lanes
     streams, workers = _streams_b(gemm, arithmetic, tile.mr, machine), _workers(gemm, arithmetic, machine)
     rule, kc, nc = _block(gemm, arithmetic, tile, nr, machine, streams)
-    nc = _evened_nc(gemm, nc, nr, workers)
+    block, nc = (kc, nc), even_out_nc(gemm, nc, nr, workers)
     m_tasks, n_tasks = _tasks(gemm, tile.mr, nc, kc < gemm.k.size, streams, workers)
     split_k = _split_k(gemm, tile, m_tasks * n_tasks, workers)
-    kc = _evened_kc(gemm, arithmetic, tile, kc, split_k)
+    kc = even_out_kc(gemm, arithmetic, tile, kc, split_k)
     split_k = min(split_k, ceil_div(gemm.k.size, kc))
 
     a_packing: APacking = "none"
-    if gemm.a_source is not None:  # each row is narrowed once
-        a_packing = "shared"
+    if gemm.a_source is not None:
+        a_packing = "shared" if _narrows_once(gemm, arithmetic) else "strips"
     elif not _reads_a_in_place(gemm, arithmetic, tile, kc, machine):
         a_packing = "shared" if _shares_a(gemm, arithmetic, nc, streams) else "strips"
+    evened = [even_out_kc.__name__] * (kc != block[0]) + [even_out_nc.__name__] * (nc != block[1])
     return Tiles(
-        **asdict(replace(tile, group=min(tile.group, kc), rules=(*tile.rules, rule))),
+        **asdict(replace(tile, group=min(tile.group, kc), rules=(*tile.rules, rule, *evened))),
         isa=isa,
         swapped=swapped,
         a_packing=a_packing,

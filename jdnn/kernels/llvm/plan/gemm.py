@@ -15,6 +15,8 @@ from jdnn.kernels.problem import Memory, Operand, Product
 
 PACK_DEPTH = 16
 """A is packed in vectors of so many values along K."""
+_LONG_STRIDE = 512
+"""In bytes from one K to the next, on average over 64 of them."""
 
 
 class Gemm(NamedTuple):
@@ -22,7 +24,7 @@ class Gemm(NamedTuple):
 
     Attributes:
         a_source: The floats that A is made from as it is packed, if the product narrows src. A is then what they
-            become, and its scale lies in no buffer.
+            become: its data has their layout and its own type, and neither that nor its scale lies in a buffer.
         window: In a convolution, the axis along which the taps run: "k" or "m". See `plan.window`.
         phase: Then, an axis whose index 1 is where the GEMM begins in the arrays.
     """
@@ -72,7 +74,7 @@ class Gemm(NamedTuple):
     @property
     def b_is_strided(self) -> bool:
         """Whether B's lines along K lie so far apart that they share few cache sets, and are gone before reuse."""
-        return self.k.map(self.b.data)(64) * dtypes.bits(self.b.data.dtype) // 8 > 64 * 512
+        return self.k.map(self.b.data)(64) * dtypes.bits(self.b.data.dtype) // 8 // 64 > _LONG_STRIDE
 
     @property
     def a_is_transposed(self) -> bool:
@@ -81,6 +83,7 @@ class Gemm(NamedTuple):
 
 
 def _of_one_row(scale: Memory, problem: Product) -> Memory:
+    """The scales of one row. The kernel lays the rows out itself, by loop index."""
     dims = tuple(dim if dim in problem.k_dims else None for dim in scale.dims)
     return replace(
         scale, dims=dims, shape=tuple(1 if dim is None else n for dim, n in zip(dims, scale.shape, strict=True))

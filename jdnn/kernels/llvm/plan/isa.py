@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Literal
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Isa:
     registers: int
     mr: int
     vectors: int
-    byte_dot: str | None = None
+    byte_dot: Literal["vnni", "dotprod"] | None = None
     bf16_dot: bool = False
     model: bool = False
 

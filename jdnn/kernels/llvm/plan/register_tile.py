@@ -145,7 +145,7 @@ def prefers_gemv(gemm: Gemm, arithmetic: Traits, isa: Isa) -> bool:
     return floats and whole and few and long and not gemm.window and gemm.k.map(data).run() == UNBOUNDED
 
 
-def _packs_b(tile: _Shape, gemm: Gemm) -> bool:
+def share_a_packed_block(tile: _Shape, gemm: Gemm) -> bool:
     """Several row tiles share a packed block if B needs decoding or masking, or would not stay in cache as it lies."""
     return gemm.m.size > tile.mr and (tile.is_shared or gemm.b_is_strided or bool(gemm.k.limits))
 
@@ -193,7 +193,8 @@ def choose(gemm: Gemm, arithmetic: Traits, isa: Isa, *, whole_range: bool) -> Re
             tile = changed
             rules.append(rule.__name__)
 
-    load, packs_b = b_load(gemm, arithmetic, isa), _packs_b(tile, gemm)
+    load, packs_b = b_load(gemm, arithmetic, isa), share_a_packed_block(tile, gemm)
+    rules += [share_a_packed_block.__name__] * packs_b
     depth = load_depth(load, gemm, arithmetic)
     group, scales_groups = _group(gemm, arithmetic, depth, packs_b)
     packs_b |= group % depth != 0  # a load cannot straddle two groups

@@ -42,10 +42,11 @@ def native() -> tuple[Isa, ...]:
 
 @functools.cache
 def _best() -> Isa | None:
-    cap = os.environ.get(CAP_VARIABLE, "").lower() or list(ALL)[-1]
-    if cap not in ALL:
+    """A cap of another architecture caps nothing, so that one setting can serve a mixed fleet."""
+    cap = os.environ.get(CAP_VARIABLE, "").lower()
+    if cap and cap not in ALL:
         raise ValueError(f"{CAP_VARIABLE} must be one of {', '.join(ALL)}, got {os.environ[CAP_VARIABLE]!r}")
-    allowed = list(ALL)[: list(ALL).index(cap) + 1]
+    allowed = list(ALL)[: list(ALL).index(cap) + 1] if cap and ALL[cap].arch == arch() else ALL
     return next((isa for isa in reversed(native()) if isa.name in allowed), None)
 
 
@@ -86,9 +87,9 @@ def cpu_quota(root: Path = Path("/")) -> float:
     More busy threads than that would spend each period's allowance early, and then all stand still.
     """
     quotas = [math.inf]
-    for line in _text(root / "proc/self/cgroup").splitlines():
-        _, controllers, path = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
+    for line in _text(root / "proc/self/cgroup").split("\n"):
+        controllers, _, path = line.partition(":")[2].partition(":")
+        if not path.startswith("/") or (controllers and "cpu" not in controllers.split(",")):
             continue
         # Version 2 has no controllers' name. A container may see its own group at the top, under the host's path.
         files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)

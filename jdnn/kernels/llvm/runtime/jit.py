@@ -125,7 +125,7 @@ def generate(plan: Plan) -> Program:
 def _dump(plan: Plan, program: Program, key: int) -> None:
     choices = "".join(f"{name} = {value}\n" for name, value in vars(plan.tiles).items())
     texts = {
-        "plan.txt": f"{plan.problem}\n{plan.tiles}\n\n{choices}scratch_bytes = {program.scratch_bytes}\n",
+        "plan.txt": f"{plan.problem}\n{plan.tiles}\n{host.machine()}\n\n{choices}scratch_bytes = {program.scratch_bytes}\n",
         "ll": str(program.module),
         "s": compiler.assembly(program.module, plan.tiles.isa),
     }

@@ -37,6 +37,7 @@ class Arithmetic(Traits):
     - Word ``j`` of a stored word of B holds its values ``j * KR`` onwards or, with an `interleave` above 1, the values
       ``j``, ``j + interleave`` and so on.
     - A word whose bits are all zero adds nothing, in A and in B. That is how K is padded.
+    - One that `corrects` multiplies bytes: B's column sums are its product with words of four ones.
     - An instruction that not every CPU has is named in `vectors`, beside its software model.
 
     Attributes:
