@@ -36,8 +36,14 @@ class Packed:
         x = x.astype(w.dtype) if w.dtype == jnp.bfloat16 else x
         return jdnn.matmul(x, w, post_ops=[] if residual is None else [post.add(residual)], out_dtype=jnp.float32)
 
-    def layer_of(self, cache, i):
-        return jdnn.Tensor(cache)[i]
+    def attend(self, q, k, v, start, i=None):
+        if i is not None:  # the kernel reads the layer where it lies, and only as far as it is filled
+            k, v = (jdnn.Tensor(cache)[i] for cache in (k, v))
+        q, k, v = (x.transpose((1, 0, 2)) for x in (q, k, v))
+        if isinstance(start, int):
+            return jdnn.dot_product_attention(q, k, v, local_window_size=(k.shape[0], start))
+        mask = None if len(q) == 1 else _visible(start, len(q), k.shape[0])
+        return jdnn.dot_product_attention(q, k, v, mask=mask, key_value_seq_lengths=(start + len(q))[None])
 
     def empty_cache(self, length):
         return _zeros(self.config, self.config.layers, length)
@@ -68,8 +74,12 @@ class Plain:
         y = (w * x).sum(1)[None] if self.form == "sum" and len(x) == 1 else x @ (w if self.form == "dot" else w.T)
         return y if residual is None else y + residual
 
-    def layer_of(self, cache, i):
-        return cache[i]
+    def attend(self, q, k, v, start, i=None):
+        k, v = (k, v) if i is None else (k[i], v[i])
+        heads, count, size = q.shape
+        scores = q.reshape(len(k), -1, size) @ k.mT / size**0.5
+        visible = jnp.tile(_visible(start, count, k.shape[1]), (heads // len(k), 1))
+        return (jax.nn.softmax(jnp.where(visible, scores, -jnp.inf)) @ v).reshape(q.shape).swapaxes(0, 1)
 
     def empty_cache(self, length):
         return [_zeros(self.config, 1, length) for _ in range(self.config.layers)]
@@ -86,25 +96,26 @@ def _zeros(config, layers, length):
     return tuple(jnp.zeros((layers, config.kv_heads, length, config.head_size)) for _ in ("keys", "values"))
 
 
+def _visible(start, count, length):
+    return jnp.arange(length) <= start + jnp.arange(count)[:, None]
+
+
 def rms_norm(config, x, gain):
     return x * lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + config.epsilon) * gain
 
 
-def attention(model, qkv, positions, rotation, cache, i):
+def attention(model, qkv, start, rotation, cache, i):
     """Grouped-query attention with rotary positions. Without a cache, the tokens see only one another."""
     config = model.config
     heads = qkv.reshape(len(qkv), -1, config.head_size).swapaxes(0, 1)
     (cos, sin), (a, b) = rotation, jnp.split(heads[: -config.kv_heads], 2, axis=-1)
     rotated = jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1)
     q, k, v = rotated[: config.heads], rotated[config.heads :], heads[-config.kv_heads :]
-    if cache is not None:
-        corner = (i, 0, positions[0], 0)
-        cache = tuple(lax.dynamic_update_slice(old, new[None], corner) for old, new in zip(cache, (k, v), strict=True))
-        k, v = (model.layer_of(stack, i) for stack in cache)
-    scores = q.reshape(config.kv_heads, -1, config.head_size) @ k.mT / config.head_size**0.5
-    visible = jnp.arange(k.shape[1]) <= jnp.tile(positions, config.heads // config.kv_heads)[:, None]
-    mixed = jax.nn.softmax(jnp.where(visible, scores, -jnp.inf)) @ v
-    return mixed.reshape(config.heads, len(qkv), -1).swapaxes(0, 1).reshape(len(qkv), -1), cache
+    if cache is None:
+        return model.attend(q, k, v, 0).reshape(len(qkv), -1), None
+    corner = (i, 0, start, 0)
+    cache = tuple(lax.dynamic_update_slice(old, new[None], corner) for old, new in zip(cache, (k, v), strict=True))
+    return model.attend(q, *cache, start, i).reshape(len(qkv), -1), cache
 
 
 def hidden_states(model, params, tokens, cache=None, start=0, adapters=None):
@@ -121,7 +132,7 @@ def hidden_states(model, params, tokens, cache=None, start=0, adapters=None):
             return model.linear(x, weights[name], residual)
 
         qkv = linear("qkv", rms_norm(config, x, weights["attention_norm"]))
-        mixed, cache = attention(model, qkv, positions, rotation, cache, i)
+        mixed, cache = attention(model, qkv, start, rotation, cache, i)
         x = linear("out", mixed, residual=x)
         gate, up = jnp.split(linear("gate_up", rms_norm(config, x, weights["mlp_norm"])), 2, axis=-1)
         return linear("down", jax.nn.silu(gate) * up, residual=x), cache

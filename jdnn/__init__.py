@@ -11,6 +11,7 @@ from jdnn.explanation import explain
 from jdnn.frameworks import serialization as _flax
 from jdnn.kernels import llvm as _llvm
 from jdnn.layouts import Layout
+from jdnn.ops.attention import dot_product_attention
 from jdnn.ops.convolution import (
     conv_general_dilated,
     convolution,
@@ -64,6 +65,7 @@ __all__ = [
     "dequantize",
     "display",
     "dot_general",
+    "dot_product_attention",
     "einsum",
     "explain",
     "fake_quantize",

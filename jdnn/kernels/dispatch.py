@@ -20,7 +20,7 @@ from jdnn.core.dtypes import DType
 from jdnn.kernels import xla
 from jdnn.kernels.addressing import dim_map, product_axes
 from jdnn.kernels.convolution import Convolution
-from jdnn.kernels.problem import RESULT, Copy, Declined, Memory, Operand, Plan, Pooling, Problem, Product
+from jdnn.kernels.problem import RESULT, Attention, Copy, Declined, Memory, Operand, Plan, Pooling, Problem, Product
 from jdnn.kernels.xla.narrowing import narrow
 from jdnn.kernels.xla.product import is_bare_dot
 from jdnn.layouts import Layout
@@ -38,7 +38,7 @@ class Implementation(Protocol):
         """
 
     def run(self, plan: Plan, arrays: Sequence[jax.Array]) -> jax.Array:
-        """The result in its stored shape and type. Called while lowering, on tracers."""
+        """The result in its stored shape and type, or for attention several. Called while lowering, on tracers."""
 
     def weights_layout(self, dtype: DType, k: int, n: int) -> Layout:
         """The layout of ``[K, N]`` weights that the kernel reads fastest. Works where the kernels are unavailable."""
@@ -145,10 +145,8 @@ def _without_reuse(problem: Problem) -> str | None:
 def _ask(name: str, problem: Problem, site: Site, *, warn: bool) -> Plan | Declined:
     if site.platform != _PLATFORMS[name]:
         return Declined(f"it needs the platform {_PLATFORMS[name]}, and this is {site.platform}")
-    if isinstance(problem, Convolution) and name != "llvm":
-        return Declined("on a GPU, convolutions are left to XLA, which has cuDNN")
-    if isinstance(problem, Pooling) and name != "llvm":
-        return Declined("on a GPU, pooling is left to XLA")
+    if isinstance(problem, Convolution | Pooling | Attention) and name != "llvm":
+        return Declined("on a GPU, convolutions, pooling and attention are left to XLA, which has cuDNN")
     if site.barrier:
         return Declined(site.barrier)
     if reason := _beyond_kernels(problem):

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 from jdnn.core import dtypes, storage
 from jdnn.core.dtypes import DType
@@ -27,6 +27,9 @@ RESULT = -1
 
 EXACT_TERMS = 32768
 """So many products of 8-bit codes, zero points taken off, cannot wrap an int32: 32768 * 255 * 255 < 2**31."""
+
+HIDDEN = -0.7 * 3.4028234663852886e38
+"""The score of a key that a query does not see: `jax.nn`'s share of the largest float32."""
 
 
 @dataclass(frozen=True)
@@ -300,11 +303,106 @@ class Pooling:
         return f"{self.src} | {reduction} -> {self.dst}, window {' x '.join(map(str, self.windows))}"
 
 
-Problem = Product | Copy | Pooling
+@dataclass(frozen=True)
+class Attention:
+    """``out = softmax(scale * query . key + bias) . value`` for each head, or its gradients. All arrays are row-major.
+
+    A score is replaced by `HIDDEN` where the mask is false, outside the window and past either length. So a row that
+    sees no key gets the mean of all values; but one past its length gets zeros. Lengths may be any int32.
+
+    Attributes:
+        sizes: Those of the five named dims, and from `BATCH` on those of the batch.
+        key, value: Their heads follow `HEAD` in groups.
+        window: The query at ``t`` sees the keys from ``t - left`` to ``t + right``. None leaves a side open.
+        results: Forward: out and, if asked for, each row's `statistics`. Backward: the gradients of the query, key
+            and value and, if asked for, of the bias; for each entry of the batch and each head. All but the last
+            result take the slots after the arguments.
+        layers: The slots of a stacked key or value and of its index, which is within range.
+        saved: In the backward pass, the three results of the forward pass.
+    """
+
+    HEAD, QUERY, KEY, FEATURE, VALUE_FEATURE, BATCH = range(6)
+
+    sizes: Shape
+    query: Memory
+    key: Memory
+    value: Memory
+    bias: Memory | None
+    mask: Memory | None
+    query_lengths: Memory | None
+    key_lengths: Memory | None
+    scale: float
+    window: tuple[int | None, int | None]
+    results: tuple[Memory, ...]
+    layers: tuple[tuple[int, int], ...] = ()
+    saved: tuple[Memory, ...] = ()
+    d_out: Memory | None = None
+
+    steps: ClassVar[tuple[Step, ...]] = ()
+
+    @property
+    def direction(self) -> str:
+        return "forward" if self.d_out is None else "backward"
+
+    @property
+    def inputs(self) -> tuple[Memory, ...]:
+        optional = (self.bias, self.mask, self.query_lengths, self.key_lengths, *self.saved, self.d_out)
+        return (self.query, self.key, self.value, *filter(None, optional))
+
+    @property
+    def memories(self) -> tuple[Memory, ...]:
+        return (*self.inputs, *self.results)
+
+    @property
+    def out(self) -> Memory:
+        return (self.saved or self.results)[0]
+
+    @property
+    def statistics(self) -> tuple[Memory, ...]:
+        """Each row's largest score, and the total of ``exp(score - largest)``. Their sum would lose the total."""
+        return (self.saved or self.results)[1:]
+
+    @property
+    def d_bias(self) -> Memory | None:
+        return self.results[3] if len(self.results) > 3 else None
+
+    @property
+    def sums_d_bias(self) -> bool:
+        """Whether the gradient of a bias is wanted that is the same for all queries."""
+        return self.d_bias is not None and self.QUERY not in self.d_bias.dims
+
+    @property
+    def group(self) -> int:
+        """The query heads that share a key head."""
+        return self.key.groups[self.key.dims.index(self.HEAD)]
+
+    @property
+    def key_heads(self) -> int:
+        """Over the whole batch."""
+        return math.prod(self.sizes[self.BATCH :]) * self.sizes[self.HEAD] // self.group
+
+    @property
+    def rows(self) -> int:
+        """The queries that read one key head."""
+        return self.sizes[self.QUERY] * self.group
+
+    def __str__(self) -> str:
+        parts = [f"{name} {memory}" for name, memory in (("bias", self.bias), ("mask", self.mask)) if memory]
+        parts += ["causal" if self.window == (None, 0) else f"window {self.window}"] * (self.window != (None, None))
+        parts += ["lengths"] * bool(self.query_lengths or self.key_lengths)
+        details, results = "".join(f" | {part}" for part in parts), ", ".join(map(str, self.results))
+        return f"{self.query} x {self.key} x {self.value}{details} -> {results}"
+
+
+Problem = Product | Copy | Pooling | Attention
 
 
 def result_of(problem: Problem) -> Memory:
     return problem.memories[-1]
+
+
+def results_of(problem: Problem) -> tuple[Memory, ...]:
+    return problem.results if isinstance(problem, Attention) else (result_of(problem),)
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ import functools
 from typing import Any
 
 import jax
+from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from jdnn.kernels import dispatch
@@ -25,7 +26,7 @@ def _barrier(ctx: mlir.LoweringRuleContext) -> str | None:
     return AUTO_BARRIER if partitioned else None
 
 
-def _lower(ctx: mlir.LoweringRuleContext, *args: Any, call: base.Call, platform: str) -> Any:
+def _lower(ctx: mlir.LoweringRuleContext, *args: Any, call: base.Call, platform: str, several: bool) -> Any:
     mesh = ctx.avals_out[0].sharding.mesh  # type: ignore[attr-defined]
 
     def run(*arrays: jax.Array) -> jax.Array:
@@ -35,12 +36,17 @@ def _lower(ctx: mlir.LoweringRuleContext, *args: Any, call: base.Call, platform:
                 return partitioning.on_shards(call, mesh, arrays)
             site = dispatch.Site(platform, _barrier(ctx))
             result = dispatch.run(call.problem(arrays), site, call.spec.implementation, arrays)
-        return base.varying_alike([result, arrays[0]])[0]
+        return jax.tree.map(lambda x: base.varying_alike([x, arrays[0]])[0], result)
 
-    return mlir.lower_fun(run, multiple_results=False)(ctx, *args)
+    return mlir.lower_fun(run, multiple_results=several)(ctx, *args)
 
 
-for _primitive in (*contraction.PRIMITIVES.values(), *copy.PRIMITIVES.values(), pooling.PRIMITIVE):
-    mlir.register_lowering(_primitive, functools.partial(_lower, platform="other"))
-    for _platform in ("cpu", "cuda"):
-        mlir.register_lowering(_primitive, functools.partial(_lower, platform=_platform), platform=_platform)
+def register(*primitives: Primitive) -> None:
+    for primitive in primitives:
+        lower = functools.partial(_lower, several=primitive.multiple_results)
+        mlir.register_lowering(primitive, functools.partial(lower, platform="other"))
+        for platform in ("cpu", "cuda"):
+            mlir.register_lowering(primitive, functools.partial(lower, platform=platform), platform=platform)
+
+
+register(*contraction.PRIMITIVES.values(), *copy.PRIMITIVES.values(), pooling.PRIMITIVE)

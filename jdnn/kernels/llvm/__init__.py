@@ -8,6 +8,7 @@ import platform
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import jax
 
@@ -15,9 +16,9 @@ from jdnn.core import dtypes
 from jdnn.core.dtypes import DType
 from jdnn.kernels.convolution import Convolution
 from jdnn.kernels.llvm.codegen import arithmetic
-from jdnn.kernels.llvm.plan import convolution, copy_tiling, product, stencil, stencil_tiling
+from jdnn.kernels.llvm.plan import attention, convolution, copy_tiling, product, stencil, stencil_tiling
 from jdnn.kernels.llvm.runtime import handler, host
-from jdnn.kernels.problem import Declined, Plan, Pooling, Problem, Product, result_of
+from jdnn.kernels.problem import Attention, Declined, Plan, Pooling, Problem, Product, result_of
 from jdnn.layouts import Layout
 
 
@@ -63,13 +64,17 @@ def plan(problem: Problem) -> Plan | Declined:
         return convolution.plan(problem, target, host.machine(), arithmetic.choose)
     if isinstance(problem, Product):
         return product.plan(problem, target, host.machine(), arithmetic.choose)
+    if isinstance(problem, Attention):
+        return attention.plan(problem, target, host.machine(), arithmetic.choose)
     return copy_tiling.plan(problem, target, host.machine())
 
 
-def run(plan: Plan, arrays: Sequence[jax.Array]) -> jax.Array:
+def run(plan: Plan, arrays: Sequence[jax.Array]) -> Any:
     from jdnn.kernels.llvm.runtime import jit
 
-    result = jit.call(plan, arrays)
+    if isinstance(plan.problem, Attention):
+        return jit.call(plan, arrays)
+    (result,) = jit.call(plan, arrays)
     if isinstance(plan.tiles, copy_tiling.CopyTiles) and plan.tiles.dtype != result_of(plan.problem).dtype:
         return dtypes.pack_nibbles(result, dtypes.U4)
     return result

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 
-from jdnn.kernels.problem import Pooling, Problem, Product
+from jdnn.kernels.problem import Attention, Pooling, Problem, Product
+from jdnn.kernels.xla import attention
 from jdnn.kernels.xla.copy import copy
 from jdnn.kernels.xla.pooling import pooling
 from jdnn.kernels.xla.product import product
 
 
-def run(problem: Problem, arrays: Sequence[jax.Array], platform: str) -> jax.Array:
+def run(problem: Problem, arrays: Sequence[jax.Array], platform: str) -> Any:
+    if isinstance(problem, Attention):
+        return attention.attention(problem, arrays)
     if isinstance(problem, Pooling):
         return pooling(problem, arrays)
     return product(problem, arrays, platform) if isinstance(problem, Product) else copy(problem, arrays)

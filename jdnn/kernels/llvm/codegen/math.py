@@ -34,6 +34,8 @@ _ERF_FAR = (
     2.639243959e-06,
     -7.582687826e-08,
 )
+_EXP2 = (1.0, 0.6931469776, 0.2402224208, 0.05550733746, 0.009671512967, 0.001326472737)
+"""``2**r`` for ``|r|`` up to 1/2 with the least relative error, 1e-7, that gives 1 at 0."""
 _ATANH = (2 / 3, 2 / 5, 2 / 7, 2 / 9)
 
 _LN2_HIGH = 0.693359375
@@ -94,6 +96,15 @@ def exp(x: Value) -> Value:
     n, p = _reduce(clamp(x, -104.0, 89.0))
     half = n.shift_signed(1)  # 2**n itself may be out of range where the result is not
     return (p + 1.0) * _power_of_two(half) * _power_of_two(n - half)
+
+
+def decay(x: Value) -> Value:
+    """``exp(x)`` for a softmax, whose `x` is not positive, in half the instructions. It is zero below 2**-126."""
+    magic = 1.5 * 2**23 + 127  # adding it leaves the biased exponent in the low bits
+    x = (x < -88.0).select(-88.0, x)
+    shifted = x.intrinsic("fma", 1 / math.log(2), magic)
+    rest = x.intrinsic("fma", 1 / math.log(2), magic - shifted)
+    return _polynomial(rest, _EXP2) * (shifted.view("i32") << 23).view("float")
 
 
 def _small_expm1(x: Value) -> Value:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 from jdnn.kernels.llvm.codegen.arithmetic.contract import Arithmetic, Sum
 from jdnn.kernels.llvm.codegen.grid import Cell
 from jdnn.kernels.llvm.codegen.index import Index
 from jdnn.kernels.llvm.codegen.ir import Function, Value, Variable
-from jdnn.kernels.llvm.codegen.panels import PackedB, StoredB
-from jdnn.kernels.llvm.plan.blocking import Tiles
+from jdnn.kernels.llvm.codegen.panels import OperandB
+from jdnn.kernels.llvm.plan.isa import Isa
 
 T = TypeVar("T")
 
@@ -18,13 +18,26 @@ Accumulators = Sequence[dict[Cell, Variable]]
 """One set, or two that take turns where the tile is too small to hide the multiply-add's latency."""
 
 
+class TileShape(Protocol):
+    """What the micro-kernel asks of a plan; `RegisterTile` says what each is."""
+
+    @property
+    def isa(self) -> Isa: ...
+    @property
+    def vectors(self) -> int: ...
+    @property
+    def step(self) -> int: ...
+    @property
+    def unroll(self) -> int: ...
+
+
 def microkernel(
     f: Function,
     arithmetic: Arithmetic,
-    tiles: Tiles,
+    tiles: TileShape,
     rows: int,
     a_word: Callable[[int, Index], Value],
-    b: StoredB | PackedB,
+    b: OperandB,
     column: Index,
     k_range: tuple[Index, Index],
     prefetch: Callable[[Index], None] = lambda k: None,
@@ -38,7 +51,7 @@ def microkernel(
     sets = 2 if arithmetic.is_latency_bound and len(cells) <= tiles.isa.registers // 8 else 1
     accumulators = [{cell: f.variable(f.value(0, arithmetic.accumulator_type)) for cell in cells} for _ in range(sets)]
 
-    def step(readers: Sequence[StoredB | PackedB], k: Index) -> None:
+    def step(readers: Sequence[OperandB], k: Index) -> None:
         prefetch(k)
         b_words = [reader.words(at, k) for reader, at in zip(readers, columns, strict=True)]
         sums = [{cell: Sum(variable.get()) for cell, variable in held.items()} for held in accumulators]
@@ -75,7 +88,7 @@ def _batched(items: Sequence[T], size: int | None) -> list[Sequence[T]]:
     return [items[i : i + size] for i in range(0, len(items), size)] if size else [items]
 
 
-def _unrolled(start: Index, end: Index, tiles: Tiles) -> list[tuple[Index, Index, int]]:
+def _unrolled(start: Index, end: Index, tiles: TileShape) -> list[tuple[Index, Index, int]]:
     """A range in trips of several steps, and the rest in single steps."""
     trip = tiles.step * tiles.unroll
     if trip == tiles.step:

@@ -6,7 +6,7 @@ import functools
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from jdnn.core import dtypes
 from jdnn.kernels.llvm.codegen import vectors
@@ -25,10 +25,21 @@ _DECODED = 4
 """So many vectors of B are decoded side by side; those of a wider tile would not fit the registers."""
 
 
+class OperandB(Protocol):
+    """What the micro-kernel asks of B; `StoredB` says what each is."""
+
+    @property
+    def side_by_side(self) -> int: ...
+    def stretches(self, start: Index, end: Index) -> list[Stretch]: ...
+    def for_group(self, column: Index, start: Index) -> OperandB: ...
+    def order(self, count: int) -> list[int]: ...
+    def words(self, column: Index, k: Index, /) -> Words: ...
+
+
 class Stretch(NamedTuple):
     """A range of a block's K, and the B to read it with. It `may_be_empty`, and then nothing of it may be read."""
 
-    b: StoredB | PackedB
+    b: OperandB
     start: Index
     end: Index
     may_be_empty: bool

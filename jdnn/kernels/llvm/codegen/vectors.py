@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from jdnn.kernels.llvm.codegen.elements import field
 from jdnn.kernels.llvm.codegen.ir import I32, VOID, Type, Value
@@ -47,6 +47,13 @@ def total(x: Value) -> Value:
 def largest(x: Value) -> Value:
     """The greatest of a vector of integers."""
     return x.f.call(f"llvm.vector.reduce.smax.{x.type.suffix}", Type(x.type.element), x)
+
+
+def across(x: Value, combine: Callable[[Value, Value], Value]) -> Value:
+    """All lanes combined, in every lane. `combine` is commutative."""
+    for bit in range(x.type.lanes.bit_length() - 1):
+        x = combine(x, x.shuffle([lane ^ 1 << bit for lane in range(x.type.lanes)]))
+    return x
 
 
 def nearest_integers(x: Value) -> Value:

@@ -23,15 +23,16 @@ from jdnn.core.windows import Window
 from jdnn.kernels import dump
 from jdnn.kernels import problem as problems
 from jdnn.kernels.convolution import Convolution
-from jdnn.kernels.llvm.codegen import convolution, copy, loop_nest
+from jdnn.kernels.llvm.codegen import attention, convolution, copy, loop_nest
 from jdnn.kernels.llvm.codegen.program import Program
 from jdnn.kernels.llvm.codegen.stencil import loop_nest as stencil_nest
 from jdnn.kernels.llvm.plan import blocking, copy_tiling, stencil_tiling
+from jdnn.kernels.llvm.plan.attention import AttentionTiles, Registers
 from jdnn.kernels.llvm.plan.convolution import ConvolutionTiles, Phase
 from jdnn.kernels.llvm.plan.isa import Isa
 from jdnn.kernels.llvm.plan.sweeps import Progression, Sweep
 from jdnn.kernels.llvm.runtime import cache, compiler, handler, host
-from jdnn.kernels.problem import Plan, result_of
+from jdnn.kernels.problem import Plan, results_of
 from jdnn.layouts import Layout
 
 TARGET = "jdnn_cpu"
@@ -41,6 +42,7 @@ _PLAN_CLASSES = (
     *(Plan, problems.Product, problems.Copy, problems.Operand, problems.Memory, Layout, Step),
     *(Isa, blocking.Tiles, copy_tiling.CopyTiles),
     *(problems.Pooling, stencil_tiling.StencilTiles, stencil_tiling.Run),
+    *(problems.Attention, AttentionTiles, Registers),
 )
 
 _MOST_BUILDERS = 4
@@ -119,6 +121,8 @@ def generate(plan: Plan) -> Program:
         return stencil_nest.generate(plan.problem, plan.tiles)
     if isinstance(plan.problem, problems.Product):
         return loop_nest.generate(plan.problem, plan.tiles)
+    if isinstance(plan.problem, problems.Attention):
+        return attention.generate(plan.problem, plan.tiles)
     return copy.generate(plan.problem, plan.tiles)
 
 
@@ -163,7 +167,7 @@ def _builders() -> ThreadPoolExecutor:
 
 
 def _publish(plan: Plan, key: int, launch: _Launch, code: bytes) -> None:
-    task, size = compiler.link(code, ("task",))["task"], result_of(plan.problem).nbytes
+    task, size = compiler.link(code, ("task",))["task"], results_of(plan.problem)[0].nbytes
     kernel = handler.Kernel(
         0, key, task, launch.tasks, launch.first_barrier, launch.second_barrier, launch.workers, size
     )
@@ -172,11 +176,11 @@ def _publish(plan: Plan, key: int, launch: _Launch, code: bytes) -> None:
         register()(kernel)
 
 
-def call(plan: Plan, arrays: Sequence[jax.Array]) -> jax.Array:
-    description, result = codec.dumps(Plan(plan.problem, plan.tiles)), result_of(plan.problem)
+def call(plan: Plan, arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
+    description, results = codec.dumps(Plan(plan.problem, plan.tiles)), results_of(plan.problem)
     key = _key(description)
-    types = [jax.ShapeDtypeStruct(result.stored_shape, result.stored_dtype)]
+    types = [jax.ShapeDtypeStruct(result.stored_shape, result.stored_dtype) for result in results]
     # Scratch is a result, as the handler's stack may be small and XLA's allocator is for GPUs.
     if scratch := _build(plan, description).scratch_bytes:
         types.append(jax.ShapeDtypeStruct((scratch,), np.uint8))
-    return jax.ffi.ffi_call(TARGET, types)(*arrays, key=np.int64(key), plan=description)[0]
+    return jax.ffi.ffi_call(TARGET, types)(*arrays, key=np.int64(key), plan=description)[: len(results)]

@@ -1,0 +1,297 @@
+"""The forward pass: for each row a running softmax over the blocks of keys (Milakov and Gimelshein, 2018).
+
+A row keeps the largest score so far, the total of its weights ``exp(score - largest)``, and the values mixed with
+those weights. When the largest grows, the other two shrink to match.
+
+Hidden keys are skipped, as their weights are zero beside any score above `HIDDEN`. A row that has met no such score
+does depend on them, and then its block is computed again without skipping.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from jdnn.kernels.llvm.codegen import math, vectors
+from jdnn.kernels.llvm.codegen.arithmetic.contract import Arithmetic
+from jdnn.kernels.llvm.codegen.attention import blocks
+from jdnn.kernels.llvm.codegen.attention.blocks import Matrix, Multiplier, Panels, Room
+from jdnn.kernels.llvm.codegen.attention.head import FEATURE, KEY, VALUE_FEATURE, Head, arithmetic_of, arrays_of
+from jdnn.kernels.llvm.codegen.index import Index, maximum, minimum, share
+from jdnn.kernels.llvm.codegen.ir import I1, Type, Value
+from jdnn.kernels.llvm.codegen.panels import Words
+from jdnn.kernels.llvm.codegen.prefetch import LINE, MOST_AT_ONCE
+from jdnn.kernels.llvm.codegen.program import Program, Task
+from jdnn.kernels.llvm.plan.attention import AttentionTiles
+from jdnn.kernels.problem import HIDDEN, Attention
+from jdnn.layouts import ceil_div, round_up
+
+_LOWEST = float(np.finfo(np.float32).min)
+"""The largest score before the first. Minus infinity would make NaN of a block of scores that are minus infinity."""
+_TASKS_PER_WORKER = 256
+
+Operand = Callable[[Index, Index], Words]
+
+
+class State(NamedTuple):
+    """Of each row. `largest` is the same in every lane of a vector, and the lanes of `total` are yet to be added."""
+
+    largest: Matrix
+    total: Matrix
+    mixed: Matrix
+
+    @staticmethod
+    def of(room: Room, rows: int, features: int, shared: bool = False) -> State:
+        return State(*(room.floats(rows, columns, shared=shared) for columns in (1, 1, features)))
+
+    def starting(self, row: Index) -> State:
+        return State(*(matrix.starting(row) for matrix in self))
+
+
+@dataclass(frozen=True)
+class Space:
+    """A worker's scratch.
+
+    Attributes:
+        weights: The same memory as `scores`, unless the arithmetic wants them narrower.
+        shrinking: The factor by which each row of the strip shrinks at this block.
+        packed: The block's keys and values, unless they are read in place.
+        parts: The state of every task, if the keys are divided.
+    """
+
+    arithmetic: Arithmetic
+    queries: Matrix
+    scores: Matrix
+    weights: Matrix
+    shrinking: Matrix
+    state: State
+    packed: tuple[Panels, Panels] | None
+    parts: State | None
+
+
+def attend(
+    head: Head, space: Space, top: Index, count: Index, keys: tuple[Index, Index], everything: Value | None
+) -> None:
+    """Adds a range of keys to the state of `count` rows."""
+    f, tiles, sizes, kr = head.f, head.tiles, head.problem.sizes, space.arithmetic.kr
+    score, mix = (Multiplier(f, space.arithmetic, tile) for tile in (tiles.scoring, tiles.mixing))
+    features = (0, round_up(sizes[FEATURE], tiles.scoring.step))
+
+    with f.loop(*keys, tiles.keys) as block:  # a block of keys and values, for L2
+        depth = minimum(keys[1] - block, tiles.keys)
+        key, value = _packed(head, space, block, depth) if space.packed else _in_place(head, block)
+        with_keys, with_values = (functools.partial(fetch, head, block) for fetch in (_fetch_values, _fetch_keys))
+
+        with f.loop(0, count, tiles.strip) as row:  # a strip of rows, whose scores fit L1
+            rows = minimum(count - row, tiles.strip)
+            start, end = head.visited_in_block(top + row, rows, block, depth, everything)
+            with f.when(f.less(start, end)):
+                state, queries = space.state.starting(row), space.queries.starting(row)
+                score(space.scores.store, queries.word, key, (0, rows), (start, end), features, with_keys)
+                with f.loop(0, rows) as i:
+                    scale = 1.0 if kr == 1 else head.problem.scale  # float32 queries were scaled as they were packed
+                    head.finish_scores(space.scores.starting(i), top + row + i, block, start, end, scale)
+                    _raise_largest(head, space, state, i, start, end)
+                with f.loop(0, rows) as i:
+                    _weigh(head, space, state, i, start, end)
+                k_range, add = (start, (end + (kr - 1)) // kr * kr), functools.partial(_add_mixed, space, state)
+                mix(add, space.weights.word, value, (0, rows), (0, sizes[VALUE_FEATURE]), k_range, with_values)
+
+
+def _raise_largest(head: Head, space: Space, state: State, row: Index, start: Index, end: Index) -> None:
+    """A NaN is passed over here; it spreads through its weight."""
+    f, tile, before = head.f, head.tiles.scoring, state.largest.load(row)
+    largest = [f.variable(before) for _ in range(tile.vectors)]
+    with f.loop(start, end, tile.nr) as column:
+        for vector, variable in enumerate(largest):
+            variable.set(_larger(space.scores.load(row, column + vector * tile.isa.lanes), variable.get()))
+    after = vectors.across(functools.reduce(_larger, (variable.get() for variable in largest)), _larger)
+    state.largest.store(row, 0, after)
+    space.shrinking.store(row, 0, math.decay(before - after))
+
+
+def _larger(x: Value, y: Value) -> Value:
+    return (x > y).select(x, y)
+
+
+def _weigh(head: Head, space: Space, state: State, row: Index, start: Index, end: Index) -> None:
+    """Four vectors go side by side where there are so many, as each `exp` is a long chain."""
+    f, lanes, nr = head.f, head.tiles.isa.lanes, head.tiles.scoring.nr
+    largest, total = state.largest.load(row), f.variable(state.total.load(row) * space.shrinking.load(row))
+    wide = 4 * lanes if 4 * lanes % nr == 0 else nr
+    middle = start + (end - start + (nr - 1)) // wide * wide if wide > nr else start
+    for first, last, width in [(start, middle, wide)] * (wide > nr) + [(middle, end, nr)]:
+        with f.loop(first, last, width) as column:
+            scores = space.scores.at(row, column).load(Type("float", width))
+            weights = math.decay(scores - largest.shuffle([i % lanes for i in range(width)]))
+            space.weights.store(row, column, weights)
+            first_vector, *others = (weights.shuffle(range(i, i + lanes)) for i in range(0, width, lanes))
+            total.set(total.get() + sum(others, first_vector))
+    state.total.store(row, 0, total.get())
+
+
+def _add_mixed(space: Space, state: State, row: Index, column: Index, x: Value) -> None:
+    state.mixed.store(row, column, state.mixed.load(row, column).intrinsic("fma", space.shrinking.load(row), x))
+
+
+def _packed(head: Head, space: Space, block: Index, depth: Index) -> tuple[Operand, Operand]:
+    assert space.packed is not None
+    keys, values = space.packed
+    head.pack_columns(keys, head.problem.key, block, depth)
+    head.pack_rows(values, head.problem.value, block, depth)
+    return keys.words, values.words
+
+
+def _in_place(head: Head, block: Index) -> tuple[Operand, Operand]:
+    problem, count = head.problem, head.problem.sizes[KEY]
+    keys = head.transposed(problem.key, 1, block, count - 1 if count % head.tiles.scoring.nr else None)
+    return keys, lambda column, k: lambda number: head.read(problem.value, block + k + number, column).view("i32")
+
+
+def _fetch_values(head: Head, block: Index, column: Index, k: Index) -> None:
+    """At each step through a tile of keys in place, an equal share of their values is fetched."""
+    problem, tile = head.problem, head.tiles.scoring
+    share = ceil_div(tile.nr, ceil_div(problem.sizes[FEATURE], tile.step))
+    for i in range(share if head.tiles.streams else 0):
+        head.prefetch(problem.value, block + column + k // tile.step * share + i)
+
+
+def _fetch_keys(head: Head, block: Index, column: Index, k: Index) -> None:
+    """At each value in place, an equal share of the same key of the next block is fetched."""
+    problem, tiles = head.problem, head.tiles
+    if tiles.streams:
+        keys, passes = head.arrays[problem.key], ceil_div(problem.sizes[VALUE_FEATURE], tiles.mixing.nr)
+        share = round_up(ceil_div(problem.sizes[FEATURE] * keys.bits // 8, passes), LINE)
+        start = keys.pointer(head.point(problem.key, block + k + tiles.keys)).at(column // tiles.mixing.nr * share)
+        for offset in range(0, min(share, MOST_AT_ONCE * LINE), LINE):
+            vectors.prefetch(start.at(offset), 2)
+
+
+def _reset(head: Head, state: State, count: Index) -> None:
+    f, zero = head.f, head.f.value(0, state.mixed.type)
+    with f.loop(0, count) as row:
+        state.largest.store(row, 0, zero.like(_LOWEST))
+        state.total.store(row, 0, zero)
+        width = head.problem.sizes[VALUE_FEATURE]
+        blocks.for_vectors(f, width, zero.type.lanes, lambda column: state.mixed.store(row, column, zero))
+
+
+def _merge(head: Head, state: State, part: State, count: Index) -> None:
+    """Adds the keys of another `part` to a state."""
+    with head.f.loop(0, count) as row:
+        own, other = state.largest.load(row), part.largest.load(row)
+        largest = _larger(own, other)
+        factors = math.decay(own - largest), math.decay(other - largest)
+        state.largest.store(row, 0, largest)
+
+        def add(mine: Matrix, theirs: Matrix, column: Index) -> None:
+            mine.store(row, column, mine.load(row, column) * factors[0] + theirs.load(row, column) * factors[1])
+
+        add(state.total, part.total, Index())
+        mixed = functools.partial(add, state.mixed, part.mixed)
+        blocks.for_vectors(head.f, head.problem.sizes[VALUE_FEATURE], head.tiles.isa.lanes, mixed)
+
+
+def _store(head: Head, state: State, top: Index, count: Index) -> None:
+    """The rows of the block that lie past their length are zero, and count as hidden from all keys."""
+    f, problem, lanes = head.f, head.problem, head.tiles.isa.lanes
+
+    def store(row: Index, largest: Value, total: Value, result: Callable[[Index], Value]) -> None:
+        width = problem.sizes[VALUE_FEATURE]
+        blocks.for_vectors(f, width, lanes, lambda at: head.write(problem.out, top + row, at, result(at)))
+        for memory, x in zip(problem.statistics, (largest, total), strict=False):
+            head.statistic(memory, top + row).store(x.lane(0))
+
+    with f.loop(0, count) as row:
+        total = vectors.across(state.total.load(row), lambda x, y: x + y)
+        share = 1.0 / total
+        store(row, state.largest.load(row), total, lambda column: state.mixed.load(row, column) * share)
+    if problem.query_lengths:
+        with f.loop(count, minimum(problem.rows - top, head.tiles.rows)) as row:
+            zero = f.value(0, state.mixed.type)
+            store(row, zero.like(HIDDEN), zero.like(problem.sizes[KEY]), lambda column: zero)
+
+
+def _block_of_rows(head: Head, space: Space, top: Index, first_part: Index, part: Index, merges: Value | None) -> None:
+    """One task: a block of rows with one `part` of the keys. If there are several, a last task `merges` them."""
+    f, problem, tiles, state = head.f, head.problem, head.tiles, space.state
+    count = minimum(maximum(head.rows - top, 0), tiles.rows)
+    scale = problem.scale if space.arithmetic.kr == 1 else 1.0
+    stored = f.variable(f.value(1, I1))
+
+    with f.when(f.less(0, count)), f.loop(0, 1 + head.may_skip) as attempt:
+        again = f.less(0, attempt) if head.may_skip else None
+        wanted = f.variable(f.value(1, I1) if merges is None else merges ^ 1)
+        if again is not None:
+            with f.when(again):
+                wanted.set(stored.get() & head.is_blind(state.largest, count))
+        with f.when(wanted.get()):
+            head.pack_operand(space.queries, problem.query, top, count, scale)
+            _reset(head, state, count)
+            keys = head.visited(top, count, again)
+            attend(head, space, top, count, keys if merges is None else _part(head, keys, part, merges), again)
+        if space.parts is not None and merges is not None:
+            with f.when(None if again is None else again ^ 1):
+                stored.set(merges)
+                with f.when(merges):
+                    _reset(head, state, count)
+                    with f.loop(first_part, first_part + tiles.parts) as other:
+                        _merge(head, state, space.parts.starting(other * tiles.rows), count)
+                with f.when(merges ^ 1):
+                    saved = space.parts.starting((first_part + part) * tiles.rows)
+                    _reset(head, saved, count)
+                    _merge(head, saved, state, count)
+    with f.when(merges):
+        _store(head, state, top, count)
+
+
+def _part(head: Head, keys: tuple[Index, Index], part: Index, whole: Value) -> tuple[Index, Index]:
+    """An equal share of the keys that there are, which only the running kernel knows."""
+    f, nr, parts, (start, end) = head.f, head.tiles.scoring.nr, head.tiles.parts, keys
+    count = (maximum(end - start, 0) + (nr - 1)) // nr
+    first, last = (f.value(count) * f.value(i) // parts for i in (part, part + 1))
+    first, last = whole.select(0, first), whole.select(f.value(count), last)
+    return start + f.index(first) * nr, minimum(start + f.index(last) * nr, end)
+
+
+def _space(room: Room, problem: Attention, tiles: AttentionTiles, arithmetic: Arithmetic, pieces: int) -> Space:
+    features, width = problem.sizes[FEATURE], problem.sizes[VALUE_FEATURE]
+    scores, packed = room.floats(tiles.strip, tiles.keys), None
+    if not tiles.streams:
+        packed = room.panels(tiles.scoring, tiles.keys, features), room.panels(tiles.mixing, width, tiles.keys)
+    return Space(
+        arithmetic,
+        queries=room.operand(tiles.rows, features),
+        scores=scores,
+        weights=scores if arithmetic.kr == 1 else room.operand(tiles.strip, tiles.keys),
+        shrinking=room.floats(tiles.strip, 1),
+        state=State.of(room, tiles.rows, width),
+        packed=packed,
+        parts=State.of(room, pieces * tiles.parts * tiles.rows, width, shared=True) if tiles.parts > 1 else None,
+    )
+
+
+def generate(problem: Attention, tiles: AttentionTiles) -> Program:
+    task, arithmetic = Task(len(problem.memories) + len(problem.layers) - 1), arithmetic_of(problem, tiles)
+    f, room, arrays = task.f, Room(task, tiles, arithmetic.kr), arrays_of(task, problem, tiles)
+    row_blocks = ceil_div(problem.rows, tiles.rows)
+    pieces = problem.key_heads * row_blocks
+    space = _space(room, problem, tiles, arithmetic, pieces)
+
+    def run(piece: Index, part: Index, merges: Value | None) -> None:
+        head = Head.at(f, problem, tiles, arrays, piece // row_blocks)
+        block = row_blocks - 1 - piece % row_blocks  # under a causal mask the last rows take longest, so they go first
+        top = f.index(f.value(block)) * tiles.rows if row_blocks > 1 else Index()
+        _block_of_rows(head, space, top, piece * tiles.parts, part, merges)
+
+    if tiles.parts > 1:
+        run(task.index % pieces, task.index // pieces, f.less(pieces * tiles.parts - 1, task.index))
+        return Program(task.module, (0, pieces * tiles.parts, pieces), tiles.workers, room.nbytes)
+    tasks = min(pieces, _TASKS_PER_WORKER * tiles.workers)
+    with f.loop(*share(pieces, tasks, task.index)) as piece:
+        run(piece, Index(), None)
+    return Program(task.module, (0, tasks, 0), tiles.workers, room.nbytes)

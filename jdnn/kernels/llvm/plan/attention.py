@@ -1,0 +1,154 @@
+"""Plans attention: the register tiles of its products, the blocks of queries and keys, and the tasks.
+
+The *rows* of a key head are all the queries that read it: position by position, and within one, head by head.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from jdnn.core import dtypes
+from jdnn.kernels.addressing import fold
+from jdnn.kernels.llvm.plan.gemm import Gemm
+from jdnn.kernels.llvm.plan.isa import Isa, Machine
+from jdnn.kernels.llvm.plan.product import ArithmeticFor
+from jdnn.kernels.problem import Attention, Operand, Plan
+from jdnn.layouts import ceil_div, round_up
+
+_SMALL = 1 << 11
+"""Below so many multiply-adds XLA's loops, fused with their neighbours, beat a call."""
+_WORK_PER_THREAD = 1 << 17
+"""Multiply-adds, or their cost in bytes streamed, that pay for waking one more thread."""
+_STREAMED_ROWS = 8
+"""Up to so many rows fit into one register tile, so that keys and values pass once and need no packing."""
+_STREAMED_BYTES = 16 << 10
+"""A block of keys that are read in place. Prefetch runs one such block ahead, which must outlast memory's latency."""
+_MOST_ROWS = 512
+"""Packing a block of keys costs about as much as ten rows do, so more rows than these gain nothing."""
+_FEWEST_ROWS = 48
+"""Rows are not spread over more threads than leaves each so many: the keys are split instead."""
+_SHORTEST_PART = 128
+"""Fewer keys do not pay for keeping and merging their own softmax."""
+_TASKS_PER_WORKER = 4
+"""With so many tasks each, no thread waits long for the last."""
+
+
+@dataclass(frozen=True)
+class Registers:
+    """The register tile of one product, as `RegisterTile` describes it."""
+
+    isa: Isa
+    mr: int
+    vectors: int
+    step: int
+    unroll: int
+
+    @property
+    def nr(self) -> int:
+        return self.vectors * self.isa.lanes
+
+
+@dataclass(frozen=True)
+class AttentionTiles:
+    """All the choices for one attention.
+
+    Attributes:
+        arithmetic: The name of the multiply-add.
+        streams: Whether keys and values are read where they lie, and not packed block by block.
+        scoring: The tile of the products that sum over features, with vectors along the keys.
+        mixing: The tile of the products that sum over keys or rows, with vectors along the features.
+        rows: The rows of a block, which share each packed block of `keys`.
+        strip: The rows whose scores are in memory at one time.
+        parts: Among how many tasks a head's keys are divided, or in the backward pass its blocks of rows.
+    """
+
+    isa: Isa
+    arithmetic: str
+    streams: bool
+    scoring: Registers
+    mixing: Registers
+    rows: int
+    strip: int
+    keys: int
+    parts: int
+    workers: int
+
+    def __str__(self) -> str:
+        registers = " and ".join(f"{tile.mr}x{tile.nr}" for tile in (self.scoring, self.mixing))
+        return (
+            f"{self.isa.name} {self.arithmetic}, registers {registers}, blocks of {self.rows} rows x {self.keys} keys, "
+            f"keys {'in place' if self.streams else 'packed by block'}, parts {self.parts}"
+        )
+
+
+def scores_gemm(problem: Attention) -> Gemm:
+    """The product of one head's queries and keys, which the arithmetic is chosen for."""
+    axes = ((), (Attention.QUERY,), (Attention.KEY,), (Attention.FEATURE,))
+    leaders = (problem.query, problem.query, problem.key, problem.key)
+    folded = (fold(dims, problem.sizes, leader) for dims, leader in zip(axes, leaders, strict=True))
+    return Gemm(Operand(problem.query), Operand(problem.key), *folded)
+
+
+def plan(problem: Attention, isa: Isa, machine: Machine, arithmetic_for: ArithmeticFor) -> Plan:
+    features = problem.sizes[Attention.FEATURE] + problem.sizes[Attention.VALUE_FEATURE]
+    scores = problem.key_heads * problem.sizes[Attention.KEY]
+    streamed_cost = _STREAMED_ROWS  # reading a key takes as long as so many rows do
+    workers = min(machine.threads, ceil_div(scores * max(problem.rows, streamed_cost) * features, _WORK_PER_THREAD))
+    if problem.direction == "forward" and problem.rows <= _STREAMED_ROWS:
+        tiles = _streamed(problem, isa, workers)
+    else:
+        arithmetic = arithmetic_for(scores_gemm(problem), isa)
+        tiles = _packed(problem, isa, machine, workers, arithmetic.name, arithmetic.kr)
+    is_small = scores * problem.rows * features < _SMALL
+    return Plan(problem, tiles, "the attention is too small to be worth a call" if is_small else None)
+
+
+def _even(count: int, most: int) -> int:
+    return ceil_div(count, ceil_div(count, most))
+
+
+def _parts_of_keys(problem: Attention, tasks: int, workers: int) -> int:
+    """Few tasks are cut into parts until every thread has the same number."""
+    if tasks >= _TASKS_PER_WORKER * workers:
+        return 1
+    return max(1, min(workers // math.gcd(tasks, workers), problem.sizes[Attention.KEY] // _SHORTEST_PART))
+
+
+def _streamed(problem: Attention, isa: Isa, workers: int) -> AttentionTiles:
+    """Keys are transposed in registers, four words of each at a time, and that leaves half the registers for sums."""
+    rows, bits, width = problem.rows, dtypes.bits(problem.key.dtype), problem.sizes[Attention.VALUE_FEATURE]
+    scoring = Registers(isa, rows, 1, step=4 * 32 // bits, unroll=1)
+    mr = _even(rows, isa.mr)
+    vectors = min(_even(ceil_div(width, isa.lanes), isa.mr * isa.vectors // mr), 8)
+    keys = round_up(max(_STREAMED_BYTES * 8 // (bits * problem.sizes[Attention.FEATURE]), 32), 32)
+    parts = _parts_of_keys(problem, problem.key_heads, workers)
+    mixing = Registers(isa, mr, vectors, step=1, unroll=2)
+    return AttentionTiles(isa, "fma", True, scoring, mixing, rows, rows, min(keys, 256), parts, workers)
+
+
+def _packed(problem: Attention, isa: Isa, machine: Machine, workers: int, name: str, kr: int) -> AttentionTiles:
+    """A packed block of keys and values takes a quarter of L2, and a strip's scores half of L1."""
+    sizes, is_forward = problem.sizes, problem.direction == "forward"
+    mr = _even(problem.rows, isa.mr) if is_forward else isa.mr
+    scoring = Registers(isa, mr, min(isa.vectors, ceil_div(sizes[Attention.KEY], isa.lanes)), step=4 * kr, unroll=1)
+    mixing = Registers(isa, mr, isa.vectors, step=kr, unroll=4)
+
+    key_bytes = (sizes[Attention.FEATURE] + sizes[Attention.VALUE_FEATURE]) * 4 // kr * (1 if is_forward else 2)
+    most_keys = min(max(machine.l2 // 4 // key_bytes, 64), 256)
+    keys = round_up(_even(sizes[Attention.KEY], most_keys), scoring.nr)
+    # The backward pass sums over a strip's rows, and needs enough of them to pay for loading and storing the sums.
+    strip = 2 * mr * (max(1, min(machine.l1 // 2 // (keys * 4) // (2 * mr), 2)) if is_forward else 4)
+
+    blocks = ceil_div(problem.rows, _MOST_ROWS if is_forward else _MOST_ROWS // 2)
+    if workers > 1:
+        wanted = ceil_div(_TASKS_PER_WORKER * workers if is_forward else workers, problem.key_heads)
+        blocks = max(blocks, min(wanted, problem.rows // _FEWEST_ROWS))
+    rows = round_up(ceil_div(problem.rows, blocks), 2 * mr)
+    blocks = ceil_div(problem.rows, rows)
+    if is_forward:
+        parts = _parts_of_keys(problem, problem.key_heads * blocks, workers)
+    else:
+        few = problem.key_heads < _TASKS_PER_WORKER * workers and not problem.sums_d_bias
+        parts = min(workers // math.gcd(problem.key_heads, workers), blocks) if few else 1
+    return AttentionTiles(isa, name, False, scoring, mixing, rows, min(strip, rows), keys, parts, workers)
