@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+from benchmarks import convolutions
 from benchmarks.language_model import LanguageModel
 from benchmarks.workloads import FLOAT_WEIGHTS, Build, Copy, InnerProduct, Matmul, Mlp, Workload
 
@@ -60,6 +61,17 @@ def _inner_products(kind):
         for layout in (("nchw", "nhwc", "nChw16c") if len(features) > 1 else ("nc",))
         for direction in DIRECTIONS
     ]
+
+
+def _convolutions():
+    layers, few = convolutions.layers, {name: text for name, text in convolutions.DENSE.items() if "resnet 56" in name}
+    forward = [*layers("forward"), *(w for kind in ("bf16", "u8s8") for w in layers("forward", kind, batches=[1]))]
+    forward += [w for layout in ("nchw", "nChw16c") for w in layers("forward", "f32", layout, [1], few)]
+    return {
+        "convolution": Part(forward, ("onednn",)),
+        "convolution_backward": Part([w for to in DIRECTIONS[1:] for w in layers(to)], ("onednn",)),
+        "convolution_gradient": Part(layers("gradient"), ("jax", "torch")),
+    }
 
 
 def _copies():
@@ -118,6 +130,7 @@ def cpu_parts():
             _decoding("f32w8", "bf16w8", "f32w4", "bf16w4", shapes=prefill, rows=[512], against=("dense",)), ()
         ),
         "inner_product": Part(_inner_products("f32")),
+        **_convolutions(),
         "copy": Part(_copies()),
         "fused": Part(_fused(TRANSFORMERS[:1]), ("jax",)),
         "mlp": Part([Mlp(256, width, kind) for width in (512, 1024, 2048) for kind in ("f32", "bf16")], ("jax",)),
@@ -153,6 +166,8 @@ def is_quick(workload, gpu):
             return m not in (4, 32, 1000) and max(k, n) <= 8192 and (gpu or workload.flops < 3e9)
         case InnerProduct():
             return workload.k < 10000 and workload.layout in ("nc", "nChw16c")
+        case convolutions.Convolution(batch=batch):
+            return batch == 1
         case Copy(shape=shape):
             return shape[0] <= 32
         case Mlp(width=width):

@@ -188,12 +188,27 @@ def _dense_targets():
     ]  # fmt: skip
 
 
+def _convolution_targets():
+    def forward(kind):
+        return _against(["convolution"], ["onednn"], _has(kind=kind))
+
+    return [
+        *(Target("convolution", f"Convolution in {kind} against oneDNN", 1.05, forward(kind)) for kind in DENSE),
+        Target("convolution", "... the worst layer", 0.75, _against(["convolution"], ["onednn"]), min),
+        Target("convolution_backward", "Convolution, both backward passes, against oneDNN", 1.0,
+               _against(["convolution_backward"], ["onednn"])),
+        Target("convolution_gradient", "Convolution and its gradients from plain arrays, against PyTorch", 1.1,
+               _against(["convolution_gradient"], ["torch"])),
+    ]  # fmt: skip
+
+
 def cpu_targets(machine):
     seconds = _growth(lambda row: best(row, "jdnn"))
     memory = _growth(lambda row: row["nbytes"] + row["details"]["jdnn"].get("temporary_bytes", 0))
     return [
         *_dense_targets(),
         *_narrow_targets(machine),
+        *_convolution_targets(),
         Target("copy", "Reorder and shuffle against oneDNN", 1.0, _against(["copy"], ["onednn"])),
         Target("copy", "Reorder and shuffle against plain JAX", 1.5, _against(["copy"], ["jax"])),
         Target("lag", "The worst time over plain JAX's plus 5% or 5 microseconds", 1.0,

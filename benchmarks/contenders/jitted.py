@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -81,3 +82,25 @@ def squared_mlp_gradient(layer):
         return jnp.square(x.astype(jnp.float32)).sum() / 2
 
     return jax.grad(loss)
+
+
+def convolution_runner(w, convolve, make=runner):
+    """Runs a `Convolution` with `jax.lax.conv_general_dilated` or its like, on plain arrays with channels last."""
+    options, spatial = w.shapes.options, tuple(range(2, len(w.shapes.src)))
+    images, filters = (0, *spatial, 1), (*spatial, 1, 0)
+    numbers = jax.lax.ConvDimensionNumbers(*(tuple(np.argsort(order).tolist()) for order in (images, filters, images)))
+
+    def forward(x, weights):
+        placing = options["strides"], options["padding"], None, options["dilation"]
+        return convolve(x, weights, *placing, numbers, options["groups"])
+
+    def passes(x, weights, diff_dst):
+        dst, pull_back = jax.vjp(forward, x, weights)
+        diff_src, diff_weights = pull_back(diff_dst)
+        results = {"forward": dst, "backward_data": diff_src, "backward_weights": diff_weights}
+        return (diff_weights, diff_src, dst) if w.direction == "gradient" else results[w.direction]
+
+    arrays = zip((w.src, w.weights, w.diff_dst), (images, filters, images), strict=True)
+    result = make(passes, *(np.ascontiguousarray(x.transpose(order)) for x, order in arrays))
+    logical = numbers.lhs_spec if w.direction in ("forward", "backward_data") else numbers.rhs_spec
+    return replace(result, read=lambda value: result.read(value).transpose(logical))

@@ -6,7 +6,7 @@ from benchmarks.contenders import rotation
 from benchmarks.timing import Runner, Unsupported
 from benchmarks.workloads import S4
 from tests.support import onednn
-from tests.support.onednn import Attributes, Desc, Memory
+from tests.support.onednn import Attributes, Desc, Memory, convolutions
 
 if reason := onednn.unavailable():
     raise ImportError(reason)
@@ -81,3 +81,22 @@ def copy(w):
         return Runner(primitive, lambda _: primitive["dst"].buffer.view("float32"), details=_details(primitive))
 
     return {"": build}
+
+
+def convolution(w):
+    """In the layouts of its own choice."""
+    shapes, options = w.shapes, w.shapes.options
+
+    def build():
+        if w.direction == "forward":
+            make, inputs, name = convolutions.convolution, (w.src, w.weights), "dst"
+            primitive = _product(make, *inputs, dst=Desc(shapes.dst, w.types[2], "any"), **options)
+        elif w.direction == "backward_data":
+            make, inputs, name = convolutions.convolution_backward_data, (w.diff_dst, w.weights), "diff_src"
+            primitive = _product(make, *inputs, diff_src=Desc(shapes.src, w.types[0], "any"), **options)
+        else:
+            make, inputs, name = convolutions.convolution_backward_weights, (w.src, w.diff_dst), "diff_weights"
+            primitive = _product(make, *inputs, shape=shapes.weights, **options)
+        return Runner(primitive, lambda _: primitive[name].numpy(), details=_details(primitive))
+
+    return {} if w.direction == "gradient" else {"": build}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import time
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -168,3 +169,28 @@ def build_times(build):
 
     implementation = jdnn.explain(layers, *args)[0].implementation
     return {"first": once(), "again": min(once(), once())}, {"jdnn": {"implementation": implementation}}
+
+
+def convolution(w):
+    shapes, options = w.shapes, w.shapes.options | {"out_layout": w.tag}
+    hwio = jdnn.Layout((*range(2, len(shapes.src)), 1, 0))
+
+    def build(fn, *args):
+        runner, read = _runner(w, fn, *args), jax.jit(jdnn.unpack)
+        return replace(runner, read=lambda result: np.asarray(read(result)))
+
+    def images(values):
+        """A first layer's few channels are not worth a block."""
+        return jdnn.pack(values, w.tag if values.shape[1] > 3 or "C" not in w.tag else "nhwc")
+
+    if w.direction == "gradient":
+        return {"": lambda: jitted.convolution_runner(w, jdnn.conv_general_dilated, functools.partial(_runner, w))}
+    if w.direction == "backward_weights":
+        options |= {"weights_shape": shapes.weights, "with_bias": False, "out_layout": hwio}
+        fn = functools.partial(jdnn.convolution_backward_weights, **options)
+        return {"": lambda: build(lambda x, dy: fn(x, dy).diff_weights, images(w.src), images(w.diff_dst))}
+    if w.direction == "backward_data":
+        fn, first = functools.partial(jdnn.convolution_backward_data, src_shape=shapes.src, **options), w.diff_dst
+    else:
+        fn, first = functools.partial(jdnn.convolution, out_dtype=w.types[2], **options), w.src
+    return {"": lambda: build(fn, images(first), jdnn.prepack(w.weights, op="convolution"))}

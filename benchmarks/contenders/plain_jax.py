@@ -111,3 +111,7 @@ def copy(w):
 def mlp(w):
     fn = jitted.squared_mlp_gradient(lambda x, w, b: jax.nn.gelu(x @ w + b))
     return {"": lambda: jitted.runner(fn, w.params, w.src)}
+
+
+def convolution(w):
+    return {} if w.types[2] == S32 else {"": lambda: jitted.convolution_runner(w, jax.lax.conv_general_dilated)}

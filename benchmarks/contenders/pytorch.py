@@ -88,3 +88,20 @@ def inner_product(w):
         return _runner(lambda: (torch.mm(dy.T, x, out=out), dy.sum(0))[0])
 
     return {"": build} if w.layout in ("nc", "nchw") else {}
+
+
+def convolution(w):
+    """With channels last, where PyTorch has that: for two spatial axes."""
+    options = w.shapes.options | {"padding": [low for low, _ in w.shapes.options["padding"]]}
+    options["stride"], flat = options.pop("strides"), len(w.shapes.windows) == 1
+    convolve = torch.nn.functional.conv1d if flat else torch.nn.functional.conv2d
+
+    def build():
+        order = torch.contiguous_format if flat else torch.channels_last
+        x, weights, dy = (_tensor(z).contiguous(memory_format=order) for z in (w.src, w.weights, w.diff_dst))
+        if w.direction == "forward":
+            return _runner(lambda: convolve(x, weights, **options))
+        leaves = weights.requires_grad_(), x.requires_grad_()
+        return _runner(lambda: torch.autograd.grad(convolve(x, weights, **options), leaves, dy)[0])
+
+    return {"": build} if w.direction in ("forward", "gradient") and w.kind == "f32" else {}

@@ -39,7 +39,8 @@ class Geometry(Description):
 
     @property
     def _axes(self):
-        return zip(self.src[2:], self.weights[2:], *map(self.each, ("strides", "padding", "dilation", "input_dilation")))  # fmt: skip # noqa: B905
+        placing = map(self.each, ("strides", "padding", "dilation", "input_dilation"))
+        return zip(self.src[2:], self.weights[2:], *placing, strict=True)
 
     @property
     def dst(self):
@@ -63,7 +64,7 @@ class Geometry(Description):
 
     def _einsum(self, subscripts, first, second):
         """With "g" for the groups, which are the high digit of each operand's channel axis and of the result's."""
-        (*terms, result), g = subscripts.replace("->", ",").split(","), self.groups
+        terms, g = subscripts.partition("->")[0].split(","), self.groups
         split = [
             x.reshape(*x.shape[:axis], g, x.shape[axis] // g, *x.shape[axis + 1 :])
             for x, axis in zip((first, second), (term.index("g") for term in terms), strict=True)
@@ -101,7 +102,11 @@ class Geometry(Description):
     def shapes(self, direction):
         """Those of a pass's two factors and of its result."""
         src, weights, dst = self.src, self.weights, self.dst
-        return {"forward": (src, weights, dst), "backward_data": (dst, weights, src), "backward_weights": (src, dst, weights)}[direction]  # fmt: skip
+        first, second = (
+            (dst if direction == "backward_data" else src),
+            (dst if direction == "backward_weights" else weights),
+        )
+        return first, second, {"forward": dst, "backward_data": src, "backward_weights": weights}[direction]
 
     def summed(self, direction, x, y):
         """The interval of a pass's float32 sums, for two `Drawn` factors."""

@@ -226,7 +226,7 @@ def _in_whole_words(window: WindowedGemm, isa: Isa, arithmetic_for: product.Arit
 
 
 def _pitch(channels: int, arithmetic: Traits) -> int:
-    """Few channels lie tight. Else a pixel is an odd number of cache lines, so that a tile's fall into different sets."""
+    """Few channels lie tight. Else a pixel is an odd number of cache lines, so that a tile's use different sets."""
     size = (channels if channels < PACK_DEPTH else round_up(channels, PACK_DEPTH)) * arithmetic.value_bytes
     return size if size <= 4 * _LINE else _LINE * (ceil_div(size, _LINE) | 1)
 
