@@ -1,9 +1,14 @@
 """Attention and its gradients in float64 NumPy, and random calls of it."""
 
+import functools
 from dataclasses import dataclass
+from types import SimpleNamespace
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+
+import jdnn
 
 HIDDEN = -0.7 * float(np.finfo(np.float32).max)
 
@@ -66,6 +71,28 @@ class Case:
     window: tuple[int, int] | None = None
     query_lengths: tuple[int, ...] | None = None
     key_lengths: tuple[int, ...] | None = None
+    backward: bool = False
+
+    def build(self, seed=0):
+        """As the fuzzer runs it. Masks and lengths are traced."""
+        arrays, options, d_out = self.arguments(seed)
+        traced = {name: x for name, x in options.items() if isinstance(x, np.ndarray)}
+
+        def fn(arrays, traced, d_out):
+            attention = functools.partial(jdnn.dot_product_attention, **options | traced)
+            if not self.backward:
+                return [attention(*arrays)]
+            out, pullback = jax.vjp(attention, *arrays)
+            return [out, *pullback(d_out)]
+
+        def check(results):
+            expected = [reference(*arrays, **options)[0]]
+            expected += reference(*arrays, **options, d_out=d_out) if self.backward else []
+            for got, wanted in zip(results, expected, strict=True):
+                assert got.dtype == jnp.dtype(self.dtype)
+                assert_close(got, wanted, self.dtype)
+
+        return SimpleNamespace(description=self, fn=fn, args=(arrays, traced, d_out), check=check, exact=False)
 
     def arguments(self, seed=0):
         """The arrays that have gradients, the other arguments by name, and a cotangent."""
@@ -114,4 +141,5 @@ def random_case(rng):
         window=pick(None, None, None, (0, 0), (5, 3), (40, 0), (150, 200), (-3, 20), (9, -2)),
         query_lengths=lengths(queries),
         key_lengths=lengths(keys),
+        backward=pick(False, True),
     )

@@ -14,22 +14,23 @@ import jax
 import numpy as np
 
 from jdnn.kernels.llvm.runtime import compiler, handler, host, jit
-from jdnn.kernels.problem import result_of
+from jdnn.kernels.problem import result_of, results_of
 
 _TASK = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
 
 
 def _hosting(prepare):
-    """`prepare(plan)` gives a function from the arguments' bytes to the result's."""
+    """`prepare(plan)` gives a function from the arguments' bytes to a list of the results'."""
 
     def call(plan, arrays):
-        result, run = result_of(plan.problem), prepare(plan)
+        results, run = results_of(plan.problem), prepare(plan)
 
         def callback(*values):
             data = run([np.asarray(value).tobytes() for value in values])
-            return np.frombuffer(data, result.stored_dtype).reshape(result.stored_shape)
+            return [np.frombuffer(own, type.dtype).reshape(type.shape) for own, type in zip(data, types, strict=True)]
 
-        return jax.pure_callback(callback, jax.ShapeDtypeStruct(result.stored_shape, result.stored_dtype), *arrays)
+        types = [jax.ShapeDtypeStruct(result.stored_shape, result.stored_dtype) for result in results]
+        return jax.pure_callback(callback, types, *arrays)
 
     return mock.patch.object(jit, "call", call)
 
@@ -65,13 +66,15 @@ def guard_pages():
         def run(arguments):
             results = []
             for at_end, dirt in ((False, b"\xff"), (True, b"\x5a")):
-                outputs = [dirt * result_of(plan.problem).nbytes, dirt * program.scratch_bytes]
+                outputs = [*(dirt * result.nbytes for result in results_of(plan.problem)), dirt * program.scratch_bytes]
                 buffers = [GuardedBuffer(data, at_end) for data in (*arguments, *outputs)]
                 table = (ctypes.c_void_p * len(buffers))(*(buffer.address for buffer in buffers))
                 for index in range(sum(program.phases)):
                     task(table, index, index % program.workers)
-                assert [buffer.read() for buffer in buffers[:-2]] == arguments, "the kernel wrote to an argument"
-                results.append(buffers[-2].read())
+                assert [buffer.read() for buffer in buffers[: len(arguments)]] == arguments, (
+                    "the kernel wrote to an argument"
+                )
+                results.append([buffer.read() for buffer in buffers[len(arguments) : -1]])
             assert results[0] == results[1], "the result depends on memory that the kernel did not write"
             return results[0]
 
@@ -96,7 +99,7 @@ def c_program(folder, target, cc, launcher=(), pool="threads"):
         def run(arguments):
             sizes = [*map(len, arguments), result_of(plan.problem).nbytes, program.scratch_bytes]
             command = [*launcher, executable, pool, *map(str, [*program.phases, program.workers, *sizes])]
-            return subprocess.run(command, input=b"".join(arguments), stdout=subprocess.PIPE, check=True).stdout
+            return [subprocess.run(command, input=b"".join(arguments), stdout=subprocess.PIPE, check=True).stdout]
 
         return run
 

@@ -8,14 +8,17 @@ from dataclasses import replace
 import numpy as np
 
 from jdnn.core import dtypes
-from tests.support import reference
+from tests.support import attention, reference
 from tests.support.cases import Backward, Of, Product, Reorder, Shuffle
 from tests.support.convolutions import Convolution, General, Geometry
 from tests.support.reference import FLOATS, INTEGERS, SMALL_FLOATS
 
 CODES = ("s8", "u8", "s4", "u4", *SMALL_FLOATS)
 KINDS = ("matmul", "inner_product", "backward", "reorder", "shuffle")
-CPU_KINDS = ("convolution",)
+CPU_KINDS = (
+    "attention",
+    "convolution",
+)
 """Those that have no kernel on a GPU, and are drawn only if asked for."""
 
 CONSTANTS = {
@@ -42,6 +45,8 @@ def problem(seed, *, platform="cpu", kinds=KINDS, large=0.06):
         kinds: The operations to choose from.
         large: The share of problems that are big enough for cache blocking and threads.
     """
+    if kinds == ("attention",):
+        return attention.random_case(np.random.default_rng(seed)).build(seed)
     r = random.Random(seed)
     platform = r.choice([platform] * 6 + ["cpu", "cuda"])
     description = describe(r, kinds, large)
