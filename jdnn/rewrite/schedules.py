@@ -17,10 +17,14 @@ from jdnn.rewrite.chains import Graph, Name, Node, chain_after
 OPERATIONS: set[str] = set()
 """The primitives that jdnn's kernels may take over, each with its epilogue."""
 
+Pattern = Callable[[Sequence[Node], Sequence[Name]], list[Node]]
+PATTERNS: dict[Pattern, Callable[[], bool]] = {}
+"""What puts one node in the place of several, given the nodes and the results; each with whether it applies now."""
+
 _INLINED = 16
 """A jitted function with a product and at most so many equations is inlined, so that its caller's can be fused."""
 
-_schedules: weakref.WeakKeyDictionary[Any, dict[bool, Schedule]] = weakref.WeakKeyDictionary()
+_schedules: weakref.WeakKeyDictionary[Any, dict[Any, Schedule]] = weakref.WeakKeyDictionary()
 _has_operations: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
 
 
@@ -65,9 +69,13 @@ def is_plain_jit(params: dict[str, Any]) -> bool:
 
 def cached(jaxpr: Any, fuses: bool) -> Schedule:
     known = _schedules.setdefault(jaxpr, {})
-    if fuses not in known:
-        known[fuses] = schedule(jaxpr, fuses)
-    return known[fuses]
+    if (key := (fuses, _patterns())) not in known:
+        known[key] = schedule(jaxpr, fuses)
+    return known[key]
+
+
+def _patterns() -> tuple[Pattern, ...]:
+    return tuple(pattern for pattern, applies in PATTERNS.items() if applies())
 
 
 def schedule(jaxpr: Any, fuses: bool) -> Schedule:
@@ -75,6 +83,8 @@ def schedule(jaxpr: Any, fuses: bool) -> Schedule:
     result = Schedule({}, [], [])
     result.results = _flatten(jaxpr, range(count), result, itertools.count(count))
     nodes = _live(result.nodes, result.results)
+    for replaced in _patterns() if fuses else ():
+        nodes = _live(replaced(nodes, result.results), result.results)
     result.nodes = _live(_fused(nodes, result.results), result.results) if fuses else nodes
 
     calls = Counter(id(node.params["jaxpr"]) for node in result.nodes if node.name == "jit")
