@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jdnn.core import buffers, meshes, storage
+from jdnn.core import buffers, dtypes, meshes, storage
 from jdnn.core.storage import WHOLE
 from jdnn.formats import Format
 from jdnn.layouts import Shape
@@ -119,13 +119,19 @@ def _in_a_loop(function: Convert, t: Tensor, groups: tuple[int, ...], elements: 
         # whole tensor, and the second has the tile gathered once, and not by each pass over it.
         source, corner = lax.optimization_barrier((t, corner))
         tile = lax.optimization_barrier(_tile(source, list(corner), shape, lax.dynamic_slice))
-        parts = jax.tree.leaves(function(tile))
+        parts = map(_as_bits, jax.tree.leaves(function(tile)))
         return list(map(lax.dynamic_update_slice, leaves, parts, _starts(outline, list(corner)))), None
 
-    leaves = [jnp.zeros(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(outline)]
+    leaves = [_as_bits(jnp.zeros(leaf.shape, leaf.dtype)) for leaf in jax.tree.leaves(outline)]
     for shape, corners in _tiles(t, outline, groups, elements):
         leaves, _ = lax.scan(functools.partial(step, shape), leaves, corners.astype(np.int32))
-    return jax.tree.unflatten(jax.tree.structure(outline), leaves)
+    result = jax.tree.unflatten(jax.tree.structure(outline), leaves)
+    return jax.tree.map(lambda bits, leaf: bits.view(leaf.dtype), result, outline)
+
+
+def _as_bits(x: jax.Array) -> jax.Array:
+    """To update a slice of small floats, XLA would widen the whole array and narrow it again, at every step."""
+    return x.view(f"uint{8 * x.dtype.itemsize}") if x.dtype.itemsize < 4 and not dtypes.is_integer(x.dtype) else x
 
 
 def _view(array: np.ndarray, starts: Sequence[int], sizes: Shape) -> np.ndarray:

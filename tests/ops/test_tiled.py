@@ -1,5 +1,6 @@
 """`prepack` of large weights, a tile at a time, against the same at once. The tiles are made tiny."""
 
+import re
 import tracemalloc
 
 import jax
@@ -46,6 +47,14 @@ def test_under_jit_the_temporaries_are_a_tiles():
     w = jax.ShapeDtypeStruct((8192, 28672), jnp.bfloat16)
     memory = jax.jit(lambda w: jdnn.prepack(w, "int8", group_size=32)).lower(w).compile().memory_analysis()
     assert memory.temp_size_in_bytes < 0.01 * memory.argument_size_in_bytes
+
+
+@on_cpu
+def test_no_step_converts_a_whole_result_of_small_floats():
+    w = jax.ShapeDtypeStruct((4096, 4096), jnp.float32)
+    prepack = jax.jit(lambda w: jdnn.prepack(w, "float8_e4m3fn", group_size=32, scale_dtype="bfloat16"))
+    updated = re.findall(r"= (\w+)\S* dynamic-update-slice\(", prepack.lower(w).compile().as_text())
+    assert set(updated) == {"u8", "u16"}
 
 
 @slow
