@@ -81,5 +81,6 @@ def describe():
         "isa": os.environ.get("JDNN_MAX_ISA"),
         "vectors": 32 * host.current().lanes if host.current() else 0,
         "vnni": bool(host.current() and host.current().byte_dot),
+        "bf16": bool(host.current() and host.current().bf16_dot),
         "versions": versions,
     }

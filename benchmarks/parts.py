@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from benchmarks import convolutions
+from benchmarks import attention, convolutions
 from benchmarks.language_model import LanguageModel
 from benchmarks.workloads import FLOAT_WEIGHTS, Build, Copy, InnerProduct, Matmul, Mlp, Workload
 
@@ -111,6 +111,15 @@ def _builds():
     return [*map(Build, products), ONE_LAYER, MANY_LAYERS]
 
 
+def _attention():
+    kinds, peers = ("f32", "bf16"), ("jax", "torch", "copy")
+    return {
+        "attention": Part([w for kind in kinds for w in attention.forward(kind)], peers),
+        "attention_gradient": Part([w for kind in kinds for w in attention.gradients(kind)], peers),
+        "attention_memory": Part([attention.SHORT, attention.LONG], ()),
+    }
+
+
 def cpu_parts():
     streamed = ("f32", "bf16", "u8s8", "f32w8", "f32w4")
     prefill = [(768, 3072), (4096, 4096)]
@@ -131,6 +140,7 @@ def cpu_parts():
         ),
         "inner_product": Part(_inner_products("f32")),
         **_convolutions(),
+        **_attention(),
         "copy": Part(_copies()),
         "fused": Part(_fused(TRANSFORMERS[:1]), ("jax",)),
         "mlp": Part([Mlp(256, width, kind) for width in (512, 1024, 2048) for kind in ("f32", "bf16")], ("jax",)),
@@ -170,6 +180,8 @@ def is_quick(workload, gpu):
             return batch == 1
         case Copy(shape=shape):
             return shape[0] <= 32
+        case attention.Attention():
+            return workload.flops < 3e9
         case Mlp(width=width):
             return width == 1024
         case LanguageModel():

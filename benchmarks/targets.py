@@ -6,6 +6,7 @@ import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from benchmarks import attention
 from benchmarks.parts import ONE_LAYER, scaling_pairs
 from benchmarks.timing import peer_of
 
@@ -202,11 +203,33 @@ def _convolution_targets():
     ]  # fmt: skip
 
 
+def _attention_targets(machine):
+    def counts(row):
+        return row["kind"] == "f32" or machine.get("bf16", False)
+
+    def growth(rows, ours):
+        held = {
+            row["name"]: row["nbytes"] + row["details"]["jdnn"]["temporary_bytes"] for row in rows if best(row, "jdnn")
+        }
+        short, long = attention.SHORT.name, attention.LONG.name
+        return {long: held[long] / held[short]} if {short, long} <= held.keys() else {}
+
+    forward = _against(["attention"], ["torch"], counts)
+    return [
+        Target("attention", "Attention against PyTorch: f32, and bf16 where the CPU has it", 1.25, forward),
+        Target("attention", "... the worst shape", 1.0, forward, min),
+        Target("attention", "... with its gradients", 1.0, _against(["attention_gradient"], ["torch"], counts)),
+        Target("attention", "Attention's memory at ten times the length", 10,
+               Figures(["attention_memory"], (), growth), max, True),
+    ]  # fmt: skip
+
+
 def cpu_targets(machine):
     seconds = _growth(lambda row: best(row, "jdnn"))
     memory = _growth(lambda row: row["nbytes"] + row["details"]["jdnn"].get("temporary_bytes", 0))
     return [
         *_dense_targets(),
+        *_attention_targets(machine),
         *_narrow_targets(machine),
         *_convolution_targets(),
         Target("copy", "Reorder and shuffle against oneDNN", 1.0, _against(["copy"], ["onednn"])),

@@ -10,6 +10,7 @@ import pytest
 
 import jdnn
 from benchmarks import contenders, gpu, machine, parts, report, roofline, suite, targets, timing
+from benchmarks.attention import Attention
 from benchmarks.language_model import LanguageModel
 from benchmarks.referee import Entry, Referee
 from benchmarks.stages import Failure, Remote, Stage, Turn
@@ -55,6 +56,8 @@ def cases(fast, slow):
             *(InnerProduct(4, (16, 2, 2), 8, "nChw16c", direction, "bf16") for direction in parts.DIRECTIONS),
             Copy((32, 128), "ab", "BA16a64b"),
             Mlp(8, 32, "bf16"),
+            Attention((2, 1, 4, 16), (40, 2)),
+            Attention((2, 20, 2, 16), causal=True, kind="bf16", direction="gradient"),
         ],
     ),
 )

@@ -11,6 +11,7 @@ import numpy as np
 
 from benchmarks.contenders import rotation
 from benchmarks.timing import Runner
+from jdnn.cli.bench_attention import as_pass
 
 _CHAIN = 8
 
@@ -104,3 +105,15 @@ def convolution_runner(w, convolve, make=runner):
     result = make(passes, *(np.ascontiguousarray(x.transpose(order)) for x, order in arrays))
     logical = numbers.lhs_spec if w.direction in ("forward", "backward_data") else numbers.rhs_spec
     return replace(result, read=lambda value: result.read(value).transpose(logical))
+
+
+def attention_runner(w, attention):
+    """Runs an `Attention`, and gives the function and its arguments too."""
+    query, key, value, d_out = jax.device_put(w.arrays)
+    run = as_pass(attention, w.causal, w.direction == "gradient")
+
+    def fn(query, d_out, cache):
+        return run(query, *cache, d_out)
+
+    supply = rotation(w, (key, value), functools.partial(jax.tree.map, jnp.copy))
+    return runner(fn, query, d_out, supply=supply), fn, (query, d_out, (key, value))

@@ -194,3 +194,11 @@ def convolution(w):
     else:
         fn, first = functools.partial(jdnn.convolution, out_dtype=w.types[2], **options), w.src
     return {"": lambda: build(fn, images(first), jdnn.prepack(w.weights, op="convolution"))}
+
+
+def attention(w):
+    def build():
+        runner, fn, arguments = jitted.attention_runner(w, jdnn.dot_product_attention)
+        return _explained(runner, w, fn, *arguments)
+
+    return {"": build}

@@ -29,3 +29,6 @@ def matmul(w):
         return Runner(read, None, repeats=nbytes / w.nbytes)
 
     return {"read": build} if w.streaming and not machine.on_gpu() else {}
+
+
+attention = matmul

@@ -115,3 +115,7 @@ def mlp(w):
 
 def convolution(w):
     return {} if w.types[2] == S32 else {"": lambda: jitted.convolution_runner(w, jax.lax.conv_general_dilated)}
+
+
+def attention(w):
+    return {"": lambda: jitted.attention_runner(w, jax.nn.dot_product_attention)[0]}

@@ -105,3 +105,24 @@ def convolution(w):
         return _runner(lambda: torch.autograd.grad(convolve(x, weights, **options), leaves, dy)[0])
 
     return {"": build} if w.direction in ("forward", "gradient") and w.kind == "f32" else {}
+
+
+def attention(w):
+    """Heads come before positions, as it likes best. The heads of one query may also go as its positions."""
+    attend = torch.nn.functional.scaled_dot_product_attention
+
+    def build(grouped):
+        query, key, value, d_out = (_tensor(x).transpose(1, 2).contiguous() for x in w.arrays)
+        shape, supply = query.shape, rotation(w, (key, value), lambda cache: [x.clone() for x in cache])
+        query = query.reshape(*key.shape[:2], -1, shape[-1]) if grouped else query
+        options = {"is_causal": w.causal, "enable_gqa": query.shape[1] != key.shape[1]}
+
+        def gradient():
+            inputs = [x.detach().requires_grad_() for x in (query, key, value)]
+            return torch.autograd.grad(attend(*inputs, **options), inputs, d_out)[0]
+
+        runner = _runner(gradient if w.direction == "gradient" else lambda: attend(query, *next(supply), **options))
+        runner.read = lambda result: _read(result.reshape(shape).transpose(1, 2))
+        return runner
+
+    return {"sdpa": lambda: build(False)} | ({"grouped": lambda: build(True)} if w.query[1] == 1 else {})

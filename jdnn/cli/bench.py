@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jdnn
-from jdnn.cli import bench_reorder, notation, trial
+from jdnn.cli import bench_attention, bench_reorder, notation, trial
 from jdnn.core import dtypes, storage
 from jdnn.core.dtypes import DType
 from jdnn.core.settings import IMPLEMENTATIONS
@@ -36,6 +36,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("problem", metavar="PROBLEM", help="a matmul, 1x4096:4096x4096, or an inner product, mb32ic256ih6oc4096")
     add("--reorder", action="store_true", help="PROBLEM is the shape of a reorder, 32x64x56x56, and --dt is SRC:DST")
+    add("--attention", action="store_true", help="PROBLEM is a query's shape and perhaps a key's: 1x1x8x64:1x512x2x64")
+    add("--causal", action="store_true", help="give attention a causal mask")
     add("--attr-post-ops", default="", metavar="CHAIN", help="a reorder's post-ops, such as sum:0.5+mul:f32:2+relu")
     add("--dt", default="f32", help="one type or SRC:WEIGHTS:DST, such as u8:s8:f32 or bf16:s4:bf16 (default: f32)")
     add("--dir", default="FWD_D", choices=("FWD_D", "BWD_D", "BWD_W"), help="an inner product's pass (default: FWD_D)")
@@ -50,6 +52,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def report(args: argparse.Namespace) -> dict[str, Any]:
     if not 0 < args.seconds <= 3600:
         raise ValueError(f"--seconds must be above 0 and at most 3600, got {args.seconds}")
+    if args.causal and not args.attention:
+        raise ValueError(f"--causal needs --attention, got the problem {args.problem!r}")
+    if args.attention:
+        return {"problem": args.problem, "dt": args.dt, **bench_attention.prepare(args).run(args.seconds)}
     prepared = bench_reorder.prepare(args) if args.reorder else _prepare(args)
     return {"problem": args.problem, "dt": args.dt, **prepared.run(args.seconds)}
 

@@ -66,6 +66,7 @@ def test_notation(text, src, weights):
         ("2x3x8:1x8x4 --dt=u8:s8:s32", "matmul", "-> int32[2, 3, 4]"),
         ("mb2ic3ih2oc4 --stag=nChw8c --dir=BWD_D", "inner_product_backward_data", "float32[2, 3, 2, 2]:aBcd8b"),
         ("mb2ic3oc4 --dir=BWD_W --implementation=xla", "inner_product_backward_weights", "-> float32[4, 3]"),
+        ("--attention 1x9x4x8:1x12x2x8 --causal", "attention", "causal -> float32[1, 9, 4, 8]"),
         ("--reorder 2x5x3 --dt=s4 --dtag=aBc4b", "reorder", "int4[2, 5, 3] -> int4[2, 5, 3]:aBc4b"),
         (
             "--reorder 2x5x3 --dt=u8:f32 --stag=acb --attr-post-ops=sum:.5+binary_mul:bf16:per_oc+eltwise_sqrt",
@@ -102,6 +103,7 @@ def test_bench_does_not_time_a_wrong_result(run, monkeypatch):
         ("layout ab 1x2 --dt=int8", "--dt must be among"),
         ("bench 4x4", "PROBLEM must look like"),
         ("bench 4x4:5x4", "K = 4"),
+        ("bench --attention 4x4", "must be BxTxNxH"),
         ("bench 4:4x4", "one rank"),
         ("bench 0x4:4x4", "must be positive"),
         ("bench mb4ic4", "must give ic and oc"),
