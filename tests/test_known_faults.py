@@ -42,10 +42,14 @@ def test_an_integer_bias_is_added_exactly_and_saturates(implementation):
     assert_array_equal(y, [[2**30 + 1 + 48387, 2**31 - 1, -(2**31)]])
 
 
-@pytest.mark.parametrize("dtype, right", [(f32, f32(-2284800000)), (np.int32, -(2**31))])
+@pytest.mark.parametrize(
+    "k, code, dtype, right",
+    [(33026, np.uint8(255), f32, f32(33026 * 255 * 255)), (70000, np.int8(-128), np.int32, -(2**31))],
+)
 @pytest.mark.rotating(2)
-def test_a_long_sum_does_not_wrap(dtype, right, implementation):
-    x, w = np.full((1, 70000), 255, np.uint8), np.full((70000, 1), -128, np.int8)
+def test_a_long_sum_does_not_wrap(k, code, dtype, right, implementation):
+    """The first is the shortest sum that can."""
+    x, w = np.full((1, k), 255, np.uint8), np.full((k, 1), code)
     np.testing.assert_allclose(run(jdnn.matmul, x, w, out_dtype=dtype), [[right]], rtol=2.0**-23 * (dtype is f32))
 
 
@@ -106,6 +110,7 @@ def test_a_reorder_leaves_padding_zero(implementation):
 
 CONVERSIONS = {
     "overflow to int32": ([3e9, -3e9, np.inf, np.nan], np.int32, None, None, [2**31 - 1, -(2**31), 2**31 - 1, 0]),
+    "the last float32 in an int32": ([2**31 - 128, 2**31], np.int32, None, None, [2**31 - 128, 2**31 - 1]),
     "no truncation": ([2.7, -2.7, 0.5, 1.5, 2.5, 300, np.nan], np.int8, 1.0, None, [3, -3, 0, 2, 2, 127, 0]),
     "tie with an odd zero point": ([0.5, 1.5, 2.5], np.uint8, 1.0, 1, [2, 2, 4]),
     "e4m3 saturates": ([500, -np.inf, 17, 19, np.nan], jnp.float8_e4m3fn, None, None, [448, -448, 16, 20, np.nan]),
@@ -125,7 +130,7 @@ def test_results_round_half_to_even_and_saturate(name, implementation):
         assert_array_equal(reference.load(y).astype(np.float64), right)
 
 
-@pytest.mark.parametrize("name", list(CONVERSIONS)[1:])
+@pytest.mark.parametrize("name", list(CONVERSIONS)[2:])
 def test_quantize_rounds_half_to_even_and_saturates(name):
     values, dtype, scale, zero_point, right = CONVERSIONS[name]
     t = jdnn.quantize(f32(values), dtype, scale=scale or 1.0, zero_point=zero_point)
