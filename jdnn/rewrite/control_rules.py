@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend.core import primitives
@@ -91,7 +92,7 @@ def _scan(run: Interpreter, node: Node, *arguments: Any) -> Any:
         results = run.arrays(params["jaxpr"], [*fixed, *carry, *slices], "a result of scan")
         return results[:carried], results[carried:]
 
-    positions = jax.numpy.arange(length, dtype=np.int32) if any(stacks) else None
+    positions = jnp.arange(length, dtype=np.int32) if any(stacks) else None
     options = {name: params[name] for name in ("length", "reverse", "unroll")}
     carry, ys = lax.scan(body, run.as_arrays(initial, "the carry of scan"), (positions, list(scanned)), **options)
     return [*carry, *ys]
@@ -118,11 +119,19 @@ def _step(stack: View, position: Any, twin: Any) -> View:
 def _while(run: Interpreter, node: Node, *arguments: Any) -> Any:
     params = node.params
     first, second = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
-    return lax.while_loop(
-        lambda carry: run(params["cond_jaxpr"], [*arguments[:first], *carry])[0],
-        lambda carry: run.arrays(params["body_jaxpr"], [*arguments[first:second], *carry], "the carry of while"),
-        run.as_arrays(arguments[second:], "the carry of while"),
-    )
+
+    def going(carry: list[Any]) -> Any:
+        return run(params["cond_jaxpr"], [*arguments[:first], *carry])[0]
+
+    def body(carry: list[Any]) -> list[Any]:
+        results = run.arrays(params["body_jaxpr"], [*arguments[first:second], *carry], "the carry of while")
+        if not (rank := params["cond_jaxpr"].out_avals[0].ndim):
+            return results
+        mask = going(carry)  # `vmap` has given each example a condition of its own, along the leading axes
+        masks = (lax.broadcast_in_dim(mask, new.shape, range(rank)) for new in results)
+        return list(map(lax.select, masks, results, carry))
+
+    return lax.while_loop(lambda c: jnp.any(going(c)), body, run.as_arrays(arguments[second:], "the carry of while"))
 
 
 @entered("cond")
@@ -163,7 +172,7 @@ def _counting_products(policy: Callable[..., Any]) -> Callable[..., Any]:
     """A policy that treats jdnn's products as `policy` would the `dot_general`s that they replace."""
 
     def decide(primitive: Any, *avals: Any, **params: Any) -> Any:
-        if primitive not in contraction.PRIMITIVES.values():
+        if primitive is not contraction.PRIMITIVES["matmul"]:
             return policy(primitive, *avals, **params)
         spec, x = params["call"].spec, params["call"].operands(avals)
         shared = [dim for dim in spec.src if dim is not None and dim in spec.weights]

@@ -7,7 +7,8 @@ rule.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
 
@@ -133,17 +134,18 @@ def _read(values: dict[int, Any], names: Sequence[Any]) -> list[Any]:
     return [name.val if isinstance(name, Literal) else values[name] for name in names]
 
 
-def _context(node: Node) -> Any:
-    """Keeps the user's names and lines on what replaces an equation."""
+@contextlib.contextmanager
+def _context(node: Node) -> Iterator[None]:
+    """Keeps the user's names and lines, and the ambient mesh and metadata, on what replaces an equation."""
     info = node.equation.source_info
     names = source_info_util.current_name_stack() + info.name_stack
-    return source_info_util.user_context(info.traceback, name_stack=names)
+    with source_info_util.user_context(info.traceback, name_stack=names), node.equation.ctx.manager:
+        yield
 
 
 def bind(equation: Any, arguments: Sequence[Any]) -> Sequence[Any]:
     """The results of an equation as it is."""
-    with equation.ctx.manager:
-        results = equation.primitive.bind(*arguments, **equation.primitive.get_bind_params(equation.params))
+    results = equation.primitive.bind(*arguments, **equation.primitive.get_bind_params(equation.params))
     return results if equation.primitive.multiple_results else [results]
 
 

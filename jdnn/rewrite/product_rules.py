@@ -211,7 +211,7 @@ def _declined(
     return choice.declined[0][1] if choice.declined else "XLA is the implementation here"
 
 
-@rule(*(primitive.name for primitive in contraction.PRIMITIVES.values()))
+@rule("jdnn_matmul", "jdnn_inner_product")
 def _own_product(run: Interpreter, node: Node, *arguments: Any) -> Any:
     """A product that the function itself gives to jdnn, which saw plain weights where there is a `Tensor`."""
     call = node.params["call"]

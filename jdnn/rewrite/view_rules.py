@@ -88,7 +88,7 @@ def _vary(run: Interpreter, node: Node, x: Any) -> Any:
     if not isinstance(x, View):
         return Left()
     result = jax.tree.map(varying, x)
-    return result if node.equation.primitive.multiple_results is False else [result]
+    return [result] if node.equation.primitive.multiple_results else result
 
 
 def tensor_split(view: View, spec: Any, mesh: Any) -> Split | None:

@@ -100,9 +100,10 @@ def test_derivative_rules_hold_at_the_kinks(name):
 
 
 def test_a_derivative_beyond_the_kept_rules_raises():
-    f = lambda x: through(x[None], post.apply(jax.nn.softplus))[0]  # noqa: E731
-    third = jax.grad(jax.grad(jax.grad(f)))
-    assert_close(jax.jit(third)(f32(0.5)), jax.grad(jax.grad(jax.grad(jax.nn.softplus)))(f32(0.5)))
+    doubling = jax.custom_jvp(lambda x: x + 1)
+    doubling.defjvps(lambda t, y, x: t * 2 * doubling(x))  # a rule that calls the function again, without end
+    third = jax.grad(jax.grad(jax.grad(lambda x: through(x[None], post.apply(doubling))[0])))
+    assert jax.jit(third)(f32(0.5)) == 8 * 1.5
     with pytest.raises(NotImplementedError, match="custom rules up to derivatives of order 3"):
         jax.eval_shape(jax.grad(third), f32(0))
 

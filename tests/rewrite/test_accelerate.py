@@ -175,6 +175,13 @@ def test_a_stack_stays_packed(name):
         check(f, *args, tolerance=0.02 if "cast" in name else 1e-5)
 
 
+def test_a_mapped_while_stops_each_example_in_its_own_time():
+    def f(x, w, counts):
+        return jax.vmap(lambda x, count: lax.fori_loop(0, count, lambda _, x: jnp.tanh(x @ w), x))(x, counts)
+
+    check(f, X, quantized("matrix"), np.arange(8, dtype=np.int32) % 3)
+
+
 def test_a_stack_of_stacks_is_read_in_place():
     stack = jdnn.convert(lambda s: nested(X, s, 0), np.stack([STACK, -STACK]), dtype="int8")
     (decision,) = decisions(nested, X, stack, 0)

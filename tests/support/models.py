@@ -33,7 +33,7 @@ def _drawn(init):
 
 def linen(width=32, length=8, dtype=None):
     """A decoder with scanned, rematerialized layers and a tied table."""
-    nn = pytest.importorskip("flax.linen")
+    nn = pytest.importorskip("flax.linen", exc_type=ImportError)
 
     class Block(nn.Module):
         @nn.compact
@@ -55,7 +55,7 @@ def linen(width=32, length=8, dtype=None):
 
 
 def nnx(width=32, length=8):
-    nnx = pytest.importorskip("flax.nnx")
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
 
     class Block(nnx.Module):
         def __init__(self, rngs):
@@ -75,7 +75,7 @@ def nnx(width=32, length=8):
 
 def equinox(width=32, length=8):
     """The model itself is the parameters, with functions and numbers among its leaves."""
-    eqx = pytest.importorskip("equinox")
+    eqx = pytest.importorskip("equinox", exc_type=ImportError)
 
     def make(key):
         attention = eqx.nn.MultiheadAttention(HEADS, width, key=key)
@@ -90,7 +90,7 @@ def equinox(width=32, length=8):
 
 def haiku(width=32, length=8):
     """A recurrent network, whose weights the loop closes over."""
-    hk = pytest.importorskip("haiku")
+    hk = pytest.importorskip("haiku", exc_type=ImportError)
 
     def forward(x):
         core = hk.LSTM(width)
@@ -103,7 +103,7 @@ def haiku(width=32, length=8):
 
 def _pretrained(name, x, shape, **config):
     os.environ.setdefault("USE_TORCH", "0")  # importing it, where it is installed, takes seconds
-    transformers = pytest.importorskip("transformers")
+    transformers = pytest.importorskip("transformers", exc_type=ImportError)
     config = getattr(transformers, f"{name}Config")(**config)
     model = getattr(transformers, f"Flax{name}Model")(config, input_shape=shape, _do_init=False)
     params = _drawn(model.params_shape_tree)
