@@ -24,6 +24,7 @@ from jdnn.ops.matmul import matmul
 from jdnn.ops.pooling import avg_pool, max_pool
 from jdnn.ops.prepack import prepack
 from jdnn.ops.quantization import as_quantized, dequantize, fake_quantize, quantize
+from jdnn.ops.ragged_dot import ragged_dot
 from jdnn.ops.reorder import reorder
 from jdnn.ops.shuffle import shuffle
 from jdnn.ops.take import take
@@ -80,6 +81,7 @@ __all__ = [
     "post",
     "prepack",
     "quantize",
+    "ragged_dot",
     "reorder",
     "save",
     "shuffle",

@@ -57,7 +57,9 @@ def _parse(argv):
     parser.add_argument("--implementation", choices=("llvm", "interpret", "triton", "xla"), default="llvm")
     parser.add_argument("--isa", help="an instruction set of llvm, or 'all' to take the runnable ones in turn")
     parser.add_argument("--threads", type=int, help="have llvm divide its work for so many cores")
-    parser.add_argument("--kind", choices=(*problems.KINDS, *problems.CPU_KINDS), help="only this operation")
+    parser.add_argument(
+        "--kind", choices=(*problems.KINDS, *problems.CPU_KINDS, problems.RAGGED), help="only this operation"
+    )
     parser.add_argument("--fast", action="store_true", help="run XLA only where the bits must agree; NumPy always runs")
     parser.add_argument("--guard", action="store_true", help="run llvm with each buffer against a guard page")
     parser.add_argument("--seconds", type=float, default=float("inf"), help="stop after this long")

@@ -21,6 +21,7 @@ from jdnn.kernels import xla
 from jdnn.kernels.addressing import dim_map, product_axes
 from jdnn.kernels.convolution import Convolution
 from jdnn.kernels.problem import RESULT, Attention, Copy, Declined, Memory, Operand, Plan, Pooling, Problem, Product
+from jdnn.kernels.ragged import RaggedProduct
 from jdnn.kernels.xla.narrowing import narrow
 from jdnn.kernels.xla.product import is_bare_dot
 from jdnn.layouts import Layout
@@ -126,7 +127,7 @@ def _without_reuse(problem: Problem) -> str | None:
     A kernel takes a batch entry by entry, and lays its vectors along M, N or K. Where they find little to take, it
     reads value by value, and only a value that is used many times pays for that.
     """
-    if not (isinstance(problem, Product) and is_bare_dot(problem)) or isinstance(problem, Convolution):
+    if not (isinstance(problem, Product) and is_bare_dot(problem)) or isinstance(problem, Convolution | RaggedProduct):
         return None
     (batch, m, n, k), src, weights = product_axes(problem), problem.src.data, problem.weights.data
     if batch.size > 1 and m.size * n.size * k.size < _SMALLEST_ENTRY:

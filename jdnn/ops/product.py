@@ -14,7 +14,7 @@ from jdnn.core.dtypes import DType
 from jdnn.core.epilogue import MAX_POST_OPS, PostOp
 from jdnn.formats import Format, as_activations
 from jdnn.kernels.dispatch import KERNEL_TYPES
-from jdnn.kernels.problem import Dims
+from jdnn.kernels.problem import LAYER, Dims
 from jdnn.layouts import Layout, Shape, as_layout
 from jdnn.ops.groups import PerGroup, as_scale, as_zero_point
 from jdnn.primitives import partitioning
@@ -80,7 +80,9 @@ def forward(
     **options: Any,
 ) -> Any:
     """Runs a product whose factors are already checked against the `dims` of src, weights and dst."""
-    if src.activations and not weights.activations:  # ``t @ x`` narrows x, as ``x @ t`` does
+    # ``t @ x`` narrows x, and reads a layer of a stack in place, as ``x @ t`` does.
+    is_layer = src.layer is not None and weights.layer is None and not weights.is_quantized
+    if (src.activations or is_layer) and not weights.activations:
         src, weights, dims = weights, src, (dims[1], dims[0], dims[2])
     return fused(bare_spec(op, dims, precision, implementation), src, weights, bias, **options)
 
@@ -97,6 +99,7 @@ def fused(
     out_scale: Any = None,
     out_zero_point: Any = None,
     out_sharding: Any = None,
+    group_sizes: Any = None,
 ) -> Any:
     """Runs a `bare` forward product with its narrowing, its epilogue and the form of its result."""
     spec = replace(bare, activations=_narrowing((bare.src, bare.weights, bare.dst), src, weights))
@@ -119,7 +122,7 @@ def fused(
         raise TypeError(f"post_ops of a complex product must be among {_COMPLEX_STEPS[1:-1]}, got {real.name}")
 
     spec = replace(spec, out_layout=layout.core, out_dtype=dtype, steps=steps)
-    data = partitioning.product(spec, Factors.of(src, weights, extras), out_sharding).data
+    data = partitioning.product(spec, Factors.of(src, weights, extras, group_sizes), out_sharding).data
     if out_layout is None and out_scale is None and out_zero_point is None:
         return data
     format = Format.of(shape, layout, dtype, scale.grouping, zero_point.grouping)
@@ -142,7 +145,7 @@ def _narrowing(dims: tuple[Dims, Dims, Dims], src: Tensor, weights: Tensor) -> s
         raise TypeError(f"src must be real for weights with activations={activations!r}, got {src.dtype}")
     if activations == "int8" and weights.format.scale is not None:
         pairs = zip(dims[1], weights.groups[0], strict=True)
-        if all(size == 1 for dim, size in pairs if dim is not None and dim not in dims[2]):
+        if all(size == 1 for dim, size in pairs if dim not in (None, LAYER, *dims[2])):
             return None  # each value would have a scale of its own, which rounds nothing
     return activations
 

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 from jax.interpreters import batching
 
 from jdnn.core import meshes
-from jdnn.kernels.problem import result_of
-from jdnn.primitives import base, contraction, copy, pooling
+from jdnn.kernels.problem import LAYER, result_of
+from jdnn.primitives import base, contraction, copy, pooling, routing
 from jdnn.primitives.contraction import Contraction, Factors
 from jdnn.primitives.copy import Source, Transfer
 from jdnn.primitives.pooling import Pool, Pooled
@@ -39,6 +39,10 @@ def _is_mapped(tree: Any) -> bool:
 
 def _values(tree: Any) -> Any:
     return jax.tree.map(lambda leaf: leaf.value, tree)
+
+
+def _in_front(tree: Any) -> Any:
+    return jax.tree.map(lambda leaf: leaf.in_front(), tree)
 
 
 def _stacked(t: Tensor, size: Any) -> Tensor:
@@ -106,8 +110,23 @@ def _rule(
     return run(replace(spec, out_split=(mapped, *(spec.out_split or unsplit[1:]))), x).data, 0
 
 
+def _product_rule(
+    axis_data: Any, args: Sequence[jax.Array], axes: Sequence[int | None], *, call: base.Call
+) -> tuple[jax.Array, int | None]:
+    """Where examples choose their own layers of a stack, the batch becomes one ragged product."""
+    spec, x, mesh = call.spec, call.operands(list(map(_Batched, args, axes))), meshes.mesh_of(args)
+    shares_stack = not _is_mapped(x.weights) and LAYER not in spec.dst
+    if x.group_sizes is not None and _is_mapped(x):
+        result = routing.by_sizes(spec, _in_front(x), axis_data.size, shares_stack=shares_stack)
+        split = meshes.to_physical(spec.out_split or ((),) * len(spec.dst), spec.out_layout.with_rank(len(spec.dst)))
+        return meshes.resharded(result, (tuple(axis_data.explicit_mesh_axis or ()), *split), mesh), 0
+    if _is_mapped(x.layer) and shares_stack and routing.can_route(spec) and not mesh.explicit_axes:
+        return routing.by_index(spec, _in_front(x._replace(weights=None))._replace(weights=_values(x.weights))), 0
+    return _rule(_batched_product, contraction.contract, axis_data, args, axes, call=call)
+
+
 for _primitive in contraction.PRIMITIVES.values():
-    batching.fancy_primitive_batchers[_primitive] = functools.partial(_rule, _batched_product, contraction.contract)
+    batching.fancy_primitive_batchers[_primitive] = _product_rule
 for _primitive in copy.PRIMITIVES.values():
     batching.fancy_primitive_batchers[_primitive] = functools.partial(_rule, _batched_copy, copy.transfer)
 batching.fancy_primitive_batchers[pooling.PRIMITIVE] = functools.partial(_rule, _batched_pooling, pooling.pool)

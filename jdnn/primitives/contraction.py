@@ -18,17 +18,21 @@ from jdnn.tensor import Layer, Tensor
 
 
 class Factors(NamedTuple):
-    """The operands of a product. Where `layer` is set, `weights` is a stack and `layer` the index into it."""
+    """The operands of a product. Where `layer` is set, `weights` is a stack and `layer` the index into it.
+
+    Only a ragged product has `group_sizes`.
+    """
 
     src: Tensor
     weights: Tensor
     extras: tuple[Tensor, ...] = ()
     layer: Any = None
+    group_sizes: Any = None
 
     @staticmethod
-    def of(src: Tensor, weights: Tensor, extras: Sequence[Tensor] = ()) -> Factors:
+    def of(src: Tensor, weights: Tensor, extras: Sequence[Tensor] = (), group_sizes: Any = None) -> Factors:
         if weights.layer is None:
-            return Factors(src, weights, tuple(extras))
+            return Factors(src, weights, tuple(extras), None, group_sizes)
         return Factors(src, weights.layer.stack, tuple(extras), weights.layer.position)
 
     @property
@@ -45,7 +49,7 @@ class Contraction:
     have the rank of dst.
 
     Attributes:
-        op: The primitive: "matmul", "inner_product" or "convolution".
+        op: The primitive: "matmul", "inner_product", "ragged_dot" or "convolution".
         direction: "forward", "backward_data" or "backward_weights".
         out_layout: The core layout of the result.
         activations: What src is narrowed to. It is this that counts, and not the format of the weights, which
@@ -104,7 +108,7 @@ class Contraction:
         return " ".join([self.direction, f"{src},{weights}->{dst}", *narrowing, *map(str, self.steps)])
 
 
-PRIMITIVES = {op: base.new_primitive(f"jdnn_{op}") for op in ("matmul", "inner_product", "convolution")}
+PRIMITIVES = {op: base.new_primitive(f"jdnn_{op}") for op in ("matmul", "inner_product", "ragged_dot", "convolution")}
 
 
 def contract(spec: Contraction, x: Factors) -> Tensor:

@@ -61,7 +61,8 @@ def _bare_product_bwd(spec: Contraction, wanted: str, x: Factors, cotangent: jax
         backward, factors = backward_data(spec, primal.layout, primal.dtype), Factors.of(diff_dst, x.matrix)
     else:
         backward, factors = backward_weights(spec, primal.layout, primal.dtype), Factors.of(x.src, diff_dst)
-    gradient = contract(replace(backward, out_split=sharding.logical_split(primal)), factors)
+    backward = replace(backward, out_split=sharding.logical_split(primal))
+    gradient = contract(backward, factors._replace(group_sizes=x.group_sizes))
     return (nothing._replace(**{wanted: Tensor(gradient.data, format=primal.format)}),)
 
 
@@ -107,7 +108,8 @@ def _product_tangent(bare: Contraction, x: Factors, dx: Factors, wide: DType) ->
         terms.append(Factors.of(_factor_tangent(x.src, dx.src, None, wide), x.matrix))
     if base.moves(dx.weights):
         terms.append(Factors.of(x.src, _factor_tangent(x.weights, dx.weights, x.layer, wide)))
-    return functools.reduce(jnp.add, (contract(bare, term).data for term in terms)) if terms else None
+    products = [contract(bare, term._replace(group_sizes=x.group_sizes)).data for term in terms]
+    return functools.reduce(jnp.add, products) if products else None
 
 
 def _jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], *, call: base.Call) -> tuple[jax.Array, Any]:

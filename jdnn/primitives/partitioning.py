@@ -149,7 +149,7 @@ def division(spec: Contraction | Transfer | Pool, x: Any, mesh: AbstractMesh) ->
         sharding.leaf_specs(x.src, _along(problem.src.data.dims, chosen)),
         sharding.leaf_specs(x.weights, _along(problem.weights.data.dims, chosen)),
         tuple(sharding.leaf_specs(t, _broadcast(out, t)) for t in x.extras),
-        None if x.layer is None else PartitionSpec(),
+        *(None if index is None else PartitionSpec() for index in (x.layer, x.group_sizes)),
     )
     if summed:
         wide = dtypes.S32 if problem.stays_integer else dtypes.accumulator(*(m.dtype for m in problem.memories))

@@ -11,6 +11,7 @@ from jdnn.core import dtypes
 from tests.support import attention, reference
 from tests.support.cases import Backward, Of, Product, Reorder, Shuffle
 from tests.support.convolutions import Convolution, General, Geometry
+from tests.support.experts import Experts
 from tests.support.reference import FLOATS, INTEGERS, SMALL_FLOATS
 
 CODES = ("s8", "u8", "s4", "u4", *SMALL_FLOATS)
@@ -20,6 +21,8 @@ CPU_KINDS = (
     "convolution",
 )
 """Those that have no kernel on a GPU, and are drawn only if asked for."""
+RAGGED = "ragged_dot"
+"""It too is drawn only if asked for."""
 
 CONSTANTS = {
     "relu": [(), (0.1,)], "elu": [(), (0.5,)], "swish": [(), (1.7,)], "soft_relu": [(), (-2.0,)],
@@ -56,6 +59,8 @@ def problem(seed, *, platform="cpu", kinds=KINDS, large=0.06):
 def describe(r, kinds=KINDS, large=0.0):
     if kinds == ("convolution",):
         return _convolution(r, r.random() < large)
+    if kinds == (RAGGED,):
+        return _experts(r, r.random() < large)
     (kind,) = r.choices(kinds, [(9, 4, 3, 3, 1)[KINDS.index(kind)] for kind in kinds])
     make = {"backward": _backward, "reorder": _reorder, "shuffle": _shuffle}.get(kind)
     return make(r, r.random() < large) if make else _product(r, kind, r.random() < large)
@@ -182,6 +187,23 @@ def _product(r, op, large):
     out_zero_point = r.randint(0, 100) if out_type in INTEGERS and r.random() < 0.3 else None
     precision = r.choice([None, None, None, "highest"])
     return Product(x, w, bias, op, chain, out_type, layout, out_scale, out_zero_point, precision=precision)
+
+
+def _experts(r, large):
+    m, k, n = _three_extents(r, large)
+    groups, (src_type, weights_type) = r.choice([1, 2, 3, 4, 7]), _types(r)
+    m = r.choice([m, m, m, r.randint(1, 600)]) if k * n < 2000 else m
+    x, w = _operand(r, (m, k), src_type, [1]), _operand(r, (groups, k, n), weights_type, [1], weights=True)
+    routing, mapped = r.choice(["even", "skewed", "skewed", "short", "wild"]), m > 0 and r.random() < 0.2
+    if mapped:  # `vmap` and indexing need a first axis that is outermost
+        x, w = Of(x.shape, x.type), replace(w, tag=r.choice([None, "any"]))
+        w = replace(w, **{name: g and (1, *g[1:]) for name in ("scale", "zero_point") if (g := getattr(w, name))})
+    if src_type in FLOATS and r.random() < 0.3:
+        return Experts(x, w, out_type=src_type, grad=True, routing=routing, mapped=mapped)
+    chain = tuple(post_op(r, (n,) if mapped else (m, n)) for _ in range(r.choice([0, 0, 1, 2])))
+    out_type = r.choice(["f32", "s32" if src_type in INTEGERS else src_type if src_type in FLOATS else "f32"])
+    bias = Of(r.choice([(groups, n), (n,)])) if r.random() < 0.3 and not mapped else None
+    return Experts(x, w, bias, post_ops=chain, out_type=out_type, routing=routing, mapped=mapped)
 
 
 def _narrowing(r, description):

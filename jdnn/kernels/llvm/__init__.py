@@ -16,9 +16,10 @@ from jdnn.core import dtypes
 from jdnn.core.dtypes import DType
 from jdnn.kernels.convolution import Convolution
 from jdnn.kernels.llvm.codegen import arithmetic
-from jdnn.kernels.llvm.plan import attention, convolution, copy_tiling, product, stencil, stencil_tiling
+from jdnn.kernels.llvm.plan import attention, convolution, copy_tiling, product, ragged, stencil, stencil_tiling
 from jdnn.kernels.llvm.runtime import handler, host
 from jdnn.kernels.problem import Attention, Declined, Plan, Pooling, Problem, Product, result_of
+from jdnn.kernels.ragged import RaggedProduct
 from jdnn.layouts import Layout
 
 
@@ -62,6 +63,8 @@ def plan(problem: Problem) -> Plan | Declined:
         return stencil_tiling.plan(problem, target, host.machine())
     if isinstance(problem, Convolution):
         return convolution.plan(problem, target, host.machine(), arithmetic.choose)
+    if isinstance(problem, RaggedProduct):
+        return ragged.plan(problem, target, host.machine(), arithmetic.choose)
     if isinstance(problem, Product):
         return product.plan(problem, target, host.machine(), arithmetic.choose)
     if isinstance(problem, Attention):

@@ -103,6 +103,12 @@ class _Bound:
         member = getattr(self.inner, name)
         return functools.partial(self._call, member) if callable(member) and tl.core.is_builtin(member) else member
 
+    def __index__(self) -> int:
+        return int(self.inner.handle.data.item())
+
+    def __bool__(self) -> bool:
+        return bool(self.inner.handle.data.item())
+
     def _call(self, function: Any, *args: Any, **kwargs: Any) -> Any:
         named = {name: _unbound(value) for name, value in kwargs.items()}
         result = function(*map(_unbound, args), **named, _semantic=self.semantic)
@@ -130,9 +136,8 @@ class _Language(_Bound):
         handle = _handle(np.asarray(numbers).reshape(shape or (1,)), dtype)
         return _Bound(tl.tensor(handle, tl.block_type(dtype, list(shape)) if shape else dtype), self.semantic)
 
-    def range(self, start: Any, stop: int, step: int, **options: Any) -> Iterator[_Bound]:
-        first = start.handle.data.item() if isinstance(start, _Bound) else start
-        return (self.tensor(index, tl.int32) for index in range(first, stop, step))
+    def range(self, start: Any, stop: Any, step: int, **options: Any) -> Iterator[_Bound]:
+        return (self.tensor(index, tl.int32) for index in range(start, stop, step))
 
     def sum(self, x: _Bound, axis: int, keep_dims: bool) -> _Bound:
         total = x.handle.data.sum(axis, keepdims=keep_dims)

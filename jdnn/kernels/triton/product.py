@@ -1,6 +1,6 @@
 """The GEMM kernel, for matmul, inner product and their backward passes.
 
-for each tile of the result, and each split of K:        one program: `_Writer.gemm`
+for each tile of the result, and each split of K:        one program: `Writer.gemm`
     for each run of K over which the scales are constant:      `_k_loop`
         for each step of the run:                              `_run_sum`
             run_sum += decode(src tile) @ decode(weights tile)
@@ -29,13 +29,13 @@ from jdnn.layouts import Layout, ceil_div, round_up
 
 
 def kernels(problem: Product, tiles: Tiles) -> tuple[Kernel, ...]:
-    main = _Writer(problem, tiles).gemm()
+    main = Writer(problem, tiles).gemm()
     if tiles.splits == 1:
         return (main,)
-    return main, _Writer(problem, replace(tiles, m=min(tiles.m, 4), n=128, swapped=False)).reduction()
+    return main, Writer(problem, replace(tiles, m=min(tiles.m, 4), n=128, swapped=False)).reduction()
 
 
-class _Place(NamedTuple):
+class Place(NamedTuple):
     """Where a tile of the result lies."""
 
     batch: Span
@@ -43,7 +43,7 @@ class _Place(NamedTuple):
     n: Span
 
 
-class _Writer:
+class Writer:
     """Writes one kernel."""
 
     def __init__(self, problem: Product, tiles: Tiles) -> None:
@@ -102,7 +102,7 @@ class _Writer:
 
     # Where things lie.
 
-    def _place(self, tile: Any) -> _Place:
+    def _place(self, tile: Any) -> Place:
         code, tiles, (batches, rows, columns) = self.code, self.tiles, self.counts
         batch, tile = digits_of(tile, (batches, rows * columns))
         if rows <= tiles.band or columns == 1:
@@ -120,7 +120,7 @@ class _Writer:
             span(self.axes.m, row, tiles.m, int(tiles.swapped)),
             span(self.axes.n, column, tiles.n, 1 - tiles.swapped),
         )
-        return _Place(Span(code, batch, limits=self.axes.batch.limits), m, n)
+        return Place(Span(code, batch, limits=self.axes.batch.limits), m, n)
 
     def _k_span(self, run: Any, step: Any, position: int) -> Span:
         """The indices of K in one step of one run."""
@@ -134,18 +134,20 @@ class _Writer:
         room = self.run - step * length if self.run % length else None
         return Span(self.code, block, unit, length, position, 2, k.size if overhangs else None, k.limits, room)
 
-    def _walks(self, memory: Memory, place: _Place, k: Span | None = None) -> list[Walk]:
+    def _walks(self, memory: Memory, place: Place, k: Span | None = None) -> list[Walk]:
         """Through an operand's array, which has K but only one of M and N, or through one that has no K."""
         spans = list(zip(place, self.axes, strict=False))
         if k is not None:
             spans = [spans[0], spans[1 if memory in self.problem.src.memories else 2], (k, self.axes.k)]
         walks = [Walk(span, axis.map(memory)) for span, axis in spans]
         if stride := layer_stride(memory):
-            layer = self.code.call("tl.load", self.code.pointer(self.problem.layer, INT32))
-            walks.append(Walk(Span(self.code, layer), IndexMap.linear(stride)))
+            walks.append(Walk(Span(self.code, self._layer()), IndexMap.linear(stride)))
         return walks
 
-    def _partials(self, place: _Place, split: Any) -> tuple[Memory, list[Walk]]:
+    def _layer(self) -> Value:
+        return self.code.call("tl.load", self.code.pointer(self.problem.layer, INT32))
+
+    def _partials(self, place: Place, split: Any) -> tuple[Memory, list[Walk]]:
         """The array of split-K's partial accumulators, which holds whole vectors along N."""
         batch, m, n, _ = (axis.size for axis in self.axes)
         shape = (self.tiles.splits, batch, m, n)
@@ -153,16 +155,16 @@ class _Writer:
         spans = (Span(self.code, split), *place)
         return memory, [Walk(span, IndexMap.linear(math.prod(shape[i + 1 :]))) for i, span in enumerate(spans)]
 
-    def _floats(self, memory: Memory, place: _Place, k: Span | None = None) -> Value:
+    def _floats(self, memory: Memory, place: Place, k: Span | None = None) -> Value:
         raw = access.load(self.code, memory, self._walks(memory, place, k))
         return elements.to_float(raw, memory.dtype, F32, self.tiles.target)
 
-    def _integers(self, memory: Memory, place: _Place, k: Span | None = None) -> Value:
+    def _integers(self, memory: Memory, place: Place, k: Span | None = None) -> Value:
         return elements.to_integer(access.load(self.code, memory, self._walks(memory, place, k)), memory.dtype)
 
     # The main loop.
 
-    def _k_loop(self, place: _Place, split: Any) -> Value:
+    def _k_loop(self, place: Place, split: Any) -> Value:
         code, unroll = self.code, self.tiles.unroll
         if self.runs == 1:
             return self._scaled(self._run_sum(place, split), place, split)
@@ -174,7 +176,7 @@ class _Writer:
                 accumulator.set(accumulator + self._scaled(self._run_sum(place, run), place, run))
         return accumulator
 
-    def _scaled(self, run_sum: Value, place: _Place, run: Any) -> Value:
+    def _scaled(self, run_sum: Value, place: Place, run: Any) -> Value:
         run_sum, k = run_sum.to(self.accumulator_type), self.axes.k
         for scale in (self.problem.src.scale, self.problem.weights.scale):
             if scale and self.arithmetic.run and self.problem.varies_along_k(scale):
@@ -184,7 +186,7 @@ class _Writer:
                 run_sum = run_sum * self._floats(scale, place, first)
         return run_sum
 
-    def _run_sum(self, place: _Place, run: Any) -> Value:
+    def _run_sum(self, place: Place, run: Any) -> Value:
         """The sum over one run, zero points taken off."""
         code, (rows, columns) = self.code, self.shape
         run_sum = code.variable("run_sum", code.full(self.shape, 0, self.run_sum_type))
@@ -204,7 +206,7 @@ class _Writer:
         result: Value = run_sum if y_sum is None else run_sum - y_sum.times(p)
         return result if x_sum is None else result - x_sum.times(q)
 
-    def _shift(self, operand: Operand, place: _Place) -> Any:
+    def _shift(self, operand: Operand, place: Place) -> Any:
         """The zero point of the int8 that stands for an 8-bit operand; None if it has none."""
         if not self.arithmetic.is_shifted(operand):
             return None
@@ -224,7 +226,7 @@ class _Writer:
             return run_sum + code.call("tl.dot", x, y, max_num_imprecise_acc=imprecise)
         return code.call("tl.dot", x, y, run_sum, input_precision=arithmetic.precision and repr(arithmetic.precision))
 
-    def _operands(self, place: _Place, across: Span, down: Span) -> tuple[Value, Value]:
+    def _operands(self, place: Place, across: Span, down: Span) -> tuple[Value, Value]:
         if not self.tiles.by_words:
             return self._operand(0, place, across), self._operand(1, place, down)
         left, k, (rows, columns) = self.operands[0], self.tiles.k, self.shape
@@ -234,7 +236,7 @@ class _Writer:
         x = words.decode(packed, left.data.dtype, self.arithmetic.dtype, digits, (rows, k), zero_point)
         return x, words.in_dot_order(self._operand(1, place, down), digits, (k, columns))
 
-    def _operand(self, side: int, place: _Place, k: Span) -> Value:
+    def _operand(self, side: int, place: Place, k: Span) -> Value:
         """One step's tile of the dot's left (0) or right (1) operand; zero at the indices of K that are not real."""
         code, arithmetic, operand = self.code, self.arithmetic, self.operands[side]
         data, dtype = operand.data, operand.data.dtype
@@ -276,7 +278,7 @@ class _Writer:
 
     # The epilogue.
 
-    def _epilogue(self, place: _Place, accumulator: Value) -> None:
+    def _epilogue(self, place: Place, accumulator: Value, *, scaled: bool = True) -> None:
         code, problem, dst = self.code, self.problem, self.problem.dst
         if problem.stays_integer:
             for extra in problem.extras:
@@ -286,7 +288,7 @@ class _Writer:
         else:
             x = accumulator.to(FLOAT32)
             for scale in (problem.src.scale, problem.weights.scale):
-                if scale and not problem.varies_along_k(scale):
+                if scaled and scale and not problem.varies_along_k(scale):
                     x = x * self._floats(scale, place)
             extras = (self._floats(extra, place) for extra in problem.extras)
             raw = elements.from_float(epilogue.apply(problem.steps, elements.Math(code), x, extras), dst.dtype)

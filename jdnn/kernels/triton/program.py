@@ -11,7 +11,8 @@ import jax
 
 from jdnn.kernels import dump
 from jdnn.kernels.problem import Copy, Declined, Plan, Problem
-from jdnn.kernels.triton import copy, product, tiles
+from jdnn.kernels.ragged import RaggedProduct
+from jdnn.kernels.triton import copy, product, ragged, tiles
 from jdnn.kernels.triton.hardware import Target
 from jdnn.kernels.triton.source import PREVIOUS, Kernel
 
@@ -36,6 +37,10 @@ def plan(problem: Problem, target: Target) -> Plan | Declined:
         return Declined(target.unsupported)
     if isinstance(problem, Copy):
         made = Plan(problem, copy.choose(problem, target))
+    elif isinstance(problem, RaggedProduct):
+        if reason := ragged.too_large(problem):
+            return Declined(reason)
+        made = Plan(problem, ragged.choose(problem, target))
     else:
         problem = tiles.with_fast_layouts(problem, target)
         made = Plan(problem, tiles.choose(problem, target))
@@ -49,11 +54,15 @@ def kernels(plan: Plan) -> tuple[Kernel, ...]:
     """The launches, in order. The last one writes the result."""
     if isinstance(plan.problem, Copy):
         return copy.kernels(plan.problem, plan.tiles)
+    if isinstance(plan.problem, RaggedProduct):
+        return ragged.kernels(plan.problem, plan.tiles)
     return product.kernels(plan.problem, plan.tiles)
 
 
 def run(plan: Plan, arrays: Sequence[jax.Array], launch: Launcher) -> jax.Array:
     slots = dict(enumerate(arrays))
+    if isinstance(plan.problem, RaggedProduct) and (sizes := plan.problem.layer) is not None:
+        slots[sizes] = ragged.table(plan.problem, plan.tiles, slots[sizes])
     for kernel in kernels(plan):
         if dump.is_on():
             _dump(plan, kernel)

@@ -180,9 +180,11 @@ class Source:
                 del scope[stale]
 
     @contextlib.contextmanager
-    def loop(self, name: str, stop: int, *, start: Value | int = 0, step: int = 1, **options: Any) -> Iterator[Any]:
+    def loop(
+        self, name: str, stop: Value | int, *, start: Value | int = 0, step: int = 1, **options: Any
+    ) -> Iterator[Any]:
         """A `for` statement; one that makes a single trip from 0 is written as its body."""
-        if isinstance(start, int) and (start, stop) == (0, 1):
+        if isinstance(start, int) and isinstance(stop, int) and (start, stop) == (0, 1):
             yield 0
             return
         index = Value(self, f"{name}{next(self._numbers)}_")
@@ -191,6 +193,14 @@ class Source:
             self.forget(variable)
         self._scopes.append({})
         yield index
+        self._scopes.pop()
+
+    @contextlib.contextmanager
+    def when(self, condition: Value) -> Iterator[None]:
+        """An `if` statement. Nothing that is made inside is used after it."""
+        self.line(f"if {condition}:")
+        self._scopes.append({})
+        yield
         self._scopes.pop()
 
     def pointer(self, slot: int | None, element: str) -> Value:

@@ -46,7 +46,7 @@ def cache_path() -> Path:
 def tuned(plan: Plan) -> Plan:
     """`plan` with the tiles that were measured fastest, if any were."""
     problem, gpu = plan.problem, hardware.device()
-    if not isinstance(problem, Product) or gpu is None:
+    if type(problem) is not Product or gpu is None:
         return plan
     options = {repr(option): option for option in tiles.candidates(problem, plan.tiles.target)}
     identity = (gpu.device_kind, hardware.version("triton"), hardware.version("jaxlib"), plan)

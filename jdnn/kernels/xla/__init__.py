@@ -8,10 +8,12 @@ from typing import Any
 import jax
 
 from jdnn.kernels.problem import Attention, Pooling, Problem, Product
+from jdnn.kernels.ragged import RaggedProduct
 from jdnn.kernels.xla import attention
 from jdnn.kernels.xla.copy import copy
 from jdnn.kernels.xla.pooling import pooling
 from jdnn.kernels.xla.product import product
+from jdnn.kernels.xla.ragged import ragged_product
 
 
 def run(problem: Problem, arrays: Sequence[jax.Array], platform: str) -> Any:
@@ -19,4 +21,6 @@ def run(problem: Problem, arrays: Sequence[jax.Array], platform: str) -> Any:
         return attention.attention(problem, arrays)
     if isinstance(problem, Pooling):
         return pooling(problem, arrays)
+    if isinstance(problem, RaggedProduct):
+        return ragged_product(problem, arrays, platform)
     return product(problem, arrays, platform) if isinstance(problem, Product) else copy(problem, arrays)

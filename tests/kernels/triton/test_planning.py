@@ -87,7 +87,7 @@ def test_the_last_run_of_a_long_sum_does_not_wrap(planned, k, group):
 
     leaves = array(k, 1, dtype=jnp.int8), array(-(-k // group), 1, dtype=jnp.float32)
     plan = planned(array(1, k), jax.eval_shape(lambda *x: jdnn.as_quantized(*x, group_shape=(group, 1)), *leaves))
-    writer = product._Writer(plan.problem, plan.tiles)
+    writer = product.Writer(plan.problem, plan.tiles)
     code, last, steps = writer.code, plan.tiles.splits * writer.runs - 1, -(-writer.run // plan.tiles.k)
     start = writer._k_span(code.full((), last, "tl.int32"), code.full((), steps - 1, "tl.int32"), 0).start()
     code.do("tl.store", code.pointer(None, "tl.int64"), start)

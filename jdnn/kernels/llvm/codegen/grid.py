@@ -56,7 +56,12 @@ class Share(NamedTuple):
 
 
 class Grid:
-    """The sizes of a GEMM, and the counts of its tiles and blocks."""
+    """The sizes of a GEMM, and the counts of its tiles and blocks.
+
+    Attributes:
+        top: Its first row in the arrays.
+        has_short_groups: Whether a block may end within one of the `Tiles.group`s along K.
+    """
 
     def __init__(self, sizes: tuple[int, int, int, int], tiles: Tiles) -> None:
         self.batch, self.m, self.n, self.k = sizes
@@ -66,6 +71,7 @@ class Grid:
         self.k_blocks, self.n_blocks = ceil_div(self.k, tiles.kc), ceil_div(self.n, tiles.nc)
         self.block_steps = ceil_div(min(tiles.kc, self.k), tiles.step)
         self.padded_k = round_up(self.k, tiles.step)
+        self.top, self.has_short_groups = Index(), self.padded_k % tiles.group != 0
         self.tasks = self.batch * tiles.m_tasks * tiles.n_tasks * tiles.split_k
 
     def share(self, task: Index) -> Share:
@@ -93,6 +99,15 @@ class Grid:
         if self.tall_tiles == self.row_tiles:
             return None
         return f.less(tile, self.tall_tiles) if rows == self.tiles.mr else f.less(self.tall_tiles - 1, tile)
+
+    def turn(self, tile: Index) -> Index:
+        """Which of the `row_tiles` of a task's block this one counts as, when they share out the prefetching."""
+        return tile
+
+    def k_range(self, block: Index) -> tuple[Index, Index]:
+        """Where a block starts along K, and its depth."""
+        first = block * self.tiles.kc
+        return first, index.clipped(first, self.tiles.kc, self.padded_k)
 
     def first_column(self, block: Index) -> Index:
         tiles = self.tiles

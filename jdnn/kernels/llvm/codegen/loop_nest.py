@@ -39,10 +39,9 @@ _TASKS_PER_WORKER = 32
 """Beyond so many, a task takes several pieces: claiming one costs more than a tiny product of a batch."""
 
 
-def multiply(f: Function, parts: Parts, piece: Index) -> None:
+def multiply(f: Function, parts: Parts, work: Share) -> None:
     """One task's share of the product. The loops have the names that BLIS gives them."""
     grid, tiles, product, epilogue = parts.grid, parts.grid.tiles, parts.product, parts.epilogue
-    work = grid.share(piece)
     first_tile, end_tile = work.row_tiles
     strip = tiles.strip if tiles.a_packing == "strips" else 1
 
@@ -64,7 +63,7 @@ def multiply(f: Function, parts: Parts, piece: Index) -> None:
             with f.loop(ic, end) as ir, f.loop(0, block.width, tiles.nr) as jr:  # an MR x NR tile, for the registers
                 row = grid.first_row(ir)
                 point = {**moved(block.corner, "n", jr), "m": row}
-                number = (ir - first_tile) * (tiles.nc // tiles.nr) + jr // tiles.nr
+                number = grid.turn(ir - first_tile) * (tiles.nc // tiles.nr) + jr // tiles.nr
                 lookahead.next_rows_of_a(grid, parts.a, point, jr)
                 lookahead.next_tile_of_result(grid, epilogue.vector.dst, block, point)
                 c = parts.scratch.c_of_tile() if c_of_block is None else c_of_block.starting(row, jr)
@@ -88,10 +87,11 @@ def multiply(f: Function, parts: Parts, piece: Index) -> None:
 
 def _block(f: Function, parts: Parts, work: Share, jc: Index, pc: Index) -> Block:
     grid, tiles, (first, end), b = parts.grid, parts.grid.tiles, work.k_blocks, parts.b
-    corner: Point = {**parts.origin, "batch": work.batch, "n": grid.first_column(jc), "k": pc * tiles.kc}
+    k, depth = grid.k_range(pc)
+    corner: Point = {**parts.origin, "batch": work.batch, "n": grid.first_column(jc), "k": k}
     return Block(
         corner,
-        depth=clipped(corner["k"], tiles.kc, grid.padded_k),
+        depth=depth,
         width=clipped(corner["n"], tiles.nc, round_up(grid.n, tiles.nr)),
         is_later=f.less(first, pc) if grid.k_blocks > 1 else None,
         is_last=f.less(end - 2, pc) if grid.k_blocks > 1 else None,
@@ -167,7 +167,7 @@ def _packing(parts: Parts) -> Stage:
 
 
 def multiplying(f: Function, parts: Parts) -> Stage:
-    return parts.grid.tasks, functools.partial(multiply, f, parts)
+    return parts.grid.tasks, lambda piece: multiply(f, parts, parts.grid.share(piece))
 
 
 def adding(f: Function, parts: Parts) -> Stage:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from jdnn.core import dtypes
 from jdnn.kernels.llvm.codegen import arithmetic as arithmetics
@@ -12,6 +13,7 @@ from jdnn.kernels.llvm.codegen.arrays import Array, Extent, Point
 from jdnn.kernels.llvm.codegen.band import Band
 from jdnn.kernels.llvm.codegen.epilogue import Epilogue, TileEpilogue
 from jdnn.kernels.llvm.codegen.grid import Grid
+from jdnn.kernels.llvm.codegen.index import Index
 from jdnn.kernels.llvm.codegen.ir import I32, Type
 from jdnn.kernels.llvm.codegen.operands import Buffers, Scales, decoder
 from jdnn.kernels.llvm.codegen.packing import RowPacker
@@ -22,7 +24,7 @@ from jdnn.kernels.llvm.codegen.tile_product import GroupArrays, TileProduct
 from jdnn.kernels.llvm.plan.blocking import Tiles
 from jdnn.kernels.llvm.plan.gemm import PACK_DEPTH, Gemm
 from jdnn.kernels.llvm.plan.traits import load_depth
-from jdnn.kernels.problem import EXACT_TERMS, Product
+from jdnn.kernels.problem import EXACT_TERMS, LAYER, Product
 from jdnn.layouts import round_up
 
 
@@ -47,19 +49,34 @@ class Parts:
     band: Band | None = None
 
 
-def assemble(task: Task, problem: Product, gemm: Gemm, tiles: Tiles) -> Parts:
+class Section(NamedTuple):
+    """The part of a ragged product that one pass of the loop nest takes.
+
+    Attributes:
+        gemm: What its tiles were planned for.
+        k: Its extent along K, if that is not the whole axis.
+    """
+
+    gemm: Gemm
+    grid: Grid
+    layer: Index
+    k: Extent | None = None
+
+
+def assemble(task: Task, problem: Product, gemm: Gemm, tiles: Tiles, section: Section | None = None) -> Parts:
     """Emits the loads of the buffers' addresses and of the layer's index, and nothing else."""
-    arithmetic = arithmetics.planned(gemm, tiles.isa, tiles)
+    arithmetic = arithmetics.planned(section.gemm if section else gemm, tiles.isa, tiles)
     scales = Scales.of(problem, gemm, arithmetic, tiles)
-    grid = Grid((gemm.batch.size, gemm.m.size, gemm.n.size, gemm.k.size), tiles)
+    grid = section.grid if section else Grid((gemm.batch.size, gemm.m.size, gemm.n.size, gemm.k.size), tiles)
     b_depth = max(tiles.step, load_depth(tiles.b_load, gemm, arithmetic))
     a_depth = round_up(grid.k, max(PACK_DEPTH, b_depth))
     sum_type = _sum_type(arithmetic, grid.k, bool(scales.of_groups))
     scratch = Scratch(task, grid, arithmetic, sum_type, a_depth, rows.scales_per_row(gemm, a_depth))
 
-    buffers, origin = _buffers(task, problem, gemm, {"n": tiles.width, "k": round_up(grid.k, b_depth)})
+    buffers, origin = _buffers(task, problem, gemm, {"n": tiles.width, "k": round_up(grid.k, b_depth)}, section)
     if gemm.a_source is not None and gemm.a.scale is not None:
-        made = rows.scale_array(scratch.a_scales(), gemm, a_depth, buffers.extents)
+        row_zero = scratch.a_scales().at(grid.top * (-4 * rows.scales_per_row(gemm, a_depth)))
+        made = rows.scale_array(row_zero, gemm, a_depth, buffers.extents)
         buffers = replace(buffers, made={gemm.a.scale: made})
     of_groups, of_sums = ([buffers.array(scale) for scale in some] for some in (scales.of_groups, scales.of_sums))
     b = StoredB(decoder(buffers, gemm.b, scales, arithmetic), arithmetic, tiles, b_depth, origin)
@@ -70,7 +87,7 @@ def assemble(task: Task, problem: Product, gemm: Gemm, tiles: Tiles) -> Parts:
     groups = GroupArrays(of_groups, packed, a_zero_point, b_zero_point, fuses, by_column)
 
     a = buffers.array(gemm.a_source or gemm.a.data)
-    packer = _packer(buffers, gemm, arithmetic, scales, b.interleave, a_depth)
+    packer = _packer(buffers, gemm, arithmetic, scales, b.interleave, max(a_depth, buffers.extents["k"].reach))
     operands, dst = [buffers.array(extra) for extra in problem.extras], buffers.array(problem.dst)
     epilogue = Epilogue(arithmetic.gain, of_sums, problem.steps, operands, problem.stays_integer, dst)
     product = TileProduct(task.f, grid, arithmetic, groups, scratch)
@@ -87,9 +104,15 @@ def _by_group_and_column(array: Array) -> bool:
     return bool(array.maps["k"]) and array.maps["n"].stride == 1
 
 
-def _buffers(task: Task, problem: Product, gemm: Gemm, reaches: dict[str, int]) -> tuple[Buffers, Point]:
+def _buffers(
+    task: Task, problem: Product, gemm: Gemm, reaches: dict[str, int], section: Section | None
+) -> tuple[Buffers, Point]:
     axes = {"batch": gemm.batch, "m": gemm.m, "n": gemm.n, "k": gemm.k, "phase": gemm.phase}
     extents = {name: Extent(axis.size, reaches.get(name, axis.size), axis.limits) for name, axis in axes.items()}
+    if section is not None:
+        count = next(memory.shape[0] for memory in (problem.weights.data, problem.dst) if LAYER in memory.dims)
+        extents |= {"k": section.k or extents["k"], "layer": Extent(count, count)}
+        return Buffers(task, axes, extents), {"layer": section.layer, "phase": 1}
     if problem.layer is None:
         return Buffers(task, axes, {**extents, "layer": Extent(1, 1)}), {"layer": 0, "phase": 1}
     layers, layer = problem.weights.data.shape[0], task.buffer(problem.layer).load(I32).convert("zext", "i64")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from dataclasses import dataclass
 
 from jdnn.kernels.llvm.codegen.index import Index
@@ -32,7 +33,13 @@ class Task:
         self.f = self.module.function("task", VOID, PTR, I64, I64)
         self.index: Index = self.f.index(self.f.arguments[1])
         self.worker: Index = self.f.index(self.f.arguments[2])
-        self._arguments = arguments
+        self._arguments, self._scratch_offset = arguments, Index()
+
+    def alone(self, scratch_bytes: int) -> Task:
+        """This task as if its worker were the only one, with a scratch of so many bytes that no other touches."""
+        alone = copy.copy(self)
+        alone.worker, alone._scratch_offset = Index(), self.worker * scratch_bytes
+        return alone
 
     def buffer(self, slot: int) -> Value:
         with self.f.at_entry():
@@ -40,4 +47,4 @@ class Task:
 
     @property
     def scratch(self) -> Value:
-        return self.buffer(self._arguments + 1)
+        return self.buffer(self._arguments + 1).at(self._scratch_offset)

@@ -76,7 +76,7 @@ class Scratch:
         self._whole_row = RowFormat(a_depth, arithmetic.value_bytes, tiles.group, arithmetic.needs_row_sums)
         self._strip_row = replace(self._whole_row, depth=tiles.kc)
         self._shared_rows, self._split_width = round_up(grid.m, 4), grid.n_blocks * tiles.nc
-        task_rows = ceil_div(grid.row_tiles, tiles.m_tasks) * tiles.mr
+        task_rows = ceil_div(ceil_div(grid.m, tiles.mr), tiles.m_tasks) * tiles.mr
         shared = {
             "a_scales": grid.batch * grid.m * scales_per_row * 4,
             "a": grid.batch * self._shared_rows * self._whole_row.stride * (tiles.a_packing == "shared"),
@@ -106,7 +106,7 @@ class Scratch:
 
     def shared_a(self, batch: IndexLike) -> PackedA:
         rows = Index.of(batch) * self._shared_rows
-        return PackedA(self._region("a").at(rows * self._whole_row.stride), self._whole_row, Index(), Index())
+        return PackedA(self._region("a").at(rows * self._whole_row.stride), self._whole_row, self._grid.top, Index())
 
     def strip_of_a(self, row: Index, k: IndexLike) -> PackedA:
         return PackedA(self._region("strip"), self._strip_row, row, Index.of(k))

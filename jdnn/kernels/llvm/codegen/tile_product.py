@@ -111,7 +111,7 @@ class TileProduct:
 
     def _range(self, block: Block, start: Index) -> tuple[Index, Index]:
         group = self.grid.tiles.group
-        return start, minimum(start + group, block.depth) if self.grid.padded_k % group else start + group
+        return start, minimum(start + group, block.depth) if self.grid.has_short_groups else start + group
 
     def _multiply(self, a: ReadableA, b: StoredB | PackedB, block: Block, tile: Tile, start: Index) -> Accumulators:
         def a_word(row: int, k: Index) -> Value:

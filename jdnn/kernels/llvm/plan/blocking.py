@@ -162,7 +162,7 @@ def _streams_b(gemm: Gemm, arithmetic: Traits, mr: int, machine: Machine) -> boo
     return m <= mr or (m <= _FEW_ROWS and m * gemm.k.size * arithmetic.value_bytes <= machine.l2)
 
 
-def _workers(gemm: Gemm, arithmetic: Traits, machine: Machine) -> int:
+def count_workers(gemm: Gemm, arithmetic: Traits, machine: Machine) -> int:
     """As many as the work pays for. Streaming B costs about what two rows do, and a narrow type halves a row's cost."""
     m = gemm.m.size
     rows = max(m if arithmetic.kr == 1 else m // 2, 2)
@@ -239,7 +239,7 @@ def _fits_shared(gemm: Gemm, arithmetic: Traits) -> bool:
 
 def choose(gemm: Gemm, arithmetic: Traits, tile: RegisterTile, isa: Isa, machine: Machine, swapped: bool) -> Tiles:
     nr = tile.vectors * isa.lanes
-    streams, workers = _streams_b(gemm, arithmetic, tile.mr, machine), _workers(gemm, arithmetic, machine)
+    streams, workers = _streams_b(gemm, arithmetic, tile.mr, machine), count_workers(gemm, arithmetic, machine)
     rule, kc, nc = _block(gemm, arithmetic, tile, nr, machine, streams)
     block, nc = (kc, nc), even_out_nc(gemm, nc, nr, workers)
     m_tasks, n_tasks = _tasks(gemm, tile.mr, nc, kc < gemm.k.size, streams, workers)

@@ -23,22 +23,25 @@ from jdnn.core.windows import Window
 from jdnn.kernels import dump
 from jdnn.kernels import problem as problems
 from jdnn.kernels.convolution import Convolution
-from jdnn.kernels.llvm.codegen import attention, convolution, copy, loop_nest
+from jdnn.kernels.llvm.codegen import attention, convolution, copy, loop_nest, ragged
 from jdnn.kernels.llvm.codegen.program import Program
 from jdnn.kernels.llvm.codegen.stencil import loop_nest as stencil_nest
 from jdnn.kernels.llvm.plan import blocking, copy_tiling, stencil_tiling
 from jdnn.kernels.llvm.plan.attention import AttentionTiles, Registers
 from jdnn.kernels.llvm.plan.convolution import ConvolutionTiles, Phase
 from jdnn.kernels.llvm.plan.isa import Isa
+from jdnn.kernels.llvm.plan.ragged import RaggedTiles, Variant
 from jdnn.kernels.llvm.plan.sweeps import Progression, Sweep
 from jdnn.kernels.llvm.runtime import cache, compiler, handler, host
 from jdnn.kernels.problem import Plan, results_of
+from jdnn.kernels.ragged import RaggedProduct
 from jdnn.layouts import Layout
 
 TARGET = "jdnn_cpu"
 
 _PLAN_CLASSES = (
     *(Convolution, Window, ConvolutionTiles, Phase, Sweep, Progression),
+    *(RaggedProduct, RaggedTiles, Variant),
     *(Plan, problems.Product, problems.Copy, problems.Operand, problems.Memory, Layout, Step),
     *(Isa, blocking.Tiles, copy_tiling.CopyTiles),
     *(problems.Pooling, stencil_tiling.StencilTiles, stencil_tiling.Run),
@@ -119,6 +122,8 @@ def generate(plan: Plan) -> Program:
         return convolution.generate(plan.problem, plan.tiles)
     if isinstance(plan.tiles, stencil_tiling.StencilTiles):
         return stencil_nest.generate(plan.problem, plan.tiles)
+    if isinstance(plan.problem, RaggedProduct):
+        return ragged.generate(plan.problem, plan.tiles)
     if isinstance(plan.problem, problems.Product):
         return loop_nest.generate(plan.problem, plan.tiles)
     if isinstance(plan.problem, problems.Attention):
