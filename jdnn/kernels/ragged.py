@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jdnn.kernels.problem import LAYER, Product
+from jdnn.layouts import ceil_div
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,12 @@ class RaggedProduct(Product):
     An array that has `row_dim` or `LAYER` has it as its first axis, outermost in memory and without blocks or groups.
 
     `layer` is the slot of the int32 size of each group. These may be anything: see `group_ends`.
+
+    Attributes:
+        sparsity: Only one group in so many is expected to have rows. It guides the choice of tiles, and nothing else.
     """
+
+    sparsity: int = 1
 
     @property
     def row_dim(self) -> int:
@@ -38,6 +44,11 @@ class RaggedProduct(Product):
     @property
     def group_count(self) -> int:
         return (self.dst if self.sums_rows else self.weights.data).shape[0]
+
+    @property
+    def average_rows(self) -> int:
+        """Those of a group that has any, if the routing is even."""
+        return ceil_div(self.sizes[self.row_dim] * self.sparsity, self.group_count)
 
     @property
     def whole_dims(self) -> tuple[int, ...]:

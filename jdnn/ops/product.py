@@ -103,7 +103,7 @@ def fused(
 ) -> Any:
     """Runs a `bare` forward product with its narrowing, its epilogue and the form of its result."""
     spec = replace(bare, activations=_narrowing((bare.src, bare.weights, bare.dst), src, weights))
-    shape = spec.out_shape(Factors.of(src, weights))
+    shape = spec.out_shape(Factors.of(src, weights, (), group_sizes))
     layout = Layout(()) if out_layout is None else as_layout(out_layout, "out_layout", shape)
     chain = [*([] if bias is None else [epilogue.bias(bias)]), *as_post_ops(post_ops)]
     extras = as_extras(chain, shape, dtypes.accumulator(src.dtype, weights.dtype))

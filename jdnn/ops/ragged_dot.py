@@ -69,9 +69,9 @@ def ragged_dot(
         dtypes.as_dtype(preferred_element_type, "preferred_element_type", product.RESULT_TYPES)
     by_row = None if bias is None else _bias_by_row(as_tensor(bias, "bias"), sizes, x.shape[0], w.shape[2])
     post_ops = [_with_plain_rows(post_op) for post_op in product.as_post_ops(post_ops)]
-    w, sizes = _in_place(w, sizes)
+    w, sizes, sparsity = _in_place(w, sizes)
     return product.fused(
-        RaggedContraction(**vars(product.bare_spec("ragged_dot", _DIMS, precision, implementation))),
+        RaggedContraction(**vars(product.bare_spec("ragged_dot", _DIMS, precision, implementation)), sparsity=sparsity),
         _by_first_axis(x),
         _by_first_axis(w),
         by_row,
@@ -80,6 +80,15 @@ def ragged_dot(
         out_sharding=out_sharding,
         group_sizes=sizes,
     )
+
+
+def sums_by_group(
+    lhs: jax.Array, rhs: jax.Array, group_sizes: jax.Array, precision: Any, dtype: Any, out_sharding: Any
+) -> jax.Array:
+    """``lhs.T @ rhs`` over the rows of each group: the gradient of a stack, as `jax.lax` would write it."""
+    bare = RaggedContraction(**vars(product.bare_spec("ragged_dot", (_DIMS[0], _DIMS[2], _DIMS[1]), precision, None)))
+    options = {"out_dtype": dtype, "out_sharding": out_sharding, "group_sizes": dtypes.cast(group_sizes, dtypes.S32)}
+    return product.fused(replace(bare, direction="backward_weights"), Tensor(lhs), Tensor(rhs), **options)
 
 
 def _as_group_sizes(given: Any, groups: int, rows: int) -> jax.Array:
@@ -119,28 +128,27 @@ def _with_plain_rows(post_op: PostOp) -> PostOp:
     return replace(post_op, operands=tuple(operands))
 
 
-def _in_place(w: Tensor, sizes: jax.Array) -> tuple[Tensor, jax.Array]:
-    """Quantized experts that are one layer of a larger stack, as that whole stack with no rows for its other experts.
-
-    Floats are sliced, as their gradient would else be that of the whole stack.
-    """
-    if w.layer is None or not w.is_quantized or not _has_first_axis(w) or meshes.mesh_of([sizes]).explicit_axes:
-        return w, sizes
+def _in_place(w: Tensor, sizes: jax.Array) -> tuple[Tensor, jax.Array, int]:
+    """Experts that are one layer of a larger stack, as that whole stack with no rows for the others; and its layers."""
+    if w.layer is None or not _has_first_axis(w) or meshes.mesh_of([sizes]).explicit_axes:
+        return w, sizes, 1
     (stack, position), count = w.layer, w.shape[0]
     total = len(stack) * count
 
     def merged(leaf: jax.Array) -> jax.Array:
         return jnp.broadcast_to(leaf, (len(stack), count, *leaf.shape[2:])).reshape(total, *leaf.shape[2:])
 
-    leaves = jax.tree.leaves(jax.tree.map(merged, stack))
-    everywhere = jax.lax.dynamic_update_slice_in_dim(jnp.zeros(total, sizes.dtype), sizes, position * count, 0)
-    return jax.tree.unflatten(jax.tree.structure(Tensor(*w.leaves, format=w[0].format)), leaves), everywhere
+    whole = Tensor(*jax.tree.map(merged, stack).leaves, format=Layer(w, 0).view().format)
+    everywhere = jax.lax.dynamic_update_slice_in_dim(jnp.zeros_like(sizes, shape=(total,)), sizes, position * count, 0)
+    return whole, everywhere, len(stack)
 
 
 def _has_first_axis(t: Tensor) -> bool:
     """Whether the first axis is outermost in memory, without blocks or groups."""
+    stored, skipped = (t, 0) if t.layer is None else (t.layer.stack, 1)
+    outlines = (None if x is None else jax.ShapeDtypeStruct(x.shape[skipped:], x.dtype) for x in stored.leaves)
     try:
-        jax.eval_shape(lambda t: t[0], t)
+        Tensor(*outlines, format=t.format)[0]
     except IndexError:
         return False
     return True

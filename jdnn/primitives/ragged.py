@@ -19,6 +19,8 @@ class RaggedContraction(Contraction):
     Transposing only exchanges the three, so the forward product and its two gradients are closed under it.
     """
 
+    sparsity: int = 1
+
     def arranged(self, x: Factors) -> tuple[Contraction, Factors]:
         """The stack is never src, and a sum over rows takes plain floats."""
         if LAYER in self.src:
@@ -36,7 +38,9 @@ class RaggedContraction(Contraction):
         return (*x.group_sizes.shape, *shape[1:]) if LAYER in self.dst else shape
 
     def describe(self, operands: Factors) -> RaggedProduct:
-        return RaggedProduct(**vars(replace(super().describe(operands), layer=operands.group_sizes.slot)))
+        return RaggedProduct(
+            **vars(replace(super().describe(operands), layer=operands.group_sizes.slot)), sparsity=self.sparsity
+        )
 
     def __str__(self) -> str:
         return super().__str__().replace(chr(ord("a") + LAYER), "G")

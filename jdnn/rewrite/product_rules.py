@@ -61,7 +61,7 @@ class _Product:
 @rule("dot_general", operation=True)
 def _dot_general(run: Interpreter, node: Node, lhs: Any, rhs: Any, *operands: Any) -> Any:
     chain = node.chain or Chain(node.outputs[0])
-    if reason := _refusal(node, is_packed(lhs) or is_packed(rhs)):
+    if reason := refusal(node, is_packed(lhs) or is_packed(rhs), node.params["dimension_numbers"][0][0]):
         return Left(reason)
     factors = [View.of(lhs), View.of(rhs)]
     side = _weights_side(node, chain, factors)
@@ -98,15 +98,15 @@ def _dot_general(run: Interpreter, node: Node, lhs: Any, rhs: Any, *operands: An
 _BOTH_PACKED = "dot_general: the other operand is packed too"
 
 
-def _refusal(node: Node, has_packed: bool) -> str | None:
-    """Why jdnn's product might not give the values or the type of this one."""
-    avals = [*(var.aval for var in node.equation.invars), node.aval]
+def refusal(node: Node, has_packed: bool, contracted: Sequence[int]) -> str | None:
+    """Why jdnn's product might not give the values or the type of this one. `contracted` are axes of its lhs."""
+    avals = [*(var.aval for var in node.equation.invars[:2]), node.aval]
     lhs, rhs, result = (aval.dtype for aval in avals)
     if any(aval.sharding.spec.unreduced or aval.sharding.spec.reduced for aval in avals):
         return "it has reduced or unreduced mesh axes"
     if node.aval.weak_type:
         return "its result is weakly typed"
-    terms = math.prod(avals[0].shape[axis] for axis in node.params["dimension_numbers"][0][0])
+    terms = math.prod(avals[0].shape[axis] for axis in contracted)
     if terms == 1 or 0 in (*avals[0].shape, *avals[1].shape):
         return "nothing is summed"
     if lhs in _BYTES and rhs in _BYTES and result == dtypes.S32:

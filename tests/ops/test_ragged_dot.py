@@ -143,7 +143,9 @@ def test_vmap_over_an_index_reads_the_stack_in_place(layer):
     x, chosen = rng.standard_normal((2, 64), np.float32), np.int32([[4, 0], [-1, 2]])
     fn = jax.jit(jax.vmap(jax.vmap(lambda x, w, i: layer(x, w[i]), (None, None, 0)), (0, None, 0)))
     args = x, jdnn.prepack(w), chosen
-    assert [(d.operation, d.implementation) for d in jdnn.explain(fn, *args, platform="cpu")] == [("ragged_dot", "llvm")]
+    assert [(d.operation, d.implementation) for d in jdnn.explain(fn, *args, platform="cpu")] == [
+        ("ragged_dot", "llvm")
+    ]
     compiled = fn.lower(*args).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < w[0].nbytes
     close(compiled(*args), np.einsum("tk,tekn->ten", np.float64(x), w[chosen]))

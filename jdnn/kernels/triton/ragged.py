@@ -34,8 +34,8 @@ def too_large(problem: RaggedProduct) -> str | None:
 
 def choose(problem: RaggedProduct, target: Target) -> Tiles:
     """The tiles of a dense product: of an average group's rows if those are few, as a tile holds only one group's."""
-    average = ceil_div(problem.sizes[problem.row_dim], problem.group_count)
-    if not problem.sums_rows and ceil_div(_length(problem), problem.group_count) <= _FEW_ROWS:
+    average = problem.average_rows
+    if not problem.sums_rows and average * _length(problem) // problem.sizes[problem.row_dim] <= _FEW_ROWS:
         sizes = tuple(average if dim == problem.row_dim else size for dim, size in enumerate(problem.sizes))
         problem = replace(problem, sizes=sizes)
     return replace(tiles.choose(problem, target), splits=1)

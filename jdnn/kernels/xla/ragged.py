@@ -16,7 +16,7 @@ from jdnn.kernels.ragged import RaggedProduct, group_ends, group_starts
 from jdnn.kernels.xla import math as post_math
 from jdnn.kernels.xla.memory import read
 from jdnn.kernels.xla.product import product, saturating_sum
-from jdnn.layouts import Layout, ceil_div
+from jdnn.layouts import Layout
 
 _SLICE_ROWS = (8, 256)
 """A slice is as long as the average group, within these limits."""
@@ -74,7 +74,7 @@ def _slice_rows(problem: RaggedProduct) -> int:
     rows, groups, (least, most) = problem.sizes[problem.row_dim], problem.group_count, _SLICE_ROWS
     if jax.export.is_symbolic_dim(rows) or jax.export.is_symbolic_dim(groups):
         return jax.core.min_dim(rows, most)
-    return min(max(ceil_div(rows, groups), least), most, rows)
+    return min(max(problem.average_rows, least), most, rows)
 
 
 def _of_one_slice(problem: RaggedProduct) -> Product:

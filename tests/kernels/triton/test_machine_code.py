@@ -309,3 +309,20 @@ def test_random_problems_compile(monkeypatch, seed):
         text = jax.jit(case.fn).trace(*case.args).lower(lowering_platforms=("cuda",)).as_text()
         chosen = {decision.implementation for decision in jdnn.explain(case.fn, *case.args, platform="cuda")}
     assert ("triton_kernel_call" in text) == ("triton" in chosen)
+
+
+@pytest.mark.parametrize(
+    "capability, rows, dtype", [(90, 32, jnp.int4), pytest.param(80, 4096, BF16, marks=pytest.mark.slow)]
+)
+def test_a_ragged_product_uses_tensor_cores_and_wide_loads(build, capability, rows, dtype):
+    options = {"group_size": 128} if dtype == jnp.int4 else {}
+    w = jax.eval_shape(lambda w: jdnn.prepack(w, dtype, platform="cuda", **options), array((8, 2048, 768), jnp.float32))
+
+    def call(x, w, sizes):
+        y, pull_back = jax.vjp(lambda x, w: jdnn.ragged_dot(x, w, sizes), x, w)
+        return (y, pull_back(y)) if dtype == BF16 else y
+
+    _, built = build(capability, call, array((rows, 2048), BF16), w, array((8,), jnp.int32))
+    for _, code in built:
+        assert not code.spilled
+        assert re.search(r"MMA\.", code.main_loop) and re.search(WIDE_LOAD, code.main_loop)
