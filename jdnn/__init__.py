@@ -30,6 +30,7 @@ from jdnn.ops.shuffle import shuffle
 from jdnn.ops.take import take
 from jdnn.primitives.contraction import checkpoint_policy
 from jdnn.primitives.sharding import partition_specs
+from jdnn.profiling.profile import profile
 from jdnn.rewrite.accelerate import accelerate
 from jdnn.rewrite.convert import convert
 from jdnn.tensor import Tensor, pack, unpack
@@ -80,6 +81,7 @@ __all__ = [
     "partition_specs",
     "post",
     "prepack",
+    "profile",
     "quantize",
     "ragged_dot",
     "reorder",

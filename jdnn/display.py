@@ -1,4 +1,4 @@
-"""What Jupyter shows: diagrams of where elements and padding lie, and `explain` as a table.
+"""What Jupyter shows: diagrams of where elements and padding lie, and `explain` and `profile` as tables.
 
 A diagram depends on the layout and the shape alone. It reads no values, and its cost does not grow with the shape.
 """
@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from jdnn.explanation import Decision, Explanation
 from jdnn.layouts import Layout, Shape, as_layout, as_shape
+from jdnn.profiling.table import Profile, brief
 from jdnn.tensor import Tensor
 
 __all__ = ["Diagram", "diagram"]
@@ -148,6 +149,25 @@ def decisions_html(decisions: Sequence[Decision]) -> str | None:
     return f"<table><thead><tr>{head}</tr></thead><tbody>{''.join(rows)}</tbody></table>" if decisions else None
 
 
+def profile_html(profile: Profile) -> str:
+    """Each row has a bar for its share: blue for a kernel, orange for XLA."""
+    left = '<td style="text-align: left; vertical-align: top">{}</td>'
+    right = left.replace("left", "right; white-space: nowrap")
+    shown, rows = profile.shown(), []
+    for row in shown:
+        width = 120 * row.seconds / (max(other.seconds for other in shown) or 1)
+        colour = _COLOURS[row.implementation == "xla"]
+        bar = f'<div style="width: {width:.0f}px; height: 1.2em; background: {colour}"></div>'
+        figures = (f"{1e3 * row.seconds:.3f}", f"{row.seconds / profile.seconds:.1%}", row.calls)
+        texts = map(escape, (row.implementation, row.operation, row.problem, brief(row.scopes)))
+        rows.append(f"<tr>{left.format(bar)}{''.join([*map(right.format, figures), *map(left.format, texts)])}</tr>")
+    names = ("", "ms", "share", "calls", "runs on", "operation", "problem", "scope")
+    head = "".join(f'<th style="text-align: left">{name}</th>' for name in names)
+    return (
+        f"<p>{escape(profile.summary)}</p><table><thead><tr>{head}</tr></thead><tbody>{''.join(rows)}</tbody></table>"
+    )
+
+
 def _example(layout: Layout) -> Shape:
     """A blocked axis ends inside a block: its second one, if blocks are small."""
     plain = {1: (6,), 2: (4, 6), 3: (2, 3, 4)}.get(layout.rank, (1, 3, *[2] * layout.rank)[: layout.rank])
@@ -215,3 +235,4 @@ class _Canvas:
 Layout._repr_svg_ = lambda self: diagram(self)._repr_svg_()  # type: ignore[attr-defined]
 Tensor._repr_svg_ = tensor_svg  # type: ignore[attr-defined]
 Explanation._repr_html_ = decisions_html  # type: ignore[attr-defined]
+Profile._repr_html_ = profile_html  # type: ignore[attr-defined]

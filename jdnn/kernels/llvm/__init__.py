@@ -83,6 +83,13 @@ def run(plan: Plan, arrays: Sequence[jax.Array]) -> Any:
     return result
 
 
+def plan_of_call(description: str) -> Plan:
+    """The plan that a call in a compiled program carries as text."""
+    from jdnn.kernels.llvm.runtime import jit
+
+    return jit.plan_of(description)
+
+
 def weights_layout(dtype: DType, k: int, n: int) -> Layout:
     """Panels as wide as the register tile. Each 32-bit lane holds successive values along K, if that decodes best."""
     if (target := host.current()) is None:

@@ -72,13 +72,17 @@ _building = threading.Lock()
 _builds: dict[str, _Build] = {}
 
 
+def plan_of(description: str) -> Plan:
+    return codec.loads(description, _PLAN_CLASSES)
+
+
 @ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64)
 def _build_for_executable(key: int, text: int, length: int) -> None:
     """Called by the handler as XLA loads an executable. It reports the failure if no kernel is there afterwards."""
     try:
         description = ctypes.string_at(text, length).decode()
         if _key(description) == key:
-            plan = codec.loads(description, _PLAN_CLASSES)
+            plan = plan_of(description)
             if plan.tiles.isa.model or plan.tiles.isa in host.native():
                 _build(plan, description).published.result()
     except Exception:
