@@ -6,13 +6,14 @@ A row of the register tile keeps one address. Along K a small table gives the of
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 from jdnn.kernels.addressing import digits_of
 from jdnn.kernels.llvm.codegen.arrays import Point
 from jdnn.kernels.llvm.codegen.grid import Block
 from jdnn.kernels.llvm.codegen.index import Index, IndexLike, maximum, minimum
-from jdnn.kernels.llvm.codegen.ir import I1, I32, Value
+from jdnn.kernels.llvm.codegen.ir import I1, I32, PTR, Value
 from jdnn.kernels.llvm.codegen.packing import RowPacker
 from jdnn.kernels.llvm.codegen.scratch import PackedA, RowFormat
 from jdnn.kernels.llvm.plan.convolution import Phase
@@ -37,18 +38,27 @@ class WindowedA:
 
     Attributes:
         start: The offset that is left to add to a row's own.
+        rows: The address of each row of the register tile.
     """
 
     band: Band
     first_k: Index
     start: Index
+    rows: Mapping[Index, Value] = field(default_factory=dict)
+
+    def for_tile(self, top: IndexLike, rows: int) -> WindowedA:
+        """With the addresses of these rows worked out. LLVM would add their parts up again in each trip along K."""
+        band, f, addresses = self.band, self.band.table.f, {}
+        for row in (Index.of(top) + i for i in range(rows)):
+            address = band.pixels.at(band.offset("m", row) + self.start)
+            addresses[row] = f.emit(PTR, f'call ptr asm "", "=r,0"({address})')
+        return replace(self, rows=addresses)
 
     def pointer(self, point: Point) -> Value:
         band, k = self.band, Index.of(point["k"]) - self.first_k
         f, entry = band.table.f, band.table.at(k // band.run * 4)
         along_k = f.once((entry.text, "offset"), lambda: f.index(entry.load(I32).convert("zext", "i64")))
-        row = band.pixels.at(band.offset("m", point["m"]) + self.start)
-        return row.at(along_k + k % band.run * band.value_bytes)
+        return self.rows[Index.of(point["m"])].at(along_k + k % band.run * band.value_bytes)
 
 
 @dataclass(frozen=True)
@@ -57,12 +67,14 @@ class Band:
 
     Attributes:
         packer: Its "m" is the last spatial axis, and its "k" the channels. The other spatial axes go by their numbers.
+        in_lines: Whether "k" takes in the last spatial axis too, as few channels lie end to end in src and in the band.
         table: For every `run` values along the block's K, which lie side by side, their offset in bytes as an int32.
     """
 
     window: WindowedGemm
     phase: Phase
     packer: RowPacker
+    in_lines: bool
     pixels: Value
     table: Value
 
@@ -86,7 +98,7 @@ class Band:
         f, window, pitch, k = self.table.f, self.window, self.phase.pitch, Index.of(block.corner["k"])
         if window.sums_positions:  # the block's positions, and the task's channels
             first, last = (Index.of(window.pixel("k")(at)) for at in (k, k + block.depth - 1))
-            channel = top // (window.taps * PACK_DEPTH) * PACK_DEPTH
+            channel = top // (window.taps * PACK_DEPTH) * PACK_DEPTH if window.channels > PACK_DEPTH else Index()
             self._pack(block, first, last + window.halo, channel, (bottom - 1) // window.taps + 1 - channel)
             in_table, start = first * -pitch, channel * -self.value_bytes
         else:  # the task's positions, and all channels
@@ -118,5 +130,11 @@ class Band:
             start = f.index(has_values.select(f.value(minimum(maximum(left, across.start), right)), f.value(right)))
             stop = maximum(start, minimum(right, across.stop))
             self.packer.pad(packed, {**point, "m": left - across.start}, start - left, channels)
-            self.packer.pack(packed, {**point, "m": maximum(start - across.start, 0)}, stop - start, channels)
+            real = maximum(start - across.start, 0)
+            if self.in_lines:
+                as_a_row = replace(packed, format=replace(format, depth=width * self.phase.band_channels))
+                corner = {**point, "m": 0, "k": real * self.phase.band_channels}
+                self.packer.pack(as_a_row, corner, 1, (stop - start) * self.phase.band_channels)
+            else:
+                self.packer.pack(packed, {**point, "m": real}, stop - start, channels)
             self.packer.pad(packed, {**point, "m": stop - across.start}, right - stop, channels)

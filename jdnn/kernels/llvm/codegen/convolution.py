@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 from dataclasses import replace
 
-from jdnn.kernels.addressing import fold
+from jdnn.core import dtypes
+from jdnn.kernels.addressing import dim_map, fold
 from jdnn.kernels.convolution import Convolution
 from jdnn.kernels.llvm.codegen import loop_nest, rows
 from jdnn.kernels.llvm.codegen.arrays import Extent
@@ -73,11 +74,20 @@ def _assemble(task: Task, problem: Convolution, window: WindowedGemm, phase: Pha
     table_bytes = round_up(4 * phase.tiles.kc, LINE)
     own_bytes = table_bytes + round_up((phase.band_pixels + 3) * phase.pitch + _SPILL, LINE)
     table = task.scratch.at(task.worker * own_bytes + parts.scratch.nbytes)
-    band = Band(window, phase, _packer(task, problem, window, parts), table.at(table_bytes), table)
+    in_lines = _lies_in_lines(window, phase, problem.src.data)
+    band = Band(window, phase, _packer(task, problem, window, parts, in_lines), in_lines, table.at(table_bytes), table)
     return replace(parts, band=band), parts.scratch.nbytes + own_bytes * phase.tiles.workers
 
 
-def _packer(task: Task, problem: Convolution, window: WindowedGemm, parts: Parts) -> RowPacker:
+def _lies_in_lines(window: WindowedGemm, phase: Phase, src: Memory) -> bool:
+    """Whether a line's pixels lie end to end in src and in the band, with nothing that differs by the channel."""
+    channel, across = (dim_map(src, dim).stride for dim in (window.channel_dim, src.dims[-1]))  # type: ignore[arg-type]
+    tight = window.channels == phase.band_channels < PACK_DEPTH and window.sweeps[-1].step == 1
+    uniform = all(window.channel_dim not in memory.dims for memory in window.problem.src.memories[1:])
+    return tight and uniform and channel in (0, 1) and across == window.channels and src.dtype not in dtypes.PACKED
+
+
+def _packer(task: Task, problem: Convolution, window: WindowedGemm, parts: Parts, in_lines: bool) -> RowPacker:
     """Packs the pixels of a line as a product's packs its rows. Each spatial index counts those that the band takes."""
     src, narrow, arithmetic, rank = problem.src.data, window.problem.src, parts.product.arithmetic, len(window.sweeps)
     axes: dict = {
@@ -94,6 +104,9 @@ def _packer(task: Task, problem: Convolution, window: WindowedGemm, parts: Parts
         firsts[dim] = sweep.lowest + inside.start * sweep.step if inside else 0
     axes["phase"] = offset_axis(firsts)
     reach = {"k": round_up(window.channels, PACK_DEPTH), "m": axes["m"].size + 3}  # transposing takes four pixels
+    if in_lines:
+        axes["k"] = axis_of([Digit(axes["m"].size, {src.dims[-1]: 1}), Digit(window.channels, {window.channel_dim: 1})])
+        axes["m"], reach = axis_of([]), {"k": axes["k"].size + PACK_DEPTH}
     extents = {name: Extent(axis.size, reach.get(name, axis.size)) for name, axis in axes.items()}
     buffers = Buffers(task, axes, {**extents, "layer": Extent(1, 1)})
     if not rows.StoredRows(buffers.array(src)).transposes:

@@ -114,6 +114,8 @@ class TileProduct:
         return start, minimum(start + group, block.depth) if self.grid.has_short_groups else start + group
 
     def _multiply(self, a: ReadableA, b: StoredB | PackedB, block: Block, tile: Tile, start: Index) -> Accumulators:
+        a = a.for_tile(tile.point["m"], tile.rows) if isinstance(a, WindowedA) else a
+
         def a_word(row: int, k: Index) -> Value:
             return a.pointer(moved(moved(tile.point, "m", row), "k", k)).load(I32).splat(tiles.isa.lanes)
 

@@ -33,6 +33,7 @@ BLOCK_SIZES = {
     "follow_columns_of_b": Budget(l1=1, l2=None),
     "follow_panels_of_b": Budget(l1=None, l2=1 / 8),
     # Many rows: each of MR rows of A has its share of L1, and the block lies in L2 beside the next one.
+    "block_for_band": Budget(l1=1 / 2, l2=1 / 2),
     "block_in_place": Budget(l1=1 / 8, l2=1 / 4),
     "block_for_packing": Budget(l1=1 / 16, l2=1 / 4),
 }
@@ -142,8 +143,17 @@ def block_for_packing(gemm: Gemm, value_bytes: int, nr: int, machine: Machine) -
     return _Block(rule, kc, max(1, size // (kc * value_bytes) // (2 * nr)) * 2 * nr)
 
 
+def block_for_band(gemm: Gemm, nr: int, machine: Machine) -> _Block:
+    """Where K runs over an image, each of its values takes a line of L1; and the band is packed anew along N."""
+    lines, size = _bytes(rule := block_for_band.__name__, machine)
+    kc = min(lines // 64, round_up(gemm.k.size, PACK_DEPTH))
+    return _Block(rule, kc, max(1, size // (4 * max(kc, 1)) // (2 * nr)) * 2 * nr)
+
+
 def _block(gemm: Gemm, arithmetic: Traits, tile: RegisterTile, nr: int, machine: Machine, streams: bool) -> _Block:
     size, one_tile = arithmetic.value_bytes, gemm.m.size <= tile.mr
+    if gemm.window == "m":
+        return block_for_band(gemm, nr, machine)
     if streams and gemm.b_is_strided and gemm.n.map(gemm.b.data).run() >= 256:
         return follow_rows_of_b(gemm, size, nr, one_tile, machine)
     if tile.b_load == "gemv":

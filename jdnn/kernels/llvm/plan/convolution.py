@@ -8,7 +8,7 @@ from dataclasses import dataclass, fields, replace
 
 from jdnn.core import dtypes
 from jdnn.kernels.addressing import dim_map
-from jdnn.kernels.convolution import IMAGES, Convolution, forward_dims
+from jdnn.kernels.convolution import IMAGES, IN_CHANNELS, Convolution, forward_dims
 from jdnn.kernels.llvm.plan import blocking, product, register_tile
 from jdnn.kernels.llvm.plan.blocking import Tiles
 from jdnn.kernels.llvm.plan.gemm import PACK_DEPTH
@@ -109,7 +109,16 @@ def narrowed(problem: Convolution) -> Convolution:
 
 
 def _is_pointwise(problem: Convolution) -> bool:
-    """Then it is a plain product, unless it is to scale whole images and not single pixels."""
+    """Then it is a plain product, unless it is to scale whole images and not single pixels.
+
+    The weights' pass keeps its band where channels lie side by side, as a product would transpose them.
+    """
+    if (
+        problem.direction == "backward_weights"
+        and not problem.is_integer
+        and dim_map(problem.src.data, IN_CHANNELS).run() >= 8
+    ):
+        return False
     plain = all((w.size, w.stride, w.padding, w.input_dilation) == (1, 1, (0, 0), 1) for w in problem.windows)
     return plain and problem.groups == 1 and problem.activations != "int8"
 
@@ -204,7 +213,9 @@ def _phase(window: WindowedGemm, isa: Isa, machine: Machine, arithmetic_for: pro
         tile = replace(tile, step=step, unroll=1 if arithmetic.kr > 1 else max(1, 4 // step), packs_b=packs_b)
     tiles = replace(blocking.choose(gemm, arithmetic, tile, isa, machine, swapped=False), a_packing="band", strip=1)
     channels = round_up(window.channels, window.unit)
-    if not window.sums_positions:
+    if window.sums_positions:
+        tiles = _tasks_for_images(window, tiles, machine)
+    else:
         tiles = _tasks_for_band(window, tiles, _pitch(channels, arithmetic), machine)
     rows = ceil_div(ceil_div(gemm.m.size, tiles.mr), tiles.m_tasks) * tiles.mr
     if window.sums_positions:  # a task has some of the channels, from a multiple of `PACK_DEPTH` on
@@ -229,6 +240,16 @@ def _pitch(channels: int, arithmetic: Traits) -> int:
     """Few channels lie tight. Else a pixel is an odd number of cache lines, so that a tile's use different sets."""
     size = (channels if channels < PACK_DEPTH else round_up(channels, PACK_DEPTH)) * arithmetic.value_bytes
     return size if size <= 4 * _LINE else _LINE * (ceil_div(size, _LINE) | 1)
+
+
+def _tasks_for_images(window: WindowedGemm, tiles: Tiles, machine: Machine) -> Tiles:
+    """If all of a small filter's sums fit L2, tasks share out the images, so that each pixel is read once."""
+    gemm, workers = window.gemm, tiles.workers
+    blocks = ceil_div(gemm.k.size, tiles.kc)
+    fits = 4 * gemm.batch.size * gemm.m.size * gemm.n.size <= machine.l2 // 2
+    if not fits or workers == 1 or blocks < 4 * workers or tiles.scales_groups:
+        return tiles
+    return replace(tiles, m_tasks=1, n_tasks=1, split_k=round_up(min(blocks // 3, 8 * workers), workers))
 
 
 def _tasks_for_band(window: WindowedGemm, tiles: Tiles, pitch: int, machine: Machine) -> Tiles:
