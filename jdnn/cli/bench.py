@@ -1,10 +1,11 @@
-"""Time one product or reorder, in benchdnn's notation, beside plain JAX."""
+"""Time one product, convolution or reorder, in benchdnn's notation, beside plain JAX."""
 
 from __future__ import annotations
 
 import argparse
 import functools
 import math
+import re
 import string
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -14,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jdnn
-from jdnn.cli import bench_attention, bench_reorder, notation, trial
+from jdnn.cli import bench_attention, bench_convolution, bench_reorder, layers, notation, trial
 from jdnn.core import dtypes, storage
 from jdnn.core.dtypes import DType
 from jdnn.core.settings import IMPLEMENTATIONS
@@ -34,13 +35,22 @@ class Pass(NamedTuple):
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("problem", metavar="PROBLEM", help="a matmul, 1x4096:4096x4096, or an inner product, mb32ic256ih6oc4096")
+    add(
+        "problem",
+        metavar="PROBLEM",
+        help="a matmul, 1x64:64x64, an inner product, mb32ic256ih6oc4096, or a convolution, mb8ic64ih56oc64kh3ph1",
+    )
     add("--reorder", action="store_true", help="PROBLEM is the shape of a reorder, 32x64x56x56, and --dt is SRC:DST")
     add("--attention", action="store_true", help="PROBLEM is a query's shape and perhaps a key's: 1x1x8x64:1x512x2x64")
     add("--causal", action="store_true", help="give attention a causal mask")
     add("--attr-post-ops", default="", metavar="CHAIN", help="a reorder's post-ops, such as sum:0.5+mul:f32:2+relu")
     add("--dt", default="f32", help="one type or SRC:WEIGHTS:DST, such as u8:s8:f32 or bf16:s4:bf16 (default: f32)")
-    add("--dir", default="FWD_D", choices=("FWD_D", "BWD_D", "BWD_W"), help="an inner product's pass (default: FWD_D)")
+    add(
+        "--dir",
+        default="FWD_D",
+        choices=("FWD_D", "BWD_D", "BWD_W"),
+        help="the pass of an inner product or a convolution (default: FWD_D)",
+    )
     add("--stag", help="the layout of src (default: row-major)")
     add("--wtag", default="any", help="the layout of the weights (default: any, which prepacks them)")
     add("--dtag", help="the layout of dst (default: row-major)")
@@ -63,9 +73,12 @@ def report(args: argparse.Namespace) -> dict[str, Any]:
 def _prepare(args: argparse.Namespace) -> trial.Trial:
     if args.attr_post_ops:
         raise ValueError(f"--attr-post-ops needs --reorder, got the product {args.problem!r}")
-    problem = notation.problem(args.problem)
+    layer = layers.convolution_layer(args.problem) if re.search("k[dhw]", args.problem) else None
+    problem = notation.Shapes("convolution", layer.src, layer.weights) if layer else notation.problem(args.problem)
     types = dict(zip(("src", "weights", "dst"), notation.dtypes_of(args.dt, "SRC:WEIGHTS:DST"), strict=True))
-    step, shapes = _pass(problem, args.dir), _shapes(problem)
+    step, shapes = _pass(problem, args.dir), _shapes(problem, layer.options if layer else {})
+    if layer:
+        step = step._replace(function=bench_convolution.function(layer, step.result))
     for role in types:
         allowed = RESULT_TYPES if role == step.result else FACTOR_TYPES
         if types[role] not in allowed:
@@ -88,6 +101,11 @@ def _prepare(args: argparse.Namespace) -> trial.Trial:
 
     options = {"out_dtype": types[step.result], "out_layout": layouts[step.result]}
     ours = jax.jit(functools.partial(step.function, implementation=args.implementation, **options))
+    if layer:
+        factors = dict(zip(step.factors, (x, y), strict=True))
+        error = trial.checked_error(ours(x, y), bench_convolution.exact(layer, step.result, factors))
+        forms = bench_convolution.plain_forms(layer, step.result, factors, types[step.result])
+        return trial.Trial(ours, (x, y), forms, error, 2 * math.prod(layer.dst) * math.prod(layer.weights[1:]))
     error = _error(ours(x, y), x, y, step.subscripts)
     operations = 2 * math.prod(shapes["dst"]) * math.prod(problem.src[1 if problem.op != "matmul" else -1 :])
     return trial.Trial(ours, (x, y), _plain_forms(x, y, step.subscripts, types[step.result]), error, operations)
@@ -126,9 +144,11 @@ def _diff_weights(src: Tensor, diff_dst: Tensor, **options: Any) -> Any:
     return jdnn.inner_product_backward_weights(src, diff_dst, with_bias=False, **options).diff_weights
 
 
-def _shapes(problem: notation.Shapes) -> dict[str, tuple[int, ...]]:
+def _shapes(problem: notation.Shapes, options: dict[str, Any]) -> dict[str, tuple[int, ...]]:
     outlines = (jax.ShapeDtypeStruct(shape, dtypes.F32) for shape in problem[1:])
-    dst = jax.eval_shape(getattr(jdnn, problem.op), *outlines).shape  # refuses shapes that do not fit
+    dst = jax.eval_shape(
+        functools.partial(getattr(jdnn, problem.op), **options), *outlines
+    ).shape  # refuses shapes that do not fit
     return {"src": problem.src, "weights": problem.weights, "dst": dst}
 
 

@@ -12,7 +12,15 @@ from jax.sharding import NamedSharding
 
 from jdnn.core import meshes
 from jdnn.primitives import sharding
-from jdnn.rewrite import attention_rules, control_rules, derivative_rules, product_rules, ragged_rules, view_rules  # noqa: F401  (they register)  # noqa: F401  (they register)
+from jdnn.rewrite import (  # noqa: F401  (they register)
+    attention_rules,
+    control_rules,
+    convolution_rules,
+    derivative_rules,
+    product_rules,
+    ragged_rules,
+    view_rules,
+)
 from jdnn.rewrite.interpreter import Interpreter
 from jdnn.rewrite.recipes import dotted
 from jdnn.rewrite.views import View

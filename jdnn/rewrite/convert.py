@@ -101,7 +101,9 @@ def convert(
     chosen = _recipes(paths, leaves, roles, overrides, dtype, options)
     arrays = {id(leaf): leaf for leaf in leaves}
     tensors = {
-        key: jax.block_until_ready(packed(arrays[key], recipe, roles[key].contracted, roles[key].outputs, platform))
+        key: jax.block_until_ready(
+            packed(arrays[key], recipe, roles[key].contracted, roles[key].outputs, platform, roles[key].channels)
+        )
         for key, recipe in chosen.items()
     }
     result = jax.tree.unflatten(tree, [tensors.get(id(leaf), leaf) for leaf in leaves])

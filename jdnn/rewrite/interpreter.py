@@ -43,6 +43,7 @@ class Use(NamedTuple):
         contracted: The axes that a product sums over.
         outputs: Those that only it and the result have. The rest are batch axes, or stack layers.
         work: The multiply-adds.
+        channels: In a convolution, the one of the `contracted` axes that is not the window's.
     """
 
     name: str
@@ -50,6 +51,7 @@ class Use(NamedTuple):
     contracted: tuple[int, ...] = ()
     outputs: tuple[int, ...] = ()
     work: int = 0
+    channels: int | None = None
 
 
 def rule(*primitives: str, operation: bool = False) -> Callable[[F], F]:
@@ -122,12 +124,20 @@ class Interpreter:
         return [self.as_array(x, use) if isinstance(x, View) else x for x in values]
 
     def record(
-        self, view: View, kind: str, contracted: Iterable[int] = (), outputs: Iterable[int] = (), work: int = 0
+        self,
+        view: View,
+        kind: str,
+        contracted: Iterable[int] = (),
+        outputs: Iterable[int] = (),
+        work: int = 0,
+        channels: int | None = None,
     ) -> None:
         """Notes a use of `view`, with axes of its tensor."""
         if self.uses is not None and view.name is not None:
             contracted, outputs = (tuple(sorted(view.origin[a] for a in axes)) for axes in (contracted, outputs))
-            self.uses.append(Use(view.name, kind, contracted, outputs, work))
+            self.uses.append(
+                Use(view.name, kind, contracted, outputs, work, None if channels is None else view.origin[channels])
+            )
 
 
 def _read(values: dict[int, Any], names: Sequence[Any]) -> list[Any]:

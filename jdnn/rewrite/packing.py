@@ -22,11 +22,26 @@ from jdnn.tensor import Tensor, logical_values
 _NARROWEST_PANEL = 8
 
 
-def packed(x: Any, recipe: Recipe, contracted: Sequence[int], outputs: Sequence[int], platform: str | None) -> Tensor:
-    """A `Tensor` of the shape of `x`. The axes that are neither `contracted` nor `outputs` lie outermost."""
-    order = [*(a for a in range(x.ndim) if a not in (*contracted, *outputs)), *contracted, *outputs]
+def packed(
+    x: Any,
+    recipe: Recipe,
+    contracted: Sequence[int],
+    outputs: Sequence[int],
+    platform: str | None,
+    channels: int | None = None,
+) -> Tensor:
+    """A `Tensor` of the shape of `x`. The axes that are neither `contracted` nor `outputs` lie outermost.
+
+    It is a convolution's filter if one of the contracted axes is named as the `channels`.
+    """
+    own = (
+        (*contracted, *outputs) if channels is None else (*outputs, channels, *(a for a in contracted if a != channels))
+    )
+    order = [*(a for a in range(x.ndim) if a not in own), *own]
     ordered = x if order == sorted(order) else x.transpose(order)
-    if len(contracted) == len(outputs) == 1:
+    if channels is not None:
+        t = recipe.apply(ordered, "convolution", platform, len(own))
+    elif len(contracted) == len(outputs) == 1:
         t = prepack(ordered, platform=platform, **vars(recipe))
     else:
         k, n = (tuple(x.shape[a] for a in axes) for axes in (contracted, outputs))

@@ -61,7 +61,8 @@ class _Product:
 @rule("dot_general", operation=True)
 def _dot_general(run: Interpreter, node: Node, lhs: Any, rhs: Any, *operands: Any) -> Any:
     chain = node.chain or Chain(node.outputs[0])
-    if reason := refusal(node, is_packed(lhs) or is_packed(rhs), node.params["dimension_numbers"][0][0]):
+    terms = math.prod(node.equation.invars[0].aval.shape[axis] for axis in node.params["dimension_numbers"][0][0])
+    if reason := refusal(node, is_packed(lhs) or is_packed(rhs), terms):
         return Left(reason)
     factors = [View.of(lhs), View.of(rhs)]
     side = _weights_side(node, chain, factors)
@@ -98,16 +99,15 @@ def _dot_general(run: Interpreter, node: Node, lhs: Any, rhs: Any, *operands: An
 _BOTH_PACKED = "dot_general: the other operand is packed too"
 
 
-def refusal(node: Node, has_packed: bool, contracted: Sequence[int]) -> str | None:
-    """Why jdnn's product might not give the values or the type of this one. `contracted` are axes of its lhs."""
+def refusal(node: Node, has_packed: bool, terms: Any) -> str | None:
+    """Why jdnn's product might not give the values or the type of this one, which sums so many `terms`."""
     avals = [*(var.aval for var in node.equation.invars[:2]), node.aval]
     lhs, rhs, result = (aval.dtype for aval in avals)
     if any(aval.sharding.spec.unreduced or aval.sharding.spec.reduced for aval in avals):
         return "it has reduced or unreduced mesh axes"
     if node.aval.weak_type:
         return "its result is weakly typed"
-    terms = math.prod(avals[0].shape[axis] for axis in contracted)
-    if terms == 1 or 0 in (*avals[0].shape, *avals[1].shape):
+    if terms == 1 or any(0 in aval.shape for aval in avals):
         return "nothing is summed"
     if lhs in _BYTES and rhs in _BYTES and result == dtypes.S32:
         is_short = not jax.export.is_symbolic_dim(terms) and terms <= EXACT_TERMS
@@ -227,5 +227,6 @@ def _own_product(run: Interpreter, node: Node, *arguments: Any) -> Any:
         return Left("its src is to be narrowed, or is no float")
     roles = [(digit.axis, dim) for digit, dim in zip(view.arrangement.digits, call.spec.weights, strict=True)]
     contracted = [axis for axis, dim in roles if dim not in call.spec.dst]
-    run.record(view, "product", contracted, [axis for axis, dim in roles if dim not in call.spec.src], size(node.aval))
+    outputs = [axis for axis, dim in roles if dim not in call.spec.src and axis not in contracted]
+    run.record(view, "product", contracted, outputs, size(node.aval))
     return contraction.contract(call.spec, Factors.of(src, weights, extras)).data

@@ -1,0 +1,153 @@
+"""The values of convolutions, on XLA and on the CPU's kernels, and their errors."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from numpy.testing import assert_array_equal
+
+import jdnn
+from jdnn.kernels.llvm.runtime import jit
+from tests import fuzz
+from tests.support import llvm_hosts, problems
+from tests.support.cases import Of
+from tests.support.convolutions import Convolution, General, Geometry
+
+f32 = np.float32
+ONES = np.ones((2, 4, 6, 6), f32)
+FILTER = np.ones((6, 4, 3, 3), f32)
+
+
+@pytest.fixture(params=["xla", "llvm"])
+def on_cpu(request):
+    with jax.default_device(jax.devices("cpu")[0]), jdnn.config(implementation=request.param):
+        yield request.param
+
+
+def case(geometry, direction="forward", first=None, second=None, **options):
+    shapes = geometry.shapes(direction)
+    return Convolution(geometry, Of(shapes[0], **first or {}), Of(shapes[1], **second or {}), direction, **options)
+
+
+LAST, ANY, BY_CHANNEL = {"tag": "nhwc"}, {"tag": "any"}, {"type": "s8", "tag": "any", "scale": (1, -1, -1, -1)}
+STEM, WIDE = Geometry((2, 3, 21, 19), (20, 3, 7, 7), 2, 3), Geometry((3, 80, 30, 29), (40, 80, 3, 3), 1, 1)
+STRIDED = Geometry((2, 20, 9, 8), (24, 20, 3, 3), 2, 1)
+CASES = {
+    "a first layer": case(STEM, first=LAST, second=ANY, out_layout="nhwc"),
+    "a first layer's weights": case(Geometry((4, 3, 60, 50), (8, 3, 3, 3), 2, 1), "backward_weights", LAST),
+    "several blocks and tasks": case(WIDE, second=ANY, bias=Of((40, 1, 1)), post_ops=(("relu",),)),
+    "phases": case(STRIDED, "backward_data", LAST, ANY, out_layout="nChw8c"),
+    "patches": case(Geometry((2, 3, 16, 12), (10, 3, 4, 4), 4), "backward_data"),
+    "zero points": case(STRIDED, first={"type": "u8", "zero_point": ()}, second={"type": "s8", **ANY}, out_type="s32"),
+    "narrowed": case(STRIDED, first=LAST, second=BY_CHANNEL, activations="int8"),
+    "groups that cut a block": case(
+        Geometry((1, 24, 5, 5), (24, 12, 3, 3), groups=2), first={"tag": "nChw16c"}, out_layout="nChw16c"
+    ),
+    "input dilation": General(Geometry((2, 5, 7), (9, 5, 4), 3, 2, 2, 1, 2), ((0, 2, 1), (2, 1, 0), (0, 2, 1))),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_case(name, on_cpu):
+    fuzz.check(CASES[name].build(np.random.default_rng(0)), on_cpu, xla=False)
+
+
+@pytest.mark.parametrize("seed, isa", list(enumerate(["avx2", "avx512_vnni", "avx512_bf16", "neon"] * 2)))
+def test_a_random_convolution_between_guard_pages(seed, isa):
+    with jax.default_device(jax.devices("cpu")[0]), llvm_hosts.using(isa), llvm_hosts.guard_pages():
+        fuzz.check(problems.problem(seed, kinds=("convolution",), large=0), "llvm", xla=False)
+
+
+@pytest.mark.quick
+def test_padding_is_the_zero_point(on_cpu):
+    image = jdnn.as_quantized(np.full((1, 1, 2, 2), 130, np.uint8), f32(1), np.uint8(128))
+    assert_array_equal(jdnn.convolution(image, np.ones((1, 1, 3, 3), np.int8), padding="SAME").ravel(), [8] * 4)
+
+
+def test_windows_at_the_ends(on_cpu):
+    one, three = np.ones((1, 1, 1), f32), np.ones((1, 1, 3), f32)
+    assert_array_equal(jdnn.convolution(one, 2 * one, 5.0, padding=[(2, 2)]).ravel(), [5, 5, 7, 5, 5])
+    assert_array_equal(jdnn.convolution(f32([[[1, 2, 3, 4]]]), three, strides=2, padding="SAME").ravel(), [6, 7])
+    gradient = jax.grad(lambda x: jdnn.convolution(x, three, strides=2).sum())(jnp.ones((1, 1, 6)))
+    assert_array_equal(gradient.ravel(), [1, 1, 2, 1, 1, 0])
+
+
+def test_a_value_that_is_not_finite_stays_within_its_windows_or_its_image(on_cpu):
+    x = np.ones((2, 3, 9), f32)
+    x[0, 0, 4] = np.inf
+    w = np.ones((8, 3, 3), f32)
+    assert_array_equal(jdnn.convolution(x, w)[0, 0], [9, 9, np.inf, np.inf, np.inf, 9, 9])
+    narrowed = jdnn.convolution(x, jdnn.prepack(w, "int8", op="convolution", activations="int8"))
+    assert np.isnan(narrowed[0]).all() and np.allclose(narrowed[1], 9)
+
+
+def test_a_long_integer_sum_saturates(on_cpu):
+    x, w = np.full((1, 12000, 3), 255, np.uint8), np.full((2, 12000, 3), 255, np.uint8)
+    w[1] = 1
+    assert_array_equal(jdnn.convolution(x, w).ravel(), [2**31 - 1, 255 * 36000])
+
+
+def test_empty_axes(on_cpu):
+    assert jdnn.convolution(ONES[:0], FILTER).shape == (0, 6, 4, 4)
+    assert_array_equal(jdnn.convolution(ONES[:, :0], FILTER[:, :0], 3.0), np.full((2, 6, 4, 4), 3))
+
+
+@pytest.mark.parametrize("direction", ["forward", "backward_data", "backward_weights"])
+def test_scratch_does_not_grow_with_the_batch(direction, monkeypatch):
+    plans = []
+    monkeypatch.setattr(jit, "call", lambda plan, arrays: plans.append(plan) or jnp.zeros(plan.problem.dst.shape))
+    for batch in (64, 4096):
+        g = Geometry((batch, 32, 28, 28), (32, 32, 3, 3), 2, 1)
+        shapes = g.shapes(direction)
+        function = getattr(jdnn, f"convolution_{direction}".removesuffix("_forward"))
+
+        def call(x, y, function=function, shape=shapes[2:] * (direction != "forward"), g=g):
+            return function(x, y, *shape, **g.options, implementation="llvm")
+
+        jax.jit(call).trace(*(jax.ShapeDtypeStruct(s, f32) for s in shapes[:2])).lower(lowering_platforms=["cpu"])
+    few, many = (jit.generate(plan).scratch_bytes for plan in plans)
+    assert many <= 1.25 * few
+
+
+def test_what_is_no_jdnn_convolution_goes_to_jax():
+    x, w = np.arange(32, dtype=f32).reshape(4, 2, 4), np.ones((2, 2, 2), f32)
+    expected = lax.conv_general_dilated(x, w, (1,), "VALID", batch_group_count=2)
+    assert_array_equal(jdnn.conv_general_dilated(x, jdnn.pack(w, "cba"), (1,), "VALID", batch_group_count=2), expected)
+    with pytest.raises(NotImplementedError, match="batch_group_count=2"):
+        jdnn.conv_general_dilated(x, w, (1,), "VALID", batch_group_count=2, implementation="llvm")
+
+
+def test_a_gpu_leaves_it_to_xla():
+    (decision,) = jdnn.explain(jdnn.convolution, ONES, FILTER, platform="cuda")
+    assert decision.implementation == "xla" and "cuDNN" in decision.declined[0][1]
+
+
+ERRORS = {
+    r"src must have shape \(N, IC, \*spatial\).*got \(4, 6\)": {"src": ONES[0, :, 0]},
+    r"weights must have shape \(OC, 2, \*window\).*in 2 groups, got \(6, 4, 3, 3\)": {"groups": 2},
+    "groups must be positive and divide the 4 channels of src, got 3": {"groups": 3},
+    "groups must divide the 6 output channels of weights, got 4": {"weights": FILTER[:, :1], "groups": 4},
+    "groups must be an integer, got 1.0": {"groups": 1.0},
+    "weights must fit the padded src, which is 6 long on spatial axis 1, got a window that spans 7": {
+        "dilation": (1, 3)
+    },
+    "weights must have a window of at least one tap": {"weights": FILTER[..., :0]},
+    "strides must be positive.*got 0": {"strides": 0},
+    r"strides must have one entry for each of the 2 spatial axes, got \(1, 1, 1\)": {"strides": (1, 1, 1)},
+    "dilation must be an integer or a sequence of integers, got 1.5": {"dilation": 1.5},
+    "padding must be one of.*got 'CIRCULAR'": {"padding": "CIRCULAR"},
+    r"padding must be one of.*got \[\(1, 2, 3\), 1\]": {"padding": [(1, 2, 3), 1]},
+    r"bias must have one value for each of the 6 output channels, got \(4,\)": {"bias": np.ones(4, f32)},
+}
+
+
+@pytest.mark.parametrize("message", ERRORS)
+def test_error(message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        jdnn.convolution(**{"src": ONES, "weights": FILTER} | ERRORS[message])
+
+
+def test_a_diff_dst_of_another_shape_is_refused():
+    with pytest.raises(ValueError, match=r"diff_dst must have shape \(2, 6, 4, 4\).*got \(2, 4, 6, 6\)"):
+        jdnn.convolution_backward_data(ONES, FILTER, ONES.shape)
