@@ -19,6 +19,8 @@ from jdnn.kernels import dispatch
 from jdnn.primitives import base, lowering, partitioning
 
 _NOTE = re.compile(r"jdnn\{(\w+) ([^{}]*)\}")
+_OPERATION = re.compile(r"(ragged_)?dot_general|conv_general|reduce_window|select_and")
+"""The primitives that `accelerate` may leave to XLA."""
 
 _platform = jax.make_user_context(None)
 
@@ -121,7 +123,7 @@ def _equations(jaxpr: Any, end: str) -> Iterator[tuple[Any, dict[str, str]]]:
     """Each equation with its notes. That of the `end` of an epilogue also holds inside a call."""
     for equation in jaxpr.eqns:
         notes = {"end": end} | {k: unquote(text) for k, text in _NOTE.findall(str(equation.source_info.name_stack))}
-        if "left" in notes and equation.primitive.name != "dot_general":
+        if "left" in notes and not _OPERATION.match(equation.primitive.name):
             del notes["left"]  # what differentiation made beside the products
         yield equation, notes
         for inner in jaxprs_in_params(equation.params):

@@ -84,6 +84,7 @@ GOOD_CALLS = {
     jdnn.inner_product_backward_weights: (X, X),
     jdnn.reorder: (X, "ba"),
     jdnn.shuffle: {"x": IMAGE, "groups": 2},
+    jdnn.max_pool: (IMAGE, 2),
     jdnn.pack: (X, "ba"),
     jdnn.unpack: (X,),
     jdnn.quantize: (W, "int8"),

@@ -17,6 +17,7 @@ from jdnn.rewrite import (  # noqa: F401  (they register)
     control_rules,
     convolution_rules,
     derivative_rules,
+    pooling_rules,
     product_rules,
     ragged_rules,
     view_rules,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -53,7 +54,8 @@ def _ragged_dot_general(run: Interpreter, node: Node, lhs: Any, rhs: Any, sizes:
         return Left("it has batch axes, or more than a matrix for each group")
     if node.params["group_offset"] is not None or 0 in shapes[2]:
         return Left("it has a group offset, or no group")
-    if reason := refusal(node, is_packed(rhs), lhs_sum) or (None if is_packed(rhs) else _stays_with_xla(aval)):
+    terms = math.prod(shapes[0][axis] for axis in lhs_sum)
+    if reason := refusal(node, is_packed(rhs), terms) or (None if is_packed(rhs) else _stays_with_xla(aval)):
         return Left(reason)
     w, (row_axis,) = View.of(rhs), numbers.lhs_ragged_dimensions
     if w.stored.dtype not in product.FACTOR_TYPES:

@@ -238,7 +238,7 @@ def _unrolled(along: Slide, most: int) -> tuple[Run, ...] | None:
     """Tiles of about one width, of which those inside are one run. None if the edges have too many."""
     width = round_up(ceil_div(along.count, ceil_div(along.count, most)), along.period)
     width = width if width <= most else most // along.period * along.period
-    if along.count <= max(most, _CHAINS // 2):
+    if along.count <= max(most, min(along.period, _CHAINS), _CHAINS // 2):
         return (Run(0, 1, along.count, True),)
     if not width:
         return None

@@ -110,7 +110,8 @@ class Average(Reduction):
     """Over the whole window. The padding stands for zero, and so has the zero point as its code."""
 
     def finish(self, state: State, result: Point) -> Value:
-        mean = state[0] / self.count(result)
+        """A quotient is exact where it can be. A gradient, which has more results than terms, is spared the time."""
+        mean = state[0] * (1 / self.stencil.taps) if self.stencil.transposed else state[0] / self.count(result)
         if self.src.zero_point is not None:
             mean = mean + self.src.zero_point.floats(result, CHANNELS, self.lanes)
         return super().finish((mean,), result)

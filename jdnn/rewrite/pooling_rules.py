@@ -1,0 +1,109 @@
+"""The rules for `lax.reduce_window` with a maximum or a sum, and for the derivatives of that maximum."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import jax
+from jax import lax
+
+from jdnn import explanation
+from jdnn.core import dtypes, meshes, settings
+from jdnn.core.programs import RUNNING
+from jdnn.core.windows import Window
+from jdnn.kernels import dispatch
+from jdnn.ops.pooling import axis_with_an_empty_window
+from jdnn.primitives import base, lowering
+from jdnn.primitives.pooling import Pool, Pooled, pool
+from jdnn.rewrite.arrangements import Arrangement
+from jdnn.rewrite.chains import Chain, Node
+from jdnn.rewrite.interpreter import Interpreter, Left, replay, rule
+from jdnn.rewrite.views import View
+from jdnn.tensor import Tensor
+
+_REDUCTIONS = {
+    "reduce_window_max": "max",
+    "reduce_window_sum": "sum",
+    "select_and_gather_add": "pick",
+    "select_and_scatter_add": "pick",
+}
+
+
+@rule(*_REDUCTIONS, operation=True)
+def _reduce_window(run: Interpreter, node: Node, *arguments: Any) -> Any:
+    """The two derivatives take a tangent or a cotangent, and then the image whose maxima they follow."""
+    count, chain = len(node.equation.invars), node.chain or Chain(node.outputs[0])
+    image = node.equation.invars[-1].aval
+    windows = {axis: w for axis, w in enumerate(_windows(node.params, image.ndim)) if w != Window(1)}
+    if reason := _refusal(node, image, windows):
+        return Left(reason)
+    tensors = [_as_it_lies(run, x) for x in arguments[:count]]
+    # Of the axes without a window, the one that is fastest in memory serves as the channels.
+    order = [*(axis for axis in tensors[0].layout.outer if axis not in windows), *windows]
+    tensors = [t.transpose(order) for t in tensors]
+    spec = Pool(_REDUCTIONS[node.name], tuple(windows.values()), implementation=settings.resolve(None))
+    if node.aval.sharding.mesh.explicit_axes:
+        spec = replace(spec, out_split=tuple(meshes.split_of(node.aval)[axis] for axis in order))
+    if node.name == "reduce_window_sum" and _is_mean(chain, node.aval.dtype, spec):
+        spec, chain = replace(spec, reduction="average"), Chain(chain.start)
+
+    first = replace(spec, reduction="argmax") if count == 2 else spec
+    site = dispatch.Site(
+        explanation.target_platform(), lowering.AUTO_BARRIER if explanation.is_partitioned(image) else None
+    )
+    choice = dispatch.choose(base.problem_of(first, Pooled(tensors[-1])), site, spec.implementation)
+    if choice.implementation == "xla":
+        return Left(choice.declined[0][1] if choice.declined else "XLA is the implementation here")
+
+    result = pool(first, Pooled(tensors[-1]))
+    if count == 2:
+        extents = tuple(image.shape[axis] for axis in windows) if node.name == "select_and_scatter_add" else None
+        result = pool(replace(spec, image=extents), Pooled(tensors[0], result))
+    stored = [order[axis] for axis in result.layout.outer]
+    arrangement = Arrangement.of(result.data.shape).transposed([stored.index(axis) for axis in range(image.ndim)])
+    view = replace(View.of(result.data), arrangement=arrangement)
+    return replay(chain, view.array(), run.as_arrays(arguments[count:], "an epilogue")) if chain.nodes else view
+
+
+def _windows(params: dict[str, Any], rank: int) -> list[Window]:
+    dilations = (params.get(name, (1,) * rank) for name in ("window_dilation", "base_dilation"))
+    padding = (tuple(pair) for pair in params["padding"])
+    return list(map(Window, params["window_dimensions"], params["window_strides"], padding, *dilations))
+
+
+def _refusal(node: Node, image: Any, windows: dict[int, Window]) -> str | None:
+    allowed = (*dtypes.FLOATS, *[dtypes.S8, dtypes.U8, dtypes.S32] * (node.name == "reduce_window_max"))
+    if image.dtype not in allowed or node.aval.weak_type:
+        return f"no kernel pools {'weakly typed ' * node.aval.weak_type}{image.dtype} so"
+    if node.params.get("select_prim", lax.ge_p) is not lax.ge_p:
+        return "it follows a minimum"
+    if not 0 < len(windows) < min(image.ndim, 4):
+        return "kernels need a window on 1 to 3 axes, and an axis without one"
+    if any(w.input_dilation != 1 for w in windows.values()):
+        return "its input is dilated"
+    if any(map(jax.export.is_symbolic_dim, image.shape)):
+        return "kernels need fixed sizes"
+    if axis_with_an_empty_window(list(windows.values()), tuple(image.shape[axis] for axis in windows)) is not None:
+        return "a window lies wholly in the padding"
+    specs = (var.aval.sharding.spec for var in (*node.equation.invars, *node.equation.outvars))
+    return "it has reduced or unreduced mesh axes" if any(s.unreduced or s.reduced for s in specs) else None
+
+
+def _as_it_lies(run: Interpreter, x: Any) -> Tensor:
+    """A value as a tensor over its own memory, which may hold the axes in another order."""
+    if isinstance(x, View) and not x.is_packed and x.stored.dtype == x.dtype and x.arrangement.is_permutation:
+        axes = [x.arrangement.whole(axis) for axis in range(len(x.shape))]
+        units = [axis for axis in range(len(x.arrangement.base)) if axis not in axes]
+        if len(units) == axes.count(None):
+            t = x.sliced
+            return Tensor(t.data, format=t.format).transpose([units.pop(0) if a is None else a for a in axes])
+    return Tensor(jax.numpy.asarray(run.as_array(x, "pooling")))
+
+
+def _is_mean(chain: Chain, dtype: Any, spec: Pool) -> bool:
+    """Whether all that follows a sum is its division by the size of the window."""
+    division = ("div", RUNNING, str(float(math.prod(w.size for w in spec.windows))))
+    is_bare = not (chain.rearrangements or chain.has_rules)
+    return is_bare and chain.program == (division,) and chain.nodes[-1].aval.dtype == dtype
