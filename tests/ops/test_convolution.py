@@ -96,7 +96,7 @@ def test_empty_axes(on_cpu):
 @pytest.mark.parametrize("direction", ["forward", "backward_data", "backward_weights"])
 def test_scratch_does_not_grow_with_the_batch(direction, monkeypatch):
     plans = []
-    monkeypatch.setattr(jit, "call", lambda plan, arrays: plans.append(plan) or jnp.zeros(plan.problem.dst.shape))
+    monkeypatch.setattr(jit, "call", lambda plan, arrays: plans.append(plan) or [jnp.zeros(plan.problem.dst.shape)])
     for batch in (64, 4096):
         g = Geometry((batch, 32, 28, 28), (32, 32, 3, 3), 2, 1)
         shapes = g.shapes(direction)
@@ -105,7 +105,7 @@ def test_scratch_does_not_grow_with_the_batch(direction, monkeypatch):
         def call(x, y, function=function, shape=shapes[2:] * (direction != "forward"), g=g):
             return function(x, y, *shape, **g.options, implementation="llvm")
 
-        jax.jit(call).trace(*(jax.ShapeDtypeStruct(s, f32) for s in shapes[:2])).lower(lowering_platforms=["cpu"])
+        jax.jit(call).trace(*(jax.ShapeDtypeStruct(s, f32) for s in shapes[:2])).lower(lowering_platforms=("cpu",))
     few, many = (jit.generate(plan).scratch_bytes for plan in plans)
     assert many <= 1.25 * few
 

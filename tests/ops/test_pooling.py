@@ -38,7 +38,7 @@ TABLE = {
 
 def skip_triton(implementation):
     if implementation not in ("xla", "llvm"):
-        with pytest.raises(NotImplementedError, match="pooling is left to XLA"):
+        with pytest.raises(NotImplementedError, match="left to XLA, which has cuDNN"):
             jdnn.max_pool(np.ones((1, 1, 2), np.float32), 2)
         return True
 
