@@ -161,5 +161,5 @@ def _decide(equation: Any, platform: str, partitioned: bool, end: str | None) ->
     )
     reorders = tuple(f"{role}: {copy}" for role, copy in dispatch.reorders(problem, choice.plan).items())
     tiles = "" if choice.plan.tiles is None else str(choice.plan.tiles)
-    note = f"the epilogue ends at {end}" if end and call.spec.name in ("matmul", "ragged_dot") else ""
+    note = f"the epilogue ends at {end}" if end and call.spec.name in ("matmul", "convolution", "ragged_dot") else ""
     return Decision(call.spec.name, str(problem), choice.implementation, tiles, reorders, choice.declined, note)

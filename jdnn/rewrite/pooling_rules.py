@@ -8,10 +8,10 @@ from typing import Any
 
 import jax
 from jax import lax
+from jax.extend.core import Literal
 
 from jdnn import explanation
 from jdnn.core import dtypes, meshes, settings
-from jdnn.core.programs import RUNNING
 from jdnn.core.windows import Window
 from jdnn.kernels import dispatch
 from jdnn.ops.pooling import axis_with_an_empty_window
@@ -46,8 +46,10 @@ def _reduce_window(run: Interpreter, node: Node, *arguments: Any) -> Any:
     spec = Pool(_REDUCTIONS[node.name], tuple(windows.values()), implementation=settings.resolve(None))
     if node.aval.sharding.mesh.explicit_axes:
         spec = replace(spec, out_split=tuple(meshes.split_of(node.aval)[axis] for axis in order))
-    if node.name == "reduce_window_sum" and _is_mean(chain, node.aval.dtype, spec):
-        spec, chain = replace(spec, reduction="average"), Chain(chain.start)
+    if node.name == "reduce_window_sum" and _is_mean(chain, spec):
+        division, *rest = chain.nodes
+        spec = replace(spec, reduction="average")
+        chain = replace(chain, start=division.outputs[0], nodes=tuple(rest))
 
     first = replace(spec, reduction="argmax") if count == 2 else spec
     site = dispatch.Site(
@@ -102,8 +104,10 @@ def _as_it_lies(run: Interpreter, x: Any) -> Tensor:
     return Tensor(jax.numpy.asarray(run.as_array(x, "pooling")))
 
 
-def _is_mean(chain: Chain, dtype: Any, spec: Pool) -> bool:
-    """Whether all that follows a sum is its division by the size of the window."""
-    division = ("div", RUNNING, str(float(math.prod(w.size for w in spec.windows))))
-    is_bare = not (chain.rearrangements or chain.has_rules)
-    return is_bare and chain.program == (division,) and chain.nodes[-1].aval.dtype == dtype
+def _is_mean(chain: Chain, spec: Pool) -> bool:
+    """Whether all that uses a sum is its division by the size of the window."""
+    if not chain.nodes or chain.nodes[0].name != "div":
+        return False
+    (_, divisor), taps = chain.nodes[0].inputs, math.prod(w.size for w in spec.windows)
+    is_used_again = any(isinstance(v, int) and v == chain.start for node in chain.nodes[1:] for v in node.inputs)
+    return isinstance(divisor, Literal) and divisor.val == taps and not is_used_again

@@ -95,9 +95,9 @@ def test_empty_axes(on_cpu):
 
 @pytest.mark.parametrize("direction", ["forward", "backward_data", "backward_weights"])
 def test_scratch_does_not_grow_with_the_batch(direction, monkeypatch):
-    plans = []
-    monkeypatch.setattr(jit, "call", lambda plan, arrays: plans.append(plan) or [jnp.zeros(plan.problem.dst.shape)])
-    for batch in (64, 4096):
+    plans, call_kernel = [], jit.call
+    monkeypatch.setattr(jit, "call", lambda plan, arrays: plans.append(plan) or call_kernel(plan, arrays))
+    for batch in (1024, 65536):
         g = Geometry((batch, 32, 28, 28), (32, 32, 3, 3), 2, 1)
         shapes = g.shapes(direction)
         function = getattr(jdnn, f"convolution_{direction}".removesuffix("_forward"))
@@ -106,7 +106,7 @@ def test_scratch_does_not_grow_with_the_batch(direction, monkeypatch):
             return function(x, y, *shape, **g.options, implementation="llvm")
 
         jax.jit(call).trace(*(jax.ShapeDtypeStruct(s, f32) for s in shapes[:2])).lower(lowering_platforms=("cpu",))
-    few, many = (jit.generate(plan).scratch_bytes for plan in plans)
+    few, many = (jit.generate(plan).scratch_bytes for plan in plans if hasattr(plan.problem, "windows"))
     assert many <= 1.25 * few
 
 

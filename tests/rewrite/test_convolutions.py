@@ -36,7 +36,7 @@ def test_epilogues_are_fused_and_channels_stay_last():
     decisions = jdnn.explain(fast, packed, X)
     assert [(d.operation, d.implementation) for d in decisions] == [("convolution", "llvm")] * 3
     assert all("apply(" in d.problem for d in decisions)
-    assert all(d.problem.split()[0].endswith(":acdb") for d in decisions[1:])
+    assert all(d.problem.split(" x ")[0].endswith(":acdb") for d in decisions[1:])
     assert_close(fast(packed, X), block(PARAMS, X))
 
 

@@ -11,6 +11,7 @@ from tests.support.programs import assert_close, normal, on_cpu, operations
 
 pytestmark = on_cpu
 NHWC = np.round(2 * normal((2, 9, 10, 16))[0])  # with many ties
+SLOPE = np.linspace(0, 0.5, 90, dtype=np.float32).reshape(9, 10, 1)  # among ties, XLA's tangent follows any
 
 
 def maximum(x, window=(1, 3, 3, 1), strides=(1, 2, 2, 1)):
@@ -32,11 +33,11 @@ def loss(pool):
 TAKEN = {
     "maximum": (maximum, {"max_pool"}),
     "mean": (mean, {"avg_pool"}),
-    "sum, and more": (lambda x: jnp.tanh(mean(x)) + x[:, :5], {"sum_pool"}),
+    "a mean, and more": (lambda x: jnp.tanh(mean(x)) + x[:, :5], {"avg_pool"}),
     "a transposed view": (channels_first, {"max_pool"}),
     "gradient": (jax.grad(loss(channels_first)), {"max_pool", "max_pool_taps", "max_pool_backward"}),
     "gradient of a mean": (jax.grad(loss(mean)), {"avg_pool", "sum_pool"}),
-    "tangent": (lambda x: jax.jvp(maximum, (x,), (x[::-1],))[1], {"max_pool_taps", "max_pool_tangent"}),
+    "tangent": (lambda x: jax.jvp(maximum, (x + SLOPE,), (x[::-1],))[1], {"max_pool_taps", "max_pool_tangent"}),
     "in a loop": (lambda x: lax.map(jax.jit(maximum), jnp.stack([x, -x])), {"max_pool"}),
 }
 
