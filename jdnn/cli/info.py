@@ -12,7 +12,7 @@ import jax
 import jdnn
 from jdnn.cli import notation
 from jdnn.core.settings import IMPLEMENTATIONS
-from jdnn.kernels import dispatch
+from jdnn.kernels import cache, dispatch
 
 _PACKAGES = ("jax", "jaxlib", "numpy", "llvmlite", "triton", "jax-triton", "flax", "equinox")
 
@@ -67,8 +67,6 @@ def _instruction_set() -> str | None:
 
 
 def _kernel_cache() -> dict[str, str | None]:
-    from jdnn.kernels.llvm.runtime import cache
-
     folder = cache.folder()
     return {"folder": None if folder is None else str(folder), "trouble": cache.trouble()}
 

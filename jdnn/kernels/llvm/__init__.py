@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 import platform
 import re
 from collections.abc import Sequence
@@ -20,7 +21,16 @@ from jdnn.kernels.llvm.plan import attention, convolution, copy_tiling, product,
 from jdnn.kernels.llvm.runtime import handler, host
 from jdnn.kernels.problem import Attention, Declined, Plan, Pooling, Problem, Product, result_of
 from jdnn.kernels.ragged import RaggedProduct
+from jdnn.kernels.trial import Trial
 from jdnn.layouts import Layout
+
+
+@functools.cache
+def trial() -> Trial:
+    from jdnn.kernels.llvm.runtime import jit
+
+    identity = jit.cache_name(f"jax {jax.__version__}, {platform.release()}, {os.environ.get(host.CAP_VARIABLE)}")
+    return Trial("llvm", identity, {"JAX_PLATFORMS": "cpu"})
 
 
 @functools.cache
@@ -29,6 +39,8 @@ def unavailable() -> str | None:
         from jdnn.kernels.llvm.runtime import jit
     except (ImportError, OSError) as error:
         return f"llvmlite does not load ({error}). Run `pip install --upgrade --force-reinstall llvmlite`"
+    if not host.is_proven() and host.current() and (fault := trial().fault()):
+        return f"the CPU kernels failed their trial ({fault}). `jdnn check` tries again, for a bug report"
     try:
         if host.native():
             jax.devices("cpu")  # with the back end up, a refusal comes here and not in the caller's next JAX call
@@ -44,20 +56,21 @@ def register_early() -> None:
     Before the CPU back end is up, XLA's answer would come in the user's next JAX call; so this is done only for the
     FFI versions known to accept the handler. With others, and after any failure, `unavailable` tries again.
     """
-    with contextlib.suppress(ImportError, OSError, RuntimeError, AttributeError):
+    with contextlib.suppress(ImportError, OSError, RuntimeError, AttributeError, ValueError):
         header = Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h").read_text()
         version = tuple(map(int, re.findall(r"#define XLA_FFI_API_M(?:AJ|IN)OR (\d+)", header)))
         if version in handler.ACCEPTED_BY and host.native():
             from jdnn.kernels.llvm.runtime import jit
 
-            jit.register()
+            if host.is_proven() or trial().has_passed():
+                jit.register()
 
 
 def plan(problem: Problem) -> Plan | Declined:
     if (target := host.current()) is None:
         return Declined(
-            f"kernels need Linux, and AVX2 with FMA or NEON with dot products within {host.CAP_VARIABLE}; "
-            f"this is {platform.system()} on {platform.machine()}"
+            "kernels need Linux, macOS or Windows, and AVX2 with FMA or NEON with dot products within "
+            f"{host.CAP_VARIABLE}; this is {platform.system()} on {platform.machine()}"
         )
     if isinstance(problem, Pooling) or (isinstance(problem, Convolution) and stencil.takes(problem)):
         return stencil_tiling.plan(problem, target, host.machine())

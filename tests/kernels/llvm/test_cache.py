@@ -10,7 +10,8 @@ from unittest import mock
 import pytest
 from llvmlite.binding import ffi
 
-from jdnn.kernels.llvm.runtime import cache, host
+from jdnn.kernels import cache
+from jdnn.kernels.llvm.runtime import host
 
 pytestmark = pytest.mark.skipif(not host.runnable(), reason="needs the CPU kernels")
 

@@ -1,13 +1,14 @@
 """What the runtime reads from the machine and from the environment."""
 
 import math
+import sys
 
 import jax
 import numpy as np
 import pytest
 
 import jdnn
-from jdnn.kernels.llvm.runtime import host
+from jdnn.kernels.llvm.runtime import host, systems
 
 
 def v1(folder, quota):
@@ -32,14 +33,14 @@ def test_cpu_quota(tmp_path, groups, files, cores):
     for name, text in (texts | ({"proc/self/cgroup": groups} if groups else {})).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert host.cpu_quota(tmp_path) == cores
+    assert systems.cpu_quota(tmp_path) == cores
 
 
-@pytest.mark.skipif(not host.runnable(), reason="needs the CPU kernels")
+@pytest.mark.skipif(sys.platform != "linux", reason="cgroups are Linux's")
 @pytest.mark.parametrize(("quota", "threads"), [(0.25, 1), (2.5, 3), (100, 8), (math.inf, 8)])
 def test_threads_follow_the_quota(monkeypatch, quota, threads):
-    monkeypatch.setattr(host, "cpu_quota", lambda: quota)
-    monkeypatch.setattr(host.os, "sched_getaffinity", lambda _: range(8))
+    monkeypatch.setattr(systems, "cpu_quota", lambda: quota)
+    monkeypatch.setattr(systems.os, "sched_getaffinity", lambda _: range(8))
     assert host.machine.__wrapped__().threads == threads
 
 

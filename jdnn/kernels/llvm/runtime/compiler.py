@@ -15,41 +15,45 @@ from llvmlite.binding import ffi
 
 from jdnn.kernels.llvm.codegen.ir import Module
 from jdnn.kernels.llvm.plan.isa import Isa
-from jdnn.kernels.llvm.runtime import host
-
-_LIBC = (
-    *("calloc", "free", "clock_gettime", "madvise", "memcpy", "memset"),
-    *("sched_yield", "sched_getcpu", "sched_getaffinity", "sched_setaffinity"),
-)
+from jdnn.kernels.llvm.runtime import host, systems
+from jdnn.kernels.llvm.runtime.systems import System
 
 lock = threading.RLock()
-_idle_machines: dict[Isa, list[Any]] = {}
+_idle_machines: dict[tuple[Isa, System], list[Any]] = {}
 _forever: list[Any] = []
 """Code and descriptors. Executables may call them until the process ends, so they are never freed."""
 
 
 def version() -> str:
     """All that an object file depends on here, beside its IR and its instruction set."""
-    return f"llvmlite {llvmlite.__version__}, LLVM {binding.llvm_version_info}, {[isa.name for isa in host.native()]}"
+    machine = _system().triples[host.arch()], *(isa.name for isa in host.native())
+    return f"llvmlite {llvmlite.__version__}, LLVM {binding.llvm_version_info}, {machine}"
 
 
-def _new_target_machine(target: Isa) -> Any:
+def _system() -> System:
+    system = systems.current()
+    assert system is not None
+    return system
+
+
+def _new_target_machine(target: Isa, system: System) -> Any:
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
     # The generic CPU has no feature beyond those listed. The last ones are tuning that it would get wrong.
     tuning = ("-slow-unaligned-mem-32", "+fast-variable-perlane-shuffle", "-prefer-256-bit") * (target.arch == "x86_64")
     flags = ",".join([*(f"+{feature}" for feature in target.features), *tuning])
-    llvm_target = binding.Target.from_triple(f"{target.arch}-unknown-linux-gnu")
-    return llvm_target.create_target_machine(features=flags, opt=2, reloc="pic", codemodel="small")
+    llvm_target = binding.Target.from_triple(system.triples[target.arch])
+    reloc, model = ("pic", "small") if system.has_jit_link else ("static", "large")
+    return llvm_target.create_target_machine(features=flags, opt=2, reloc=reloc, codemodel=model)
 
 
 @contextlib.contextmanager
 def _target_machine(target: Isa) -> Iterator[Any]:
     """One that no other thread is using. A model is compiled for the host."""
     target = host.native()[-1] if target.model else target
-    idle = _idle_machines.setdefault(target, [])
+    idle = _idle_machines.setdefault((target, _system()), [])
     with lock:
-        machine = idle.pop() if idle else _new_target_machine(target)
+        machine = idle.pop() if idle else _new_target_machine(target, _system())
     yield machine
     idle.append(machine)
 
@@ -98,10 +102,14 @@ def assembly(module: Module, target: Isa) -> str:
 def _linker() -> Any:
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
-    # JITLink keeps a kernel's code and constants together. The default linker may put gigabytes of array between.
-    linker = binding.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
+    linker = binding.create_lljit_compiler(use_jit_link=_system().has_jit_link, suppress_errors=True)
     keep(linker)
     return linker
+
+
+@functools.cache
+def _functions() -> dict[str, Any]:
+    return _system().functions()
 
 
 def keep(item: Any) -> None:
@@ -111,9 +119,8 @@ def keep(item: Any) -> None:
 
 def link(code: bytes, exports: Sequence[str], **imports: Any) -> dict[str, int]:
     """Loads an object file and gives the addresses of `exports`. A symbol that is not supplied is an error."""
-    libc = ctypes.CDLL(None)
     builder = binding.JITLibraryBuilder().add_object_img(code)
-    for name, function in {**{name: getattr(libc, name) for name in _LIBC}, **imports}.items():
+    for name, function in (_functions() | imports).items():
         builder.import_symbol(name, ctypes.cast(function, ctypes.c_void_p).value)
     for name in exports:
         builder.export_symbol(name)

@@ -117,7 +117,7 @@ def _table(module: Module) -> None:
         cursor.set(_kernel_field(kernel, "next", PTR))
 
 
-def _work(module: Module, arch: str) -> None:
+def _work(module: Module, arch: str, is_linux: bool) -> None:
     f = module.function("await", VOID, PTR, I64)
     job, count = f.arguments
     with f.forever():
@@ -148,7 +148,8 @@ def _work(module: Module, arch: str) -> None:
 
     f = module.function("worker", VOID, PTR)
     (job,) = f.arguments
-    _leave_cpu(job.load(I32, _CALLER_CPU))
+    if is_linux:
+        _leave_cpu(job.load(I32, _CALLER_CPU))
     f.call("drain", VOID, job, _add_atomic(job.at(_WORKERS), 1) + 1)
     f.call("release", VOID, job)
 
@@ -221,17 +222,20 @@ def _new_job(frame: Value, kernel: Value) -> Value:
         with f.loop(0, count) as i:
             buffer = _member(frame, f"CallFrame.{path}").load(PTR, i * 8)
             job.store(_member(buffer, "Buffer.data"), (i + first) * 8 + _BUFFERS)
-    size = _kernel_field(kernel, "result_bytes")
+    return job
+
+
+def _ask_for_huge_pages(frame: Value, job: Value, kernel: Value) -> None:
+    f, size = frame.f, _kernel_field(kernel, "result_bytes")
+    arguments = f.index(_member(frame, "CallFrame.args Args.size", I64))
     with f.when(size >= _FRESH_MAPPING):
         start = job.load(I64, arguments * 8 + _BUFFERS)
         first_page, end = start + (_HUGE_PAGE - 1) & -_HUGE_PAGE, start + size & -_HUGE_PAGE
         f.call("madvise", I32, first_page, end - first_page, f.value(_MADV_HUGEPAGE, I32))
-    return job
 
 
 def _wake_workers(frame: Value, job: Value, wanted: Value) -> None:
     f, context = frame.f, _member(frame, "CallFrame.ctx")
-    job.store(f.call("sched_getcpu", I32), _CALLER_CPU)
     threads = f.variable(f.value(1))
     error = _call_api(frame, "ThreadPool_NumThreads", context, threads.slot)
     with f.when(error != 0):
@@ -245,11 +249,11 @@ def _wake_workers(frame: Value, job: Value, wanted: Value) -> None:
             _add_atomic(job.at(_REFERENCES), -1)
 
 
-def generate(arch: str) -> Module:
+def generate(arch: str, is_linux: bool = True) -> Module:
     """The module that exports `handler` and `publish`, and imports libc and ``build(key, text, length)``."""
     module = Module()
     _table(module)
-    _work(module, arch)
+    _work(module, arch, is_linux)
     f = module.function("handler", PTR, PTR)
     (frame,) = f.arguments
     _answer_metadata_query(frame)
@@ -263,7 +267,11 @@ def generate(arch: str) -> Module:
     _fail_unless(frame, kernel != 0, _MISSING)
     with f.when(loading ^ 1):
         job, workers = _new_job(frame, kernel), _kernel_field(kernel, "workers")
+        if is_linux:
+            _ask_for_huge_pages(frame, job, kernel)
         with f.when(workers > 1):
+            if is_linux:
+                job.store(f.call("sched_getcpu", I32), _CALLER_CPU)
             _wake_workers(frame, job, workers)
         f.call("drain", VOID, job, f.value(0))
         f.call("await", VOID, job, _kernel_field(kernel, "tasks"))

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import functools
-import math
 import os
 import platform
 import sys
 from contextlib import AbstractContextManager
 from dataclasses import replace
-from pathlib import Path, PurePosixPath
 from typing import Any
 
 import jax
 
 from jdnn.kernels.llvm.plan.isa import ALL, Isa, Machine
+from jdnn.kernels.llvm.runtime import systems
 
 CAP_VARIABLE = "JDNN_MAX_ISA"
 
@@ -29,15 +28,24 @@ def arch() -> str:
 @functools.cache
 def native() -> tuple[Isa, ...]:
     """The instruction sets that this CPU runs, weakest first."""
+    system = systems.current()
+    if system is None or arch() not in system.triples:
+        return ()
     try:
         from llvmlite import binding
 
-        features = binding.get_host_cpu_features()
+        is_arm = arch() == "aarch64"
+        features = (
+            {"neon": True, "dotprod": system.has_arm_dot_products()} if is_arm else binding.get_host_cpu_features()
+        )
     except (ImportError, OSError, RuntimeError):
         return ()
-    if sys.platform != "linux":  # no kernel has run on another system
-        return ()
     return tuple(isa for isa in ALL.values() if isa.arch == arch() and all(map(features.get, isa.features)))
+
+
+def is_proven() -> bool:
+    """Whether kernels have run inside XLA on real machines of this kind. Others go through a `trial` first."""
+    return (sys.platform, arch()) == ("linux", "x86_64")
 
 
 @functools.cache
@@ -70,39 +78,7 @@ def using(name: str) -> AbstractContextManager[Any]:
 
 @functools.cache
 def machine() -> Machine:
-    sizes = {}
-    for cache in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
-        try:
-            level, kind, size = ((cache / name).read_text().strip() for name in ("level", "type", "size"))
-            if kind != "Instruction" and level in ("1", "2"):
-                sizes[f"l{level}"] = min(max(int(size.removesuffix("K")) << 10, 16 << 10), 2 << 20)
-        except (OSError, ValueError):
-            continue
-    return Machine(math.ceil(min(len(os.sched_getaffinity(0)), cpu_quota())), **sizes)
-
-
-def cpu_quota(root: Path = Path("/")) -> float:
-    """The cores' worth of time that this process's cgroup and those above it allow; infinite without a limit.
-
-    More busy threads than that would spend each period's allowance early, and then all stand still.
-    """
-    quotas = [math.inf]
-    for line in _text(root / "proc/self/cgroup").split("\n"):
-        controllers, _, path = line.partition(":")[2].partition(":")
-        if not path.startswith("/") or (controllers and "cpu" not in controllers.split(",")):
-            continue
-        # Version 2 has no controllers' name. A container may see its own group at the top, under the host's path.
-        files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
-        for group in (PurePosixPath(path), *PurePosixPath(path).parents):
-            folder = root / "sys/fs/cgroup" / controllers / group.relative_to("/")
-            words = " ".join(_text(folder / name) for name in files).split()
-            if len(words) == 2 and all(word.isdigit() and int(word) for word in words):
-                quotas.append(int(words[0]) / int(words[1]))
-    return min(quotas)
-
-
-def _text(path: Path) -> str:
-    try:
-        return path.read_text(errors="replace")
-    except OSError:
-        return ""
+    if (system := systems.current()) is None:
+        return Machine(1)
+    sizes = {f"l{level}": min(max(size, 16 << 10), 2 << 20) for level, size in system.caches().items() if level <= 2}
+    return Machine(system.cores(), **sizes)

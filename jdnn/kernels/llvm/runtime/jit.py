@@ -20,7 +20,7 @@ import numpy as np
 from jdnn.core import codec
 from jdnn.core.epilogue import Step
 from jdnn.core.windows import Window
-from jdnn.kernels import dump
+from jdnn.kernels import cache, dump
 from jdnn.kernels import problem as problems
 from jdnn.kernels.convolution import Convolution
 from jdnn.kernels.llvm.codegen import attention, convolution, copy, loop_nest, ragged
@@ -32,7 +32,7 @@ from jdnn.kernels.llvm.plan.convolution import ConvolutionTiles, Phase
 from jdnn.kernels.llvm.plan.isa import Isa
 from jdnn.kernels.llvm.plan.ragged import RaggedTiles, Variant
 from jdnn.kernels.llvm.plan.sweeps import Progression, Sweep
-from jdnn.kernels.llvm.runtime import cache, compiler, handler, host
+from jdnn.kernels.llvm.runtime import compiler, handler, host, systems
 from jdnn.kernels.problem import Plan, results_of
 from jdnn.kernels.ragged import RaggedProduct
 from jdnn.layouts import Layout
@@ -92,8 +92,9 @@ def _build_for_executable(key: int, text: int, length: int) -> None:
 @functools.cache
 def _publisher() -> Any:
     weakest = host.native()[0]
-    if (code := cache.read(name := _cache_name("handler"))) is None:
-        cache.write(name, code := compiler.compile_module(handler.generate(weakest.arch), weakest))
+    if (code := cache.read(name := cache_name("handler"))) is None:
+        module = handler.generate(weakest.arch, isinstance(systems.current(), systems.Linux))
+        cache.write(name, code := compiler.compile_module(module, weakest))
     symbols = compiler.link(code, ("handler", "publish"), build=_build_for_executable)
     entry = jax.ffi.pycapsule(ctypes.cast(symbols["handler"], ctypes.CFUNCTYPE(None)))
     jax.ffi.register_ffi_target(TARGET, {"instantiate": entry, "execute": entry}, platform="cpu")
@@ -117,7 +118,7 @@ def _key(description: str) -> int:
     return int.from_bytes(hashlib.sha256(_generator_version() + description.encode()).digest()[:8], signed=True)
 
 
-def _cache_name(description: str) -> str:
+def cache_name(description: str) -> str:
     return hashlib.sha256(_generator_version() + f"{compiler.version()} {description}".encode()).hexdigest()
 
 
@@ -149,7 +150,7 @@ def _build(plan: Plan, description: str) -> _Build:
     """Starts on a kernel unless that has been done. Its machine code is made while the caller lowers the rest."""
     with _building:
         if description not in _builds:
-            name, key, target = _cache_name(description), _key(description), plan.tiles.isa
+            name, key, target = cache_name(description), _key(description), plan.tiles.isa
             if not dump.is_on() and (entry := cache.read(name)):
                 launch = _Launch(*_HEADER.unpack_from(entry))
                 published = _builders().submit(_publish, plan, key, launch, entry[_HEADER.size :])

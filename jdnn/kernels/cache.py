@@ -1,4 +1,4 @@
-"""Built kernels on disk, so that a new process need not build them again.
+"""Built kernels and the verdicts of trials on disk, so that a new process need not make them again.
 
 Entries are executable code. One is used only if this user owns it and its folder, nobody else can write to either,
 and its checksum, which covers its name, holds. Whatever goes wrong, the answer is a miss and the kernel is built.
@@ -10,12 +10,14 @@ import contextlib
 import hashlib
 import os
 import stat
+import sys
 import tempfile
 from pathlib import Path
 
 import platformdirs
 
 VARIABLE = "JDNN_CACHE"
+OFF = ("off", "0", "false", "no", "none")
 
 _SHELVES = 256
 _SHELF_BYTES = 1 << 20
@@ -28,7 +30,7 @@ _CHECKSUM_BYTES = 32
 def folder() -> Path | None:
     """None if the cache is turned off."""
     setting = os.environ.get(VARIABLE, "")
-    if setting.strip().lower() in ("off", "0", "false", "no", "none"):
+    if setting.strip().lower() in OFF:
         return None
     return Path(os.path.expanduser(setting) if setting else platformdirs.user_cache_dir("jdnn")) / "kernels"
 
@@ -38,6 +40,8 @@ def trouble() -> str | None:
     if (root := folder()) is None:
         return f"turned off by {VARIABLE}"
     try:
+        if sys.platform == "win32" and not root.resolve().is_relative_to(Path.home().resolve()):
+            return "on Windows only the user's own profile is known to be private"
         root.mkdir(0o700, parents=True, exist_ok=True)
         return None if _is_private(root.stat()) else "another user owns it or can write to it"
     except OSError as error:
@@ -81,10 +85,12 @@ def _shelf(name: str) -> Path | None:
 
 
 def _open_plain_file(path: str, flags: int) -> int:
-    return os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK)
+    return os.open(path, flags if sys.platform == "win32" else flags | os.O_NOFOLLOW | os.O_NONBLOCK)
 
 
 def _is_private(status: os.stat_result) -> bool:
+    if sys.platform == "win32":  # its access lists do not show here: see `trouble`
+        return True
     return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
 
 

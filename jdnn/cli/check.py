@@ -1,0 +1,29 @@
+"""Run a small problem on each kind of kernel against XLA, and print what a bug report needs."""
+
+from __future__ import annotations
+
+import argparse
+from typing import Any
+
+from jdnn.cli import info, notation
+from jdnn.kernels import llvm
+from jdnn.kernels.llvm.runtime import host
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """There are none but --json."""
+
+
+def report(args: argparse.Namespace) -> dict[str, Any]:
+    checks = {"llvm": llvm.trial().run() if host.current() else {}}  # first, as its verdict is part of the rest
+    passed = not any(fault for faults in checks.values() for fault in faults.values())
+    return info.report(args) | {"checks": checks, "passed": passed}
+
+
+def render(report: dict[str, Any]) -> str:
+    rows = [
+        (f"{implementation}: {name}", "right" if fault is None else f"WRONG: {fault}")
+        for implementation, faults in report["checks"].items()
+        for name, fault in faults.items()
+    ]
+    return f"{info.render(report)}\n\n{notation.table(rows) if rows else 'No kernel runs on this machine.'}"

@@ -1,0 +1,142 @@
+"""Where kernels are unproven, a child process tries them against XLA first, so that a crash there costs nothing.
+
+The child is `jdnn.cli.samples`. It prints the kinds of kernel that it is about to try, and then a line for each. It
+stops at the first fault, as a GPU that has faulted fails all later work of that process.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from jdnn.kernels import cache
+
+VARIABLE = "JDNN_TRIAL"
+MARK = "jdnn trial: "
+"""Begins the child's lines, as libraries print too."""
+EVERY_KIND = "all kernels"
+
+_CHILD = ("-m", "jdnn.cli.samples")
+_SECONDS = 300
+_STOPPED_FROM_OUTSIDE = (-1, -2, -9, -15)
+"""SIGHUP, SIGINT, SIGKILL and SIGTERM, as a child's status."""
+
+
+def is_off() -> bool:
+    """Whether kernels are used untried, as they are in the child."""
+    return os.environ.get(VARIABLE, "").strip().lower() in cache.OFF
+
+
+class _Outcome(NamedTuple):
+    """An outcome is `lasting` unless it says nothing of the kernel, as when the child could not open the device."""
+
+    kind: str
+    fault: str | None
+    lasting: bool = True
+
+
+@dataclass
+class Trial:
+    """The verdicts on one implementation's kinds of kernel.
+
+    Attributes:
+        identity: All that they depend on: jdnn's source, the toolchain and the hardware.
+        environment: What the child needs beside this process's variables.
+    """
+
+    implementation: str
+    identity: str
+    environment: Mapping[str, str]
+    _verdicts: dict[str, str | None] = field(default_factory=dict)
+    _lock: threading.Lock = field(default_factory=threading.Lock)
+
+    def has_passed(self) -> bool:
+        """Whether every kind may be used, as far as is known without a child."""
+        return is_off() or cache.read(self._entry(EVERY_KIND)) == b""
+
+    def fault(self, kind: str = EVERY_KIND) -> str | None:
+        """Why a kind must not be used. The first process to ask tries it, and the verdict is cached."""
+        if is_off():
+            return None
+        with self._lock:
+            if kind in self._verdicts:
+                return self._verdicts[kind]
+            if (entry := cache.read(self._entry(kind))) is not None:
+                self._verdicts[kind] = entry.decode() or None
+            elif kind == EVERY_KIND:
+                self._record(_overall(self._outcomes(())))
+            else:
+                self._record(next(self._outcomes([kind])))
+            return self._verdicts[kind]
+
+    def run(self, kinds: Sequence[str] = ()) -> dict[str, str | None]:
+        """Tries these kinds anew, or all that have a sample, and gives the fault of each."""
+        with self._lock:
+            outcomes = list(self._outcomes(kinds))
+            for outcome in outcomes if kinds else [_overall(iter(outcomes))]:
+                self._record(outcome)
+        return {outcome.kind: outcome.fault for outcome in outcomes}
+
+    def _entry(self, kind: str) -> str:
+        return hashlib.sha256(repr((self.implementation, self.identity, kind)).encode()).hexdigest()
+
+    def _record(self, outcome: _Outcome) -> None:
+        self._verdicts[outcome.kind] = outcome.fault
+        if outcome.lasting:
+            cache.write(self._entry(outcome.kind), (outcome.fault or "").encode())
+
+    def _outcomes(self, kinds: Sequence[str]) -> Iterator[_Outcome]:
+        """After a fault, a new child takes the kinds that are left."""
+        while True:
+            lines, status, ending = self._child(kinds)
+            if not lines:
+                yield from (_Outcome(kind, f"no trial could start: {ending}", False) for kind in kinds or [EVERY_KIND])
+                return
+            kinds, *faults = map(json.loads, lines)
+            yield from map(_Outcome, kinds, faults)
+            if len(faults) < len(kinds) and not any(faults):
+                faults.append(f"its trial did not finish: {ending}")
+                yield _Outcome(kinds[len(faults) - 1], faults[-1], status not in _STOPPED_FROM_OUTSIDE)
+            if not (kinds := kinds[len(faults) :]):
+                return
+
+    def _child(self, kinds: Sequence[str]) -> tuple[list[str], int | None, str]:
+        """Its marked lines, its status, and how it ended."""
+        if getattr(sys, "frozen", False) or not sys.executable:
+            return [], None, "there is no Python to run it"
+        inherited = {name: value for name, value in os.environ.items() if name not in ("JDNN_DUMP", "JDNN_TUNE")}
+        path = os.pathsep.join([str(Path(__file__).parents[2]), *filter(None, map(str, sys.path))])
+        try:
+            child = subprocess.run(
+                [sys.executable, "-P", *_CHILD, self.implementation, *kinds],
+                env=inherited | {VARIABLE: "off", "PYTHONPATH": path, **self.environment},
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                timeout=_SECONDS,
+            )
+        except OSError as error:
+            return [], None, str(error)
+        except subprocess.TimeoutExpired as error:
+            return _marked(error.stdout or b""), None, f"it hung for {_SECONDS} s"
+        last_words = child.stderr.decode(errors="replace").strip().rpartition("\n")[2][:300]
+        return _marked(child.stdout), child.returncode, f"status {child.returncode}. {last_words}".strip(". ")
+
+
+def _marked(output: bytes) -> list[str]:
+    whole_lines = output.decode(errors="replace").split("\n")[:-1]
+    return [line.partition(MARK)[2] for line in whole_lines if MARK in line]
+
+
+def _overall(outcomes: Iterator[_Outcome]) -> _Outcome:
+    for kind, fault, lasting in outcomes:
+        if fault:
+            return _Outcome(EVERY_KIND, fault if kind == EVERY_KIND else f"{kind}: {fault}", lasting)
+    return _Outcome(EVERY_KIND, None)
