@@ -138,8 +138,9 @@ def generate(plan: Plan) -> Program:
 
 def _dump(plan: Plan, program: Program, key: int) -> None:
     choices = "".join(f"{name} = {value}\n" for name, value in vars(plan.tiles).items())
+    choices += f"scratch_bytes = {program.scratch_bytes}\n"
     texts = {
-        "plan.txt": f"{plan.problem}\n{plan.tiles}\n{host.machine()}\n\n{choices}scratch_bytes = {program.scratch_bytes}\n",
+        "plan.txt": f"{plan.problem}\n{plan.tiles}\n{host.machine()}\n\n{choices}",
         "ll": str(program.module),
         "s": compiler.assembly(program.module, plan.tiles.isa),
     }
