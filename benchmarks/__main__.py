@@ -38,6 +38,7 @@ def _parser():
     parser.add_argument("--isa", choices=ONEDNN_ISAS, help="cap jdnn and oneDNN to this instruction set")
     parser.add_argument("--seconds", type=float, default=float("inf"), help="start no workload after this long")
     parser.add_argument("--explain", action="store_true", help="print jdnn's tiles for each workload")
+    parser.add_argument("--profile", action="store_true", help="print jdnn.profile in place of timing the peers")
     parser.add_argument("--list", action="store_true", help="name the chosen workloads and stop")
     parser.add_argument("--out", type=Path, default=Path("results"), metavar="DIR", help="default: results")
     return parser
@@ -53,7 +54,6 @@ def main(argv):
         parser.error(f"--repeats must not be negative, got {args.repeats}")
     if (isa := args.isa or os.environ.get("JDNN_MAX_ISA")) in ONEDNN_ISAS:
         os.environ.update(JDNN_MAX_ISA=isa, ONEDNN_MAX_CPU_ISA=ONEDNN_ISAS[isa])
-    os.environ["JDNN_CACHE"] = "off"  # the time to build a kernel is measured too
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # leaves GPU memory to PyTorch
 
     from benchmarks import suite  # the libraries read the environment as they load
@@ -62,12 +62,17 @@ def main(argv):
         chosen = suite.select(args.part, args.only, args.quick, args.target)
     except ValueError as error:
         parser.error(str(error))
+    if "build" in chosen:
+        os.environ["JDNN_CACHE"] = "off"
     if "model" in chosen:
         models = [replace(w, source=args.model) for w in chosen["model"].workloads]
         gguf = args.gguf or str(args.out / f"{models[0].model}-Q4_0.gguf")
         chosen["model"] = replace(chosen["model"], workloads=[replace(w, gguf=gguf) for w in models])
     if args.list:
         print("\n".join(f"{name}: {w.name}" for name, part in chosen.items() for w in part.workloads))
+        return 0
+    if args.profile:
+        suite.profile(chosen, args.explain)
         return 0
     options = {
         "rounds": args.rounds,

@@ -7,8 +7,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from benchmarks import attention, convolutions
+from benchmarks import attention, convolutions, experts
+from benchmarks.first_call import FirstCall
 from benchmarks.language_model import LanguageModel
+from benchmarks.models.pretrained import Pretrained
+from benchmarks.models.training import LoraStep, MobileNetStep, TransformerStep
+from benchmarks.models.unchanged import PlainLlama, Small
 from benchmarks.workloads import FLOAT_WEIGHTS, Build, Copy, InnerProduct, Matmul, Mlp, Workload
 
 PEERS = ("jax", "onednn", "torch", "onnxruntime", "llama.cpp", "copy")
@@ -120,6 +124,21 @@ def _attention():
     }
 
 
+def _whole_models():
+    batches = {"minilm": (1, 32), "resnet": (1, 16), "vit": (1, 4), "whisper": (1,)}
+    pretrained = [Pretrained(model, batch) for model in batches for batch in batches[model]]
+    frameworks = ("linen", "nnx", "equinox", "haiku", "bert", "gpt2", "vit")
+    llamas = [PlainLlama(phase, weights=name) for name in ("f32", "int4") for phase in ("prefill", "decoding")]
+    return {
+        "floats": Part([Small(name, *size) for name in frameworks for size in ((32, 8), (256, 128))], ("jax",)),
+        "pretrained": Part(pretrained, ("jax", "torch", "onnxruntime")),
+        "pretrained_int8": Part([Pretrained("minilm", batch, "a8w8") for batch in (1, 32)], ("jax", "onnxruntime")),
+        "training": Part([TransformerStep(), MobileNetStep()], ("jax", "torch")),
+        "lora": Part([LoraStep()], ("jax",)),
+        "accelerated": Part(llamas, ()),
+    }
+
+
 def cpu_parts():
     streamed = ("f32", "bf16", "u8s8", "f32w8", "f32w4")
     prefill = [(768, 3072), (4096, 4096)]
@@ -141,12 +160,16 @@ def cpu_parts():
         "inner_product": Part(_inner_products("f32")),
         **_convolutions(),
         **_attention(),
+        "experts": Part(experts.workloads("ragged_dot"), ("copy",)),
+        "experts_vmap": Part(experts.workloads("vmap"), ("copy",)),
         "copy": Part(_copies()),
         "fused": Part(_fused(TRANSFORMERS[:1]), ("jax",)),
         "mlp": Part([Mlp(256, width, kind) for width in (512, 1024, 2048) for kind in ("f32", "bf16")], ("jax",)),
         "tiny": Part(_tiny(), ("jax",)),
         "scaling": Part(list(dict.fromkeys(w for pair in scaling_pairs() for w in pair)), ()),
         "build": Part(_builds(), ()),
+        "first_call": Part([FirstCall()], ()),
+        **_whole_models(),
         "model": Part([LanguageModel("prefill"), LanguageModel("decoding")], ("llama.cpp",)),
     }
 
@@ -184,6 +207,10 @@ def is_quick(workload, gpu):
             return workload.flops < 3e9
         case Mlp(width=width):
             return width == 1024
-        case LanguageModel():
+        case experts.Experts(experts=count, k=k):
+            return count == 8 and k == 1024
+        case Small(width=width):
+            return width == 32
+        case LanguageModel() | Pretrained() | TransformerStep() | MobileNetStep() | LoraStep() | FirstCall():
             return False
     return True

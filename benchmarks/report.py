@@ -53,13 +53,21 @@ def failures(row):
     return [f"{row['name']}: {label} {why}" for label, why in row["absent"].items() if why.startswith("FAILED")]
 
 
+def _forms(row):
+    """For a whole model, a line with the time of each form, and its cosine to float32 if it is quantized."""
+    cosines = {label: f" (cosine {d['cosine']:.4f})" for label, d in row["details"].items() if "cosine" in d}
+    forms = (f"{label} {_ms(seconds)}{cosines.get(label, '')}" for label, seconds in row["seconds"].items())
+    return [", ".join(forms)] if "model" in row and row["seconds"] else []
+
+
 def line(row, limits):
     ours = best(row, "jdnn")
     rates = "{:>4} GF/s {:>5} GB/s {:>4}".format(*_rates(row, limits)) if ours and row["nbytes"] else ""
     rates = f"{1 / ours:.1f} tokens/s" if ours and "phase" in row else rates
     cells = "  ".join(f"{peer} {_cell(row, peer)}" for peer in _peers([row]))
     text = f"{row['name']:<46} {_ms(ours) if ours else '-':>8} ms {_implementation(row):<10} {rates} | {cells}"
-    return "\n    ".join([text + (f"  [{row['disturbed']}]" if row["disturbed"] else ""), *failures(row)])
+    text += f"  [{row['disturbed']}]" if row["disturbed"] else ""
+    return "\n    ".join([text, *_forms(row), *failures(row)])
 
 
 def heading(results):

@@ -62,7 +62,7 @@ class Stage:
         runner.wait(result := runner.call())
         seconds = (time.perf_counter() - start) / runner.repeats
         if runner.read is not None:
-            workload.check(runner.read(result), tf32=machine.on_gpu())
+            runner.details |= workload.check(runner.read(result), tf32=machine.on_gpu()) or {}
         self._runners[label] = runner
         return seconds
 

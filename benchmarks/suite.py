@@ -6,9 +6,11 @@ import contextlib
 import dataclasses
 import time
 
+import jdnn
 from benchmarks import contenders, machine, parts, report, roofline, targets
+from benchmarks.first_call import FirstCall
 from benchmarks.referee import Entry, Referee, failed
-from benchmarks.stages import Remote, Stage, described
+from benchmarks.stages import Failure, Remote, Stage, described
 from benchmarks.timing import device_clock, host_clock, peer_of
 from benchmarks.workloads import Build
 
@@ -66,6 +68,15 @@ def measure(workload, stages, peers, referee):
         except Exception as error:
             row["absent"]["jdnn"] = failed(error)
         return workload.facts | row
+    if isinstance(workload, FirstCall):
+        row = {"seconds": {}, "details": {}, "absent": {}, "disturbed": ""}
+        try:
+            row["seconds"] = workload.times(referee.rounds)
+        except Failure as error:
+            row["absent"]["jdnn"] = failed(error)
+        return workload.facts | row
+    if workload.turn > referee.turn:
+        referee = dataclasses.replace(referee, turn=workload.turn, patience=8 * workload.turn)
     entries = [Entry(name, stages[name], workload) for name in ("jdnn", *peers) if name in stages]
     entries += [Entry(label, stages[name], w) for label, name, w in workload.baselines]
     return workload.facts | referee.measure(workload, entries)
@@ -105,3 +116,19 @@ def run(chosen, peers, folder, *, command="", rounds=3, repeats=2, deadline=floa
     except ImportError:
         print("No plot: matplotlib is not installed")
     return results
+
+
+def profile(chosen, explain=False):
+    """Prints where jdnn's time goes in each workload. Nothing is checked, and no peer runs."""
+    ours = Stage(contenders.module_of("jdnn"), host_clock)
+    for workload in (workload for part in chosen.values() for workload in part.workloads):
+        ours.begin(workload)
+        forms = {} if isinstance(workload, Build | FirstCall) else getattr(ours.module, workload.op)(workload)
+        for form, build in forms.items():
+            runner = build()
+            print(f"\n{workload.name} {form}", flush=True)
+            if explain:
+                print(runner.details["explain"])
+            print(jdnn.profile(*runner.program), flush=True)
+        if not forms:
+            print(f"\n{workload.name} times compiling, and has no profile")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import statistics
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from benchmarks import attention
 from benchmarks.parts import ONE_LAYER, scaling_pairs
@@ -224,6 +224,59 @@ def _attention_targets(machine):
     ]  # fmt: skip
 
 
+def _experts_targets():
+    def over_bound(row, ours):
+        return ours / max(best(row, "dense"), best(row, "copy")) if best(row, "dense") and best(row, "copy") else None
+
+    ragged, mapped = (Figures([part], ["copy"], _each(over_bound)) for part in ("experts", "experts_vmap"))
+    return [
+        Target("experts", "ragged_dot over the longer of a dense product and reading the experts used", 1.25, ragged,
+               at_most=True),
+        Target("experts_vmap", "vmap over experts, likewise", 2, mapped, at_most=True),
+    ]  # fmt: skip
+
+
+def _model_targets():
+    """Each is its worst row. Plain JAX runs beside the peer that counts."""
+
+    def against(part, model, *peers):
+        return replace(_against([part], peers, _has(model=model)), peers=(*peers, "jax"))
+
+    def cosine(row, _):
+        return row["details"].get("jdnn", {}).get("cosine")
+
+    def warm_share(row, ours):
+        return best(row, "cold") and ours / best(row, "cold")
+
+    others = _against(["pretrained"], ["torch", "onnxruntime"], lambda row: row["model"] != "minilm")
+    worst = [
+        ("minilm_int8", "MiniLM in int8 against ONNX Runtime's dynamic int8", 1.2,
+         against("pretrained_int8", "minilm", "onnxruntime")),
+        ("minilm_int8", "... the cosine of its embeddings to f32's", 0.99,
+         Figures(["pretrained_int8"], (), _each(cosine))),
+        ("minilm", "MiniLM in f32 against the better of ONNX Runtime and PyTorch", 1.15,
+         against("pretrained", "minilm", "onnxruntime", "torch")),
+        ("resnet", "ResNet-50 against PyTorch, channels last", 1.25, against("pretrained", "resnet", "torch/eager")),
+        ("vit", "ViT against PyTorch", 1.15, against("pretrained", "vit", "torch")),
+        ("whisper", "Whisper's encoder against PyTorch", 1.15, against("pretrained", "whisper", "torch")),
+        ("runtimes", "Those three against the best of PyTorch, TorchScript and ONNX Runtime", 1.0, others),
+        ("train_transformer", "A training step of a transformer against PyTorch", 1.15,
+         against("training", "transformer", "torch")),
+        ("train_mobilenet", "A training step of a MobileNet against PyTorch", 1.15,
+         against("training", "mobilenet", "torch")),
+        ("lora", "A LoRA step on int4 weights against plain JAX in f32", 1.2, _against(["lora"], ["jax"])),
+        ("accelerated", "The Llama in plain JAX, accelerated, against the one written for jdnn", 0.95,
+         _against(["accelerated"], ["written"])),
+        ("floats", "Every framework's model in floats, against itself untouched", round(1 / 1.05, 3),
+         _against(["floats"], ["jax"])),
+    ]  # fmt: skip
+    warm = Figures(["first_call"], (), _each(warm_share))
+    return [
+        *(Target(*fields, summary=min) for fields in worst),
+        Target("first_call", "A first call with warm caches, over one with cold ones", 0.2, warm, at_most=True),
+    ]
+
+
 def cpu_targets(machine):
     seconds = _growth(lambda row: best(row, "jdnn"))
     memory = _growth(lambda row: row["nbytes"] + row["details"]["jdnn"].get("temporary_bytes", 0))
@@ -232,6 +285,8 @@ def cpu_targets(machine):
         *_attention_targets(machine),
         *_narrow_targets(machine),
         *_convolution_targets(),
+        *_experts_targets(),
+        *_model_targets(),
         Target("copy", "Reorder and shuffle against oneDNN", 1.0, _against(["copy"], ["onednn"])),
         Target("copy", "Reorder and shuffle against plain JAX", 1.5, _against(["copy"], ["jax"])),
         Target("lag", "The worst time over plain JAX's plus 5% or 5 microseconds", 1.0,

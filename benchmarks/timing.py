@@ -28,6 +28,7 @@ class Runner:
         wait: Blocks until what `call` gave is computed.
         details: What the report should say of it.
         chained: Builds a runner that makes several calls in one program, and so shares the cost of dispatch.
+        program: A JAX function and its arguments, for `jdnn.profile`.
     """
 
     call: Callable[[], Any]
@@ -36,6 +37,7 @@ class Runner:
     repeats: float = 1
     details: dict[str, Any] = field(default_factory=dict)
     chained: Callable[[], Runner] | None = None
+    program: tuple[Any, ...] = ()
 
 
 def peer_of(label):

@@ -84,9 +84,11 @@ def dims(shape):
 
 
 class Workload:
-    """The defaults. Subclasses add `op`, `name`, `kind`, `flops`, `nbytes` and `check`."""
+    """The defaults. Subclasses add `op`, `name`, `kind`, `flops`, `nbytes` and `check`, which may give details."""
 
     streaming = False
+    turn = 0.0
+    """The seconds for which a contender's turn lasts at least."""
     baselines = ()
     """Further contenders, as (label, contender, workload), that compute something else for comparison."""
 

@@ -27,8 +27,7 @@ class Scanned:
     def linear(self, x, w, residual=None):
         return x @ w.T if residual is None else x @ w.T + residual
 
-    def layer_of(self, cache, i):
-        return cache[i]
+    attend = llama.Plain.attend
 
     def empty_cache(self, length):
         shape = (self.config.layers, self.config.kv_heads, length, self.config.head_size)

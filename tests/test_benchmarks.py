@@ -236,7 +236,8 @@ def test_streaming_rotates_through_more_than_the_cache():
 
 def made_up(known, seconds):
     """Results in which every workload has these times."""
-    row = {"seconds": seconds, "details": {"jdnn": {"implementation": "llvm"}}, "absent": {}, "disturbed": ""}
+    details = {"implementation": "llvm", "temporary_bytes": 0, "cosine": 0.995}
+    row = {"seconds": seconds, "details": {"jdnn": details}, "absent": {}, "disturbed": ""}
     build = {"seconds": {"first": 0.3, "again": 0.25}}
     rows = [
         {"part": name} | w.facts | row | (build if name == "build" else {})
@@ -259,6 +260,7 @@ def test_disturbed_rows_count_towards_no_verdict():
 
 def test_every_target_is_judged_against_each_peers_best_form(tmp_path):
     seconds = {"jdnn": 1e-3, "jax/dot": 6e-2, "jax/sum": 4e-3, "onednn": 1e-3, "onnxruntime": 2e-3, "dense": 1e-3}
+    seconds |= {"torch/eager": 5e-3, "written": 1e-3, "cold": 1e-2}
     report.write(made_up(parts.cpu_parts(), seconds | {"copy/read": 8e-4, "bare": 8e-4, "llama.cpp": 1.6e-3}), tmp_path)
     verdicts = {v["target"]: v for v in json.loads((tmp_path / "results.json").read_text())["targets"]}
     assert all(verdict["rows"] for verdict in verdicts.values())
@@ -271,6 +273,10 @@ def test_every_target_is_judged_against_each_peers_best_form(tmp_path):
         ("A language model in 4 bits against llama.cpp's Q4_0: decoding", 1.6, "met"),
         ("... prefill", 1.6, "missed"),
         ("Building a kernel, median ms", 50, "met"),
+        ("MiniLM in f32 against the better of ONNX Runtime and PyTorch", 2, "met"),
+        ("... the cosine of its embeddings to f32's", 0.995, "met"),
+        ("ragged_dot over the longer of a dense product and reading the experts used", 1, "met"),
+        ("A first call with warm caches, over one with cold ones", 0.1, "met"),
     ]:
         assert (verdicts[target]["measured"], verdicts[target]["status"]) == (pytest.approx(measured), status)
     assert "4.000 (4.00x)" in (tmp_path / "results.md").read_text(encoding="utf-8")

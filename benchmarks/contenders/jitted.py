@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 from dataclasses import replace
 
@@ -117,3 +118,14 @@ def attention_runner(w, attention):
 
     supply = rotation(w, (key, value), functools.partial(jax.tree.map, jnp.copy))
     return runner(fn, query, d_out, supply=supply), fn, (query, d_out, (key, value))
+
+
+def experts_supply(w, stack):
+    """Stacks that the cache cannot hold, each with routes that move on to other experts whenever its turn comes."""
+    stacks = w.shared(("rotated", type(stack)), lambda: rotation(w, stack, functools.partial(jax.tree.map, jnp.copy)))
+    routes = [jax.device_put(w.routes(shift * len(set(w.chosen)))) for shift in range(w.experts)]
+    turns = collections.Counter()
+    for own in stacks:
+        # The first two are the one that is compiled for and the one that is checked.
+        yield own, routes[turns[id(own)] % w.experts if turns.total() > 1 else 0]
+        turns[id(own)] += 1

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import functools
+
 import numpy as np
 import onnxruntime
 from onnx import TensorProto, helper
 
 from benchmarks import machine
+from benchmarks.models import onnx_files
 from benchmarks.timing import Runner
 from benchmarks.workloads import F32, S4, U8
 
@@ -59,3 +62,14 @@ def matmul(w):
 
     # It has no bfloat16 products on the CPU, and a session cannot swap its weights.
     return {"": build} if w.types[0] in (F32, U8) and not (w.streaming or w.epilogue) else {}
+
+
+def inference(w):
+    def build(form):
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = machine.THREADS, 3
+        session = onnxruntime.InferenceSession(onnx_files.path_of(w, form), options, ["CPUExecutionProvider"])
+        inputs = dict(zip(onnx_files.input_names(w), w.inputs, strict=True))
+        return Runner(lambda: session.run(None, inputs)[0])
+
+    return {form: functools.partial(build, form) for form in onnx_files.forms(w)}

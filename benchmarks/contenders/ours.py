@@ -13,13 +13,14 @@ import numpy as np
 import jdnn
 from benchmarks import roofline
 from benchmarks.contenders import jitted, rotation
+from benchmarks.models import base
 from benchmarks.timing import Runner
 from benchmarks.workloads import S4, S8
 from jdnn import post
 
 
 def _explained(runner, w, fn, *args):
-    decisions = jdnn.explain(fn, *args)
+    decisions, runner.program = jdnn.explain(fn, *args), (fn, *args)
     runner.details["implementation"] = "+".join(sorted({decision.implementation for decision in decisions}))
     runner.details["explain"] = repr(decisions)
     runner.details["arithmetics"] = roofline.arithmetics(decisions, w.kind)
@@ -200,5 +201,68 @@ def attention(w):
     def build():
         runner, fn, arguments = jitted.attention_runner(w, jdnn.dot_product_attention)
         return _explained(runner, w, fn, *arguments)
+
+    return {"": build}
+
+
+def experts(w):
+    def fn(x, supplied):
+        stack, routes = supplied
+        if w.form == "ragged_dot":
+            return jdnn.ragged_dot(x, stack, routes)
+        return jax.vmap(lambda token, expert: token @ stack[expert])(x, routes)
+
+    @jax.jit
+    def prepack(values, scale):
+        return jdnn.prepack(values if scale is None else jdnn.as_quantized(values, scale, dtype=S4))
+
+    def build():
+        stack = w.shared("jdnn", lambda: prepack(*w.stack))
+        runner = jitted.runner(fn, w.dense.src, supply=jitted.experts_supply(w, stack))
+        return _explained(runner, w, fn, w.dense.src, (stack, w.routes(0)))
+
+    return {"": build}
+
+
+def inference(w):
+    def build():
+        apply, params, inputs = w.program
+        packed = jdnn.convert(apply, params, *inputs, **w.options)
+        runner = base.runner(jax.jit(jdnn.accelerate(apply)), packed, *inputs)
+        return _explained(runner, w, *runner.program)
+
+    return {"": build}
+
+
+def training(w):
+    """`accelerate` goes round the loss, or round the whole step."""
+
+    def build(form):
+        loss, *arguments = w.program
+        step = w.step(jdnn.accelerate(loss)) if form == "loss" else jdnn.accelerate(w.step(loss))
+        runner = w.runner(jax.jit(step, donate_argnums=0), *arguments)
+        return _explained(runner, w, *runner.program)
+
+    return {form: functools.partial(build, form) for form in ("loss", "step")}
+
+
+def plain_llama(w):
+    def build():
+        from examples import accelerated, checkpoint, llama
+
+        config, weights, _ = w.checkpoint
+        if w.written:
+            module, model, pack = llama, llama.Packed(config), functools.partial(checkpoint.packed, weights)
+        else:
+            module, model = accelerated, accelerated.Scanned(config)
+            pack = functools.partial(accelerated.converted, config, weights)
+        params = w.shared((w.weights, w.written), lambda: pack(w.weights))
+        args = model, params, jax.device_put(w.tokens), w.prompt, w.prompt + w.decoded
+        fn, read, count = module.prefill, lambda result: np.asarray(result[0]), w.prompt
+        if w.phase == "decoding":
+            first, cache = fn(*args)
+            args = model, params, first, cache, w.prompt, w.decoded
+            fn, read, count = module.decode, lambda rest: np.append(first, rest), w.decoded
+        return _explained(Runner(lambda: fn(*args), read, jax.block_until_ready, count), w, fn, *args)
 
     return {"": build}

@@ -31,4 +31,4 @@ def matmul(w):
     return {"read": build} if w.streaming and not machine.on_gpu() else {}
 
 
-attention = matmul
+attention = experts = matmul

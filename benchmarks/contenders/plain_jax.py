@@ -119,3 +119,10 @@ def convolution(w):
 
 def attention(w):
     return {"": lambda: jitted.attention_runner(w, jax.nn.dot_product_attention)[0]}
+
+
+def inference(w):
+    return w.plain()
+
+
+training = inference

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import warnings
+
 import numpy as np
 import torch
 
@@ -126,3 +128,34 @@ def attention(w):
         return runner
 
     return {"sdpa": lambda: build(False)} | ({"grouped": lambda: build(True)} if w.query[1] == 1 else {})
+
+
+def inference(w):
+    """The form "frozen" is TorchScript's, which folds batch normalization into the convolutions."""
+
+    def build(frozen):
+        from benchmarks.models import torch_networks
+
+        def last(x):
+            return x.to(memory_format=torch.channels_last) if w.model in ("resnet", "vit") else x
+
+        model = w.shared("torch", lambda: last(torch_networks.Pretrained(w)))
+        inputs = [last(torch.from_numpy(x)) for x in w.inputs]
+        if frozen:
+            with warnings.catch_warnings(action="ignore"):
+                model = torch.jit.freeze(torch.jit.trace(model, inputs, check_trace=False))
+        call = torch.inference_mode()(lambda: model(*inputs))
+        for _ in range(2 * frozen):  # it optimizes during its first calls
+            call()
+        return _runner(call)
+
+    return {"eager": lambda: build(False)} | ({"frozen": lambda: build(True)} if w.model == "resnet" else {})
+
+
+def training(w):
+    def build():
+        from benchmarks.models import torch_networks
+
+        return Runner(*torch_networks.training_step(w))
+
+    return {"eager": build}
