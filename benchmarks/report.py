@@ -92,7 +92,7 @@ def summary(results, measured_only=False):
             verdict["target"],
             verdict["name"],
             f"{'≤' if verdict['at_most'] else '≥'} {verdict['goal']:g}",
-            f"{verdict['measured']:.2f}" if "measured" in verdict else "",
+            f"{verdict['measured']:.{3 if 0.95 < verdict['goal'] < 1 else 2}f}" if "measured" in verdict else "",
             verdict["status"],
             f"{verdict['chained']:.2f}" if "chained" in verdict else "",
             str(verdict["rows"]),

@@ -12,10 +12,14 @@ from benchmarks.workloads import Workload, assert_close
 
 
 class Model(Workload):
-    """Subclasses add `name`, `kind`, and `plain`, which gives plain JAX's ways to compute it as ``{form: build}``."""
+    """Subclasses add `model`, `name`, `kind`, and `plain`, which gives plain JAX's ways to compute it as ``{form: build}``."""
 
     flops = nbytes = 0
     turn = 0.25
+
+    @property
+    def facts(self):
+        return super().facts | {"model": self.model}
 
     @property
     def weights_key(self):
