@@ -123,9 +123,14 @@ def _jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], *, call: base.Ca
     bare = replace(spec, steps=())
     wide = dtypes.accumulator(spec.out_dtype, *(leaf.dtype for leaf in primals))
     shape, layout = spec.out_shape(x), spec.out_layout.with_rank(len(spec.dst))
+    # Post-ops are elementwise, so without padding they can run on the result as it is stored, and nothing is moved.
+    as_stored = not spec.out_split and layout.padded_shape(shape) == shape
 
     def finish(operands: tuple[jax.Array, tuple[Tensor, ...]]) -> jax.Array:
         total, extras = operands
+        if as_stored:
+            values = post_math.apply(spec.steps, total, [_stored_for(layout, extra) for extra in extras])
+            return jnp.broadcast_to(values, layout.physical_shape(shape)).astype(spec.out_dtype)
         values = post_math.apply(spec.steps, total, [logical_values(extra) for extra in extras])
         values = jnp.broadcast_to(values, shape).astype(spec.out_dtype)
         if spec.out_split:
@@ -135,18 +140,26 @@ def _jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], *, call: base.Ca
     if all(step.name in _ADDITIVE for step in spec.steps):
         parts = [_product_tangent(bare, x, dx, wide)]
         if base.moves(dx.extras):
-            origin = jnp.zeros((1,) * len(shape), wide)
+            origin = jnp.zeros((1,) * (len(shape) + len(layout.blocks) * as_stored), wide)
             parts.append(base.partial_jvp(finish, (origin, x.extras), (base.zero_tangent(origin), dx.extras))[1])
         return contract(spec, x).data, functools.reduce(jnp.add, (part for part in parts if part is not None))
 
     # The pre-activation is wide, as in the fused kernel. Its tangent is no wider than the factors and the result,
     # so that the backward passes of a 16-bit model stay 16-bit products.
-    bare = replace(bare, out_layout=Layout(()))
+    bare = bare if as_stored else replace(bare, out_layout=Layout(()))
     total = contract(replace(bare, out_dtype=wide), x._replace(extras=())).data
     narrow = dtypes.promote(spec.out_dtype, *(t.dtype for t in (x.src, x.weights) if t.dtype not in dtypes.CODES))
     tangent = _product_tangent(replace(bare, out_dtype=narrow), x, dx, wide)
     d_total = base.zero_tangent(total) if tangent is None else tangent.astype(wide)
     return base.partial_jvp(finish, (total, x.extras), (d_total, dx.extras))
+
+
+def _stored_for(layout: Layout, extra: Tensor) -> jax.Array:
+    """An operand of the epilogue, to broadcast against the data of a result in this `layout`."""
+    x = logical_values(extra)
+    own = Layout(layout.outer, tuple((axis, size) for axis, size in layout.blocks if x.shape[axis] != 1))
+    stored = storage.store(x, own, x.dtype)
+    return stored.reshape(*stored.shape[: x.ndim], *(1 if x.shape[a] == 1 else size for a, size in layout.blocks))
 
 
 def _quantizes(spec: Contraction) -> bool:

@@ -39,6 +39,8 @@ TRANSFORMATIONS = {
     "vmap of grad": lambda f: lambda x, w: jax.vmap(gradients(f))(twice(x), twice(w)),
     "vmap over weights": lambda f: lambda x, w: jax.vmap(f, (None, 0))(x, twice(w)),
     "grad of groups": lambda f: lambda x, w: gradients(functools.partial(f, groups=2))(x, w[:, :2]),
+    "grad of vmap, depthwise": lambda f: lambda x, w: gradients(
+        jax.vmap(functools.partial(f, groups=4)))(twice(x), twice(w[:4, :1])),
     "scan of checkpoint": lambda f: lambda x, w: lax.scan(lambda _, w: (0, jax.checkpoint(f)(x, w)), 0, twice(w)),
 }  # fmt: skip
 
@@ -58,6 +60,23 @@ def test_on_the_kernels(name):
 def test_on_xla(name, strict):
     with jdnn.config(implementation="xla"):
         check(TRANSFORMATIONS[name], X, W)
+
+
+@pytest.mark.parametrize("layout", ["nhwc", "nChw4c"])
+def test_an_epilogue_is_differentiated_in_the_layout_of_its_result(layout):
+    bias, gain = np.arange(8, dtype=np.float32) - 3.5, X[:, :1, :3]
+
+    def fused(x, w, bias, gain):
+        post_ops = [jdnn.post.relu(), jdnn.post.mul(gain)]
+        return jdnn.convolution(x, w, bias, strides=(2, 1), padding="SAME", post_ops=post_ops, out_layout=layout).data
+
+    def plain(x, w, bias, gain):
+        return jax.nn.relu(theirs(x, w) + bias[:, None, None]) * gain
+
+    found, expected = (jax.grad(lambda args, f=f: jnp.square(f(*args)).sum()) for f in (fused, plain))
+    jax.tree.map(assert_array_equal, jax.jit(found)((X, W, bias, gain)), jax.jit(expected)((X, W, bias, gain)))
+    tag = jdnn.Layout.parse(layout).tag
+    assert all(f"[4, 8, 3, 5]:{tag}" in d.problem for d in jdnn.explain(found, (X, W, bias, gain)))
 
 
 @pytest.mark.parametrize(
