@@ -8,6 +8,7 @@ from jax import lax
 from numpy.testing import assert_array_equal
 
 import jdnn
+from jdnn.kernels import dispatch
 from jdnn.kernels.llvm.runtime import jit
 from tests import fuzz
 from tests.support import llvm_hosts, problems
@@ -33,6 +34,7 @@ def case(geometry, direction="forward", first=None, second=None, **options):
 LAST, ANY, BY_CHANNEL = {"tag": "nhwc"}, {"tag": "any"}, {"type": "s8", "tag": "any", "scale": (1, -1, -1, -1)}
 STEM, WIDE = Geometry((2, 3, 21, 19), (20, 3, 7, 7), 2, 3), Geometry((3, 80, 30, 29), (40, 80, 3, 3), 1, 1)
 STRIDED = Geometry((2, 20, 9, 8), (24, 20, 3, 3), 2, 1)
+DEPTHWISE = Geometry((2, 19, 9, 14), (19, 1, 3, 3), 2, 1, groups=19)
 CASES = {
     "a first layer": case(STEM, first=LAST, second=ANY, out_layout="nhwc"),
     "a first layer's weights": case(Geometry((4, 3, 60, 50), (8, 3, 3, 3), 2, 1), "backward_weights", LAST),
@@ -44,6 +46,13 @@ CASES = {
     "groups that cut a block": case(
         Geometry((1, 24, 5, 5), (24, 12, 3, 3), groups=2), first={"tag": "nChw16c"}, out_layout="nChw16c"
     ),
+    "groups that begin within a byte": case(
+        Geometry((2, 2, 12), (6, 1, 3), 3, groups=2), "backward_data", second={"type": "u4", "tag": "cba"}
+    ),
+    "five vectors of channels": case(Geometry((1, 8, 7, 6), (160, 4, 1, 1), groups=2), first=LAST, out_layout="nhwc"),
+    "depthwise": case(DEPTHWISE, first=LAST, second=ANY, bias=Of((19, 1, 1)), post_ops=(("relu",),)),
+    "depthwise data": case(DEPTHWISE, "backward_data", {"tag": "nChw16c"}, out_layout="nChw16c"),
+    "depthwise weights": case(DEPTHWISE, "backward_weights"),
     "input dilation": General(Geometry((2, 5, 7), (9, 5, 4), 3, 2, 2, 1, 2), ((0, 2, 1), (2, 1, 0), (0, 2, 1))),
 }
 
@@ -53,10 +62,11 @@ def test_case(name, on_cpu):
     fuzz.check(CASES[name].build(np.random.default_rng(0)), on_cpu, xla=False)
 
 
-@pytest.mark.parametrize("seed, isa", list(enumerate(["avx2", "avx512_vnni", "avx512_bf16", "neon"] * 2)))
-def test_a_random_convolution_between_guard_pages(seed, isa):
+@pytest.mark.parametrize("kind", ["convolution", "depthwise"])
+@pytest.mark.parametrize("seed, isa", list(enumerate(["avx2", "avx512_vnni", "avx512_bf16", "neon"])))
+def test_a_random_convolution_between_guard_pages(seed, isa, kind):
     with jax.default_device(jax.devices("cpu")[0]), llvm_hosts.using(isa), llvm_hosts.guard_pages():
-        fuzz.check(problems.problem(seed, kinds=("convolution",), large=0), "llvm", xla=False)
+        fuzz.check(problems.problem(seed, kinds=(kind,), large=0), "llvm", xla=False)
 
 
 @pytest.mark.quick
@@ -93,21 +103,39 @@ def test_empty_axes(on_cpu):
     assert_array_equal(jdnn.convolution(ONES[:, :0], FILTER[:, :0], 3.0), np.full((2, 6, 4, 4), 3))
 
 
+@pytest.mark.parametrize("groups", [1, 32])
 @pytest.mark.parametrize("direction", ["forward", "backward_data", "backward_weights"])
-def test_scratch_does_not_grow_with_the_batch(direction, monkeypatch):
-    plans, call_kernel = [], jit.call
-    monkeypatch.setattr(jit, "call", lambda plan, arrays: plans.append(plan) or call_kernel(plan, arrays))
+def test_scratch_does_not_grow_with_the_batch(direction, groups, monkeypatch):
+    choices, choose = [], dispatch.choose
+    monkeypatch.setattr(dispatch, "choose", lambda *args: choices.append(choose(*args)) or choices[-1])
     for batch in (1024, 65536):
-        g = Geometry((batch, 32, 28, 28), (32, 32, 3, 3), 2, 1)
+        g = Geometry((batch, 32, 28, 28), (32, 32 // groups, 3, 3), 2, 1, groups=groups)
         shapes = g.shapes(direction)
         function = getattr(jdnn, f"convolution_{direction}".removesuffix("_forward"))
 
         def call(x, y, function=function, shape=shapes[2:] * (direction != "forward"), g=g):
             return function(x, y, *shape, **g.options, implementation="llvm")
 
-        jax.jit(call).trace(*(jax.ShapeDtypeStruct(s, f32) for s in shapes[:2])).lower(lowering_platforms=("cpu",))
-    few, many = (jit.generate(plan).scratch_bytes for plan in plans if hasattr(plan.problem, "windows"))
+        jdnn.explain(call, *(jax.ShapeDtypeStruct(s, f32) for s in shapes[:2]), platform="cpu")
+    few, many = (jit.generate(choice.plan).scratch_bytes for choice in choices)
     assert many <= 1.25 * few
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int8"])
+@pytest.mark.parametrize("channels", [240, 60])
+def test_weights_prepacked_for_their_groups_are_not_reordered(channels, dtype):
+    def layer(x, w):
+        return jdnn.convolution(x, jdnn.prepack(w, dtype, op="convolution", groups=3, platform="cpu"), groups=3)
+
+    x, w = (jax.ShapeDtypeStruct(shape, f32) for shape in ((1, 240, 14, 14), (channels, 80, 1, 1)))
+    assert jdnn.explain(layer, x, w, platform="cpu")[-1].reorders == ()
+
+
+def test_groups_that_do_not_fit_are_refused_by_prepack():
+    with pytest.raises(ValueError, match="groups must be positive and divide the 6 output channels of weights, got 4"):
+        jdnn.prepack(FILTER, op="convolution", groups=4)
+    with pytest.raises(ValueError, match="groups must be 1 for matmul, got 2"):
+        jdnn.prepack(FILTER, groups=2)
 
 
 def test_what_is_no_jdnn_convolution_goes_to_jax():

@@ -26,6 +26,7 @@ TABLE = {
     "resnet's stem": Pool("max", Of((2, 19, 15, 23), tag="nhwc"), 3, 2, 1, grad=True),
     "blocked, with a tail": Pool("avg_inside", Of((2, 19, 9, 14), "bf16", "nChw16c"), 3, 2, 1, grad=True),
     "planes": Pool("max", Of((1, 21, 7, 9)), (2, 3), (2, 1), ((0, 1), (1, 0)), grad=True),
+    "a stride that leaves under four pixels": Pool("max", Of((1, 47, 2, 2)), 1, 2),
     "global": Pool("avg", Of((2, 64, 7, 7), tag="nChw8c"), 7, 7, grad=True),
     "more taps than a byte counts": Pool("max", Of((1, 8, 600), tag="nwc"), 300, 150, 9, grad=True),
     "three axes, dilated": Pool("avg", Of((1, 3, 5, 6, 7), "f16", "ndhwc"), 2, (1, 2, 3), 1, 2, grad=True),

@@ -12,14 +12,12 @@ from tests.support import attention, reference
 from tests.support.cases import Backward, Of, Product, Reorder, Shuffle
 from tests.support.convolutions import Convolution, General, Geometry
 from tests.support.experts import Experts
+from tests.support.pooling import random_pool
 from tests.support.reference import FLOATS, INTEGERS, SMALL_FLOATS
 
 CODES = ("s8", "u8", "s4", "u4", *SMALL_FLOATS)
 KINDS = ("matmul", "inner_product", "backward", "reorder", "shuffle")
-CPU_KINDS = (
-    "attention",
-    "convolution",
-)
+CPU_KINDS = ("attention", "convolution", "depthwise", "pooling")
 """Those that have no kernel on a GPU, and are drawn only if asked for."""
 RAGGED = "ragged_dot"
 """It too is drawn only if asked for."""
@@ -59,6 +57,10 @@ def problem(seed, *, platform="cpu", kinds=KINDS, large=0.06):
 def describe(r, kinds=KINDS, large=0.0):
     if kinds == ("convolution",):
         return _convolution(r, r.random() < large)
+    if kinds == ("depthwise",):
+        return _convolution(r, r.random() < large, depthwise=True)
+    if kinds == ("pooling",):
+        return random_pool(r, r.random() < large, tag)
     if kinds == (RAGGED,):
         return _experts(r, r.random() < large)
     (kind,) = r.choices(kinds, [(9, 4, 3, 3, 1)[KINDS.index(kind)] for kind in kinds])
@@ -302,13 +304,21 @@ def _convolution_operand(r, shape, type, is_filter, groups):
     return Of(shape, type, layout, scale, zero_point, view=view)
 
 
-def _convolution(r, large):
+def _depthwise(r, g):
+    """The same windows, on channels that are each a group."""
+    channels = r.choice([r.randint(2, 9), r.randint(2, 70), 8 * r.randint(1, 12)])
+    return replace(g, src=(g.src[0], channels, *g.src[2:]), weights=(channels, 1, *g.weights[2:]), groups=channels)
+
+
+def _convolution(r, large, depthwise=False):
     if r.random() < 0.15:
         g = geometry(r, large, input_dilation=True)
+        g = _depthwise(r, g) if depthwise else g
         axes = range(len(g.src))
         orders = tuple(r.choice([(0, *axes[2:], 1), tuple(r.sample(axes, len(axes)))]) for _ in range(3))
         return General(g, orders, r.choice(["f32", "f32", "bf16"]))
     g, direction = geometry(r, large), r.choice(["forward"] * 3 + ["backward_data", "backward_weights"])
+    g = _depthwise(r, g) if depthwise else g
     (*shapes, shape), types = g.shapes(direction), _types(r)
     first = _convolution_operand(r, shapes[0], types[0], False, g.groups)
     second = _convolution_operand(r, shapes[1], types[1], direction != "backward_weights", g.groups)

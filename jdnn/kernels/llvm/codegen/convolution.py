@@ -56,27 +56,35 @@ def generate(problem: Convolution, tiles: ConvolutionTiles) -> Program:
     preparing = [loop_nest.zeroing(task, problem.dst, tiles.has_holes)]
     if made is not None:
         preparing.append(_scaling(_PhaseTask(task, 0, made), problem, made))
-    multiplying, adding, size = [], [], round_up(made.nbytes, LINE) if made else 0
+    # The scratch holds the scales that the kernel makes, each worker's table and band, and each phase's product's.
+    workers, own_bytes = tiles.phases[0].tiles.workers, max(map(_band_bytes, tiles.phases))
+    bands = round_up(made.nbytes, LINE) if made else 0
+    multiplying, adding, size = [], [], bands + workers * own_bytes
     for phase in tiles.phases:
         phase = replace(phase, tiles=replace(phase.tiles, isa=tiles.isa))
-        parts, nbytes = _assemble(
-            _PhaseTask(task, size, made), problem, WindowedGemm(inner, phase.sweeps, phase.unit), phase
-        )
+        window, table = WindowedGemm(inner, phase.sweeps, phase.unit), task.scratch.at(task.worker * own_bytes + bands)
+        parts = _assemble(_PhaseTask(task, size, made), problem, window, phase, table)
         multiplying.append(loop_nest.multiplying(task.f, parts))
         adding.append(loop_nest.adding(task.f, parts))
-        size += nbytes
-    return loop_nest.in_phases(task, (preparing, multiplying, adding), tiles.phases[0].tiles.workers, size)
+        size += round_up(parts.scratch.nbytes, LINE)
+    return loop_nest.in_phases(task, (preparing, multiplying, adding), workers, size)
 
 
-def _assemble(task: Task, problem: Convolution, window: WindowedGemm, phase: Phase) -> tuple[Parts, int]:
-    """The parts of one phase, and the bytes of its scratch: the product's, then each worker's table and band."""
+def _table_bytes(phase: Phase) -> int:
+    return round_up(4 * phase.tiles.kc, LINE)
+
+
+def _band_bytes(phase: Phase) -> int:
+    """With its table."""
+    return _table_bytes(phase) + round_up((phase.band_pixels + 3) * phase.pitch + _SPILL, LINE)
+
+
+def _assemble(task: Task, problem: Convolution, window: WindowedGemm, phase: Phase, table: Value) -> Parts:
+    """The parts of one phase. Its band follows the `table`."""
     parts = assemble(task, window.problem, window.gemm, phase.tiles)
-    table_bytes = round_up(4 * phase.tiles.kc, LINE)
-    own_bytes = table_bytes + round_up((phase.band_pixels + 3) * phase.pitch + _SPILL, LINE)
-    table = task.scratch.at(task.worker * own_bytes + parts.scratch.nbytes)
     in_lines = _lies_in_lines(window, phase, problem.src.data)
-    band = Band(window, phase, _packer(task, problem, window, parts, in_lines), in_lines, table.at(table_bytes), table)
-    return replace(parts, band=band), parts.scratch.nbytes + own_bytes * phase.tiles.workers
+    packer = _packer(task, problem, window, parts, in_lines)
+    return replace(parts, band=Band(window, phase, packer, in_lines, table.at(_table_bytes(phase)), table))
 
 
 def _lies_in_lines(window: WindowedGemm, phase: Phase, src: Memory) -> bool:

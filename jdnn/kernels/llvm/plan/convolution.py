@@ -8,13 +8,14 @@ from dataclasses import dataclass, fields, replace
 
 from jdnn.core import dtypes
 from jdnn.kernels.addressing import dim_map
-from jdnn.kernels.convolution import IMAGES, IN_CHANNELS, Convolution, forward_dims
+from jdnn.kernels.convolution import IMAGES, IN_CHANNELS, OUT_CHANNELS, Convolution, forward_dims
 from jdnn.kernels.llvm.plan import blocking, product, register_tile
 from jdnn.kernels.llvm.plan.blocking import Tiles
-from jdnn.kernels.llvm.plan.gemm import PACK_DEPTH
+from jdnn.kernels.llvm.plan.gemm import PACK_DEPTH, Gemm
 from jdnn.kernels.llvm.plan.isa import Isa, Machine
+from jdnn.kernels.llvm.plan.register_tile import RegisterTile
 from jdnn.kernels.llvm.plan.sweeps import Sweep, sweeps
-from jdnn.kernels.llvm.plan.traits import Traits, b_load, load_depth
+from jdnn.kernels.llvm.plan.traits import Traits, b_is_ready, b_load, load_depth
 from jdnn.kernels.llvm.plan.window import WindowedGemm
 from jdnn.kernels.problem import Declined, Memory, Operand, Plan, Product
 from jdnn.layouts import Layout, ceil_div, round_up
@@ -29,6 +30,8 @@ _SMALL = 1 << 11
 """Below so many multiply-adds XLA's loop, fused with its neighbours, beats a call."""
 _ROWS_FOR_B = {False: 96, True: 384}
 """The rows that pay for a task's pass over B, by whether it packs B."""
+_MOST_ROWS = 8
+"""Each row of a tile keeps its address in a register."""
 _GATHERED_AGAIN = 64
 """From so many rows on, reordering a filter first beats gathering it value by value."""
 
@@ -152,6 +155,13 @@ def _is_additive(problem: Convolution, memory: Memory) -> bool:
     return all(unit % t.divisor == 0 for dim, unit in units.items() if dim for t in dim_map(memory, dim).terms)
 
 
+def _groups_share_bytes(problem: Convolution) -> bool:
+    """Whether a group's 4-bit weights run along K from the middle of a byte, where no word of them can be loaded."""
+    data, is_odd = problem.weights.data, problem.sizes[OUT_CHANNELS] // problem.groups % 2 == 1
+    runs_along_k = problem.direction == "backward_data" and dim_map(data, OUT_CHANNELS).run() > 1
+    return data.dtype in dtypes.PACKED and problem.groups > 1 and is_odd and runs_along_k
+
+
 def _unblocked(memory: Memory, rank: int, channels: tuple[int, int]) -> Memory:
     """With its `rank` spatial axes, and then the two others in the order of `channels`, or else the first outermost."""
     first = len(memory.shape) - rank - 2
@@ -174,10 +184,11 @@ def _arranged(problem: Convolution) -> Convolution:
         return memory if _is_additive(problem, memory) else _unblocked(memory, len(problem.windows), order)
 
     src, weights = problem.src, problem.weights
+    stays = _is_additive(problem, weights.data) and not _groups_share_bytes(problem)
     return replace(
         problem,
         src=replace(src, data=arranged(src.data)),
-        weights=weights if _is_additive(problem, weights.data) else replace(weights, data=_along_n(problem)),
+        weights=weights if stays else replace(weights, data=_along_n(problem)),
         dst=arranged(problem.dst),
         extras=tuple(map(arranged, problem.extras)),
     )
@@ -206,7 +217,7 @@ def _phase(window: WindowedGemm, isa: Isa, machine: Machine, arithmetic_for: pro
     window = _in_whole_words(window, isa, arithmetic_for)
     gemm = window.gemm
     arithmetic = arithmetic_for(gemm, isa)
-    tile = register_tile.choose(gemm, arithmetic, isa, whole_range=True)
+    tile = fit_the_channels(register_tile.choose(gemm, arithmetic, isa, whole_range=True), gemm, arithmetic, isa)
     if gemm.k.size % tile.step:  # a padded step would multiply real values of the band, an infinity perhaps, by zero
         step = math.gcd(tile.step, gemm.k.size)
         packs_b = tile.packs_b or step % load_depth(tile.b_load, gemm, arithmetic) != 0
@@ -222,6 +233,25 @@ def _phase(window: WindowedGemm, isa: Isa, machine: Machine, arithmetic_for: pro
         channels = min(channels, ceil_div(rows, window.taps) + PACK_DEPTH)
     pixels = window.band_pixels(tiles.kc if window.sums_positions else rows)
     return Phase(window.sweeps, window.unit, tiles, pixels, channels, _pitch(channels, arithmetic))
+
+
+def fit_the_channels(tile: RegisterTile, gemm: Gemm, arithmetic: Traits, isa: Isa) -> RegisterTile:
+    """Channels are few, and often 80 or 96: the tile takes the width that wastes least, whatever B's panels are."""
+    needed = ceil_div(gemm.n.size, isa.lanes)
+
+    def rows(vectors: int) -> int:
+        most = min(_MOST_ROWS, (isa.registers - vectors - 2) // vectors)
+        return ceil_div(gemm.m.size, ceil_div(gemm.m.size, most))
+
+    def cost(vectors: int, rows: int) -> float:
+        """A load counts as half a multiply-add."""
+        return round_up(needed, vectors) * (1 + (rows + vectors) / (2 * rows * vectors))
+
+    best = min(range(1, isa.vectors + 2), key=lambda vectors: cost(vectors, rows(vectors)))
+    is_free = (tile.packs_b or b_is_ready(gemm, arithmetic, isa)) and not arithmetic.spare_rows
+    if not is_free or gemm.m.size <= tile.mr or 1.05 * cost(best, rows(best)) > cost(tile.vectors, tile.mr):
+        return tile
+    return replace(tile, mr=rows(best), vectors=best, rules=(*tile.rules, fit_the_channels.__name__))
 
 
 def _in_whole_words(window: WindowedGemm, isa: Isa, arithmetic_for: product.ArithmeticFor) -> WindowedGemm:
@@ -248,7 +278,9 @@ def _tasks_for_images(window: WindowedGemm, tiles: Tiles, machine: Machine) -> T
     blocks = ceil_div(gemm.k.size, tiles.kc)
     fits = 4 * gemm.batch.size * gemm.m.size * gemm.n.size <= machine.l2 // 2
     if not fits or workers == 1 or blocks < 4 * workers or tiles.scales_groups:
-        return tiles
+        others = gemm.batch.size * tiles.n_tasks * tiles.split_k
+        even = round_up(tiles.m_tasks, workers // math.gcd(workers, others))
+        return replace(tiles, m_tasks=min(even, ceil_div(gemm.m.size, tiles.mr)))
     return replace(tiles, m_tasks=1, n_tasks=1, split_k=round_up(min(blocks // 3, 8 * workers), workers))
 
 

@@ -283,7 +283,7 @@ def _band(stencil: Stencil, machine: Machine, wanted: int, block: int, staged: l
         row_bytes = 4 * block * (ceil_div(planes[0] * first.stride, first.spread) + planes[1])
         most = min(most, max(1, machine.l2 // 2 // row_bytes))
     band = ceil_div(first.count, ceil_div(first.count, most))
-    while staged and band < first.count and min(first.needed(band) * planes[0], band * planes[1]) < 4:
+    while staged and band < first.count and band * planes[1] < 4:  # transposing takes four pixels
         band += 1
     return band
 

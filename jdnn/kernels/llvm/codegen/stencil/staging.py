@@ -25,7 +25,7 @@ from jdnn.kernels.llvm.codegen.stencil.windows import over_box
 from jdnn.kernels.llvm.plan.stencil import CHANNELS, Stencil
 from jdnn.kernels.llvm.plan.stencil_tiling import StencilTiles
 from jdnn.kernels.problem import Memory, Operand
-from jdnn.layouts import round_up
+from jdnn.layouts import ceil_div, round_up
 
 _PIXELS = "pixels"
 
@@ -142,8 +142,10 @@ class Arrays:
         return [self.stencil.views[memory].sizes[axis] for axis in range(len(self.stencil.slides))]
 
     def _rows(self, memory: Memory) -> int:
-        follows_src = self.stencil.views[memory].follows_src
-        return self.stencil.slides[0].needed(self.tiles.band) if follows_src else self.tiles.band
+        """Those that a piece stages: no fewer than hold the four pixels that are transposed together."""
+        if not self.stencil.views[memory].follows_src:
+            return self.tiles.band
+        return max(self.stencil.slides[0].needed(self.tiles.band), ceil_div(4, self._plane(memory)))
 
     def _plane(self, memory: Memory) -> int:
         return math.prod(self._spatial(memory)[1:])
