@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -17,7 +18,7 @@ from jdnn.core.storage import WHOLE
 from jdnn.formats import Format, as_activations, can_narrow
 from jdnn.kernels import dispatch
 from jdnn.layouts import Layout, Shape
-from jdnn.ops import tiled
+from jdnn.ops import tiled, windows
 from jdnn.ops.groups import as_groups
 from jdnn.ops.product import FACTOR_TYPES
 from jdnn.ops.quantization import dequantize, quantize
@@ -26,6 +27,8 @@ from jdnn.tensor import Tensor, TensorLike, as_tensor, from_values, pack
 
 _PLATFORMS = ("cpu", "cuda", "gpu", "rocm", "tpu")
 _RANKS = {"matmul": (2, None), "inner_product": (2, 5), "convolution": (3, 5)}
+_NARROWEST_PANEL = 16
+"""A narrower one would not fill the widest vectors."""
 _HOST_TYPES = (*dtypes.FLOATS, dtypes.WIDE[0])
 
 
@@ -39,6 +42,7 @@ def prepack(
     platform: str | None = None,
     scale_dtype: Any = None,
     activations: Any = None,
+    groups: int = 1,
 ) -> Tensor:
     """Weights in the layout that this platform's kernel reads fastest: oneDNN's format `any`.
 
@@ -57,6 +61,7 @@ def prepack(
         activations: What each product with the result rounds a floating src to, inside the kernel. "int8" needs
             integer weights, and scales each row by each of the weights' groups; "bfloat16" takes any weights. By
             default src is not narrowed, unless `weights` is a `Tensor` that says so and the new type allows it.
+        groups: Those of the convolution, so that no block of the layout cuts through one.
     """
     t = _as_weights(weights)
     old = dtypes.as_dtype(t.dtype, "weights", FACTOR_TYPES)
@@ -67,6 +72,7 @@ def prepack(
     if not least <= t.ndim <= (most or t.ndim):
         needed = f"{least} to {most}" if most else f"at least {least}"
         raise ValueError(f"weights must have {needed} axes for {op}, got {t.shape}")
+    _check_groups(groups, op, t.shape)
     if platform is not None and not (isinstance(platform, str) and platform in _PLATFORMS):
         raise ValueError(f"platform must be None or one of {_PLATFORMS}, got {platform!r}")
     if activations is None and can_narrow(t.activations, new):
@@ -76,17 +82,17 @@ def prepack(
     platform = dispatch.default_platform() if platform is None else platform.replace("gpu", "cuda")
     layout = _embedded(_matrix_layout(t, new, platform, k, n), k, n, t.ndim)
     if op == "convolution":
-        layout = _filter_layout(layout, t.shape, platform)
+        layout = _filter_layout(layout, t.shape, platform, int(groups))
     orders = (_embedded(Layout.plain(2), k, n, t.ndim),) * 2  # scales are contiguous along the output channels
 
     asks_groups = group_size is not None or symmetric is not True or scale_dtype is not None
     if new in dtypes.CODES and (new != old or asks_groups):
         size = _group_size(group_size)
-        groups = as_groups((size, 1) if op == "matmul" else (1, size, *[WHOLE] * (t.ndim - 2)), t.shape)
+        sizes = as_groups((size, 1) if op == "matmul" else (1, size, *[WHOLE] * (t.ndim - 2)), t.shape)
         if not isinstance(symmetric, bool):
             raise TypeError(f"symmetric must be True or False, got {symmetric!r}")
         scale_dtype = None if scale_dtype is None else dtypes.as_dtype(scale_dtype, "scale_dtype", dtypes.SCALES)
-        t = tiled.convert(_Quantization(layout, orders, new, groups, symmetric, scale_dtype), t, groups)
+        t = tiled.convert(_Quantization(layout, orders, new, sizes, symmetric, scale_dtype), t, sizes)
     elif asks_groups:
         raise ValueError(
             f"dtype must be {dtypes.names(dtypes.CODES)} for group_size, symmetric or scale_dtype, got {new}"
@@ -117,14 +123,26 @@ def _matrix_layout(t: Tensor, dtype: DType, platform: str, k: int, n: int) -> La
     return layout if fits else Layout.plain(2)
 
 
-def _filter_layout(matrix: Layout, shape: Shape, platform: str) -> Layout:
+def _filter_layout(matrix: Layout, shape: Shape, platform: str, groups: int) -> Layout:
     """On a CPU, K runs over the window and then over the input channels. cuDNN, too, wants those last."""
     taps = range(2, len(shape))
     if platform != "cpu":
         return Layout((0, *taps, 1))
     if shape[1] == 1:  # depthwise, where vectors run along the channels
         return Layout((*taps, 1, 0))
-    return Layout((0, *taps, 1), matrix.blocks) if matrix.blocks else Layout((*taps, 1, 0))
+    panel = matrix.block(0) if groups == 1 else math.gcd(matrix.block(0), shape[0] // groups)
+    if not matrix.blocks or (panel < matrix.block(0) and panel < _NARROWEST_PANEL):
+        return Layout((*taps, 1, 0))
+    return Layout((0, *taps, 1), tuple((axis, size if axis else panel) for axis, size in matrix.blocks))
+
+
+def _check_groups(groups: Any, op: str, shape: Shape) -> None:
+    if not windows.is_integer(groups):
+        raise TypeError(f"groups must be an integer, got {groups!r}")
+    if groups != 1 and op != "convolution":
+        raise ValueError(f"groups must be 1 for {op}, got {groups}; `group_size` is for scales")
+    if groups != 1 and (groups < 1 or shape[0] % groups):
+        raise ValueError(f"groups must be positive and divide the {shape[0]} output channels of weights, got {groups}")
 
 
 def _group_size(group_size: Any) -> int:

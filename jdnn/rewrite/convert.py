@@ -102,7 +102,15 @@ def convert(
     arrays = {id(leaf): leaf for leaf in leaves}
     tensors = {
         key: jax.block_until_ready(
-            packed(arrays[key], recipe, roles[key].contracted, roles[key].outputs, platform, roles[key].channels)
+            packed(
+                arrays[key],
+                recipe,
+                roles[key].contracted,
+                roles[key].outputs,
+                platform,
+                roles[key].channels,
+                roles[key].groups,
+            )
         )
         for key, recipe in chosen.items()
     }

@@ -102,7 +102,8 @@ def _convolution(run: Interpreter, node: Node, lhs: Any, rhs: Any, *operands: An
         return Left(reason)
 
     outputs, channels, *taps = orders[1]
-    run.record(w, "product", [channels, *taps], [outputs], size(node.aval) * math.prod(shapes[1][1:]), channels)
+    work = size(node.aval) * math.prod(shapes[1][1:])
+    run.record(w, "product", [channels, *taps], [outputs], work, channels, node.params["feature_group_count"])
     with explanation.noting("end", chain.end):
         result = with_chain(described, chain, node.aval.dtype, x.sliced, w, run.as_arrays(operands, "an epilogue"))
     last = described.stages[-1]

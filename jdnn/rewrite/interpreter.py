@@ -44,6 +44,7 @@ class Use(NamedTuple):
         outputs: Those that only it and the result have. The rest are batch axes, or stack layers.
         work: The multiply-adds.
         channels: In a convolution, the one of the `contracted` axes that is not the window's.
+        groups: Those of a convolution.
     """
 
     name: str
@@ -52,6 +53,7 @@ class Use(NamedTuple):
     outputs: tuple[int, ...] = ()
     work: int = 0
     channels: int | None = None
+    groups: int = 1
 
 
 def rule(*primitives: str, operation: bool = False) -> Callable[[F], F]:
@@ -131,13 +133,13 @@ class Interpreter:
         outputs: Iterable[int] = (),
         work: int = 0,
         channels: int | None = None,
+        groups: int = 1,
     ) -> None:
         """Notes a use of `view`, with axes of its tensor."""
         if self.uses is not None and view.name is not None:
             contracted, outputs = (tuple(sorted(view.origin[a] for a in axes)) for axes in (contracted, outputs))
-            self.uses.append(
-                Use(view.name, kind, contracted, outputs, work, None if channels is None else view.origin[channels])
-            )
+            channels = None if channels is None else view.origin[channels]
+            self.uses.append(Use(view.name, kind, contracted, outputs, work, channels, groups))
 
 
 def _read(values: dict[int, Any], names: Sequence[Any]) -> list[Any]:

@@ -29,10 +29,11 @@ def packed(
     outputs: Sequence[int],
     platform: str | None,
     channels: int | None = None,
+    groups: int = 1,
 ) -> Tensor:
     """A `Tensor` of the shape of `x`. The axes that are neither `contracted` nor `outputs` lie outermost.
 
-    It is a convolution's filter if one of the contracted axes is named as the `channels`.
+    It is the filter of a convolution of so many `groups` if one of the contracted axes is named as the `channels`.
     """
     own = (
         (*contracted, *outputs) if channels is None else (*outputs, channels, *(a for a in contracted if a != channels))
@@ -40,7 +41,9 @@ def packed(
     order = [*(a for a in range(x.ndim) if a not in own), *own]
     ordered = x if order == sorted(order) else x.transpose(order)
     if channels is not None:
-        t = recipe.apply(ordered, "convolution", platform, len(own))
+        if groups > 1 and x.shape[channels] == 1:  # a depthwise kernel multiplies floats, however narrow src is
+            recipe = replace(recipe, activations=None)
+        t = recipe.apply(ordered, "convolution", platform, len(own), groups)
     elif len(contracted) == len(outputs) == 1:
         t = prepack(ordered, platform=platform, **vars(recipe))
     else:

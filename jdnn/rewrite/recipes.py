@@ -39,13 +39,13 @@ class Recipe:
     scale_dtype: Any = None
     activations: str | None = None
 
-    def apply(self, weights: Any, op: str, platform: str | None, rank: int = 2) -> Tensor:
+    def apply(self, weights: Any, op: str, platform: str | None, rank: int = 2, groups: int = 1) -> Tensor:
         """Prepacks the last `rank` axes of `weights`. Any before them are a stack of layers."""
 
         def packed(w: Any) -> Tensor:
             if w.ndim > rank:
                 return jax.vmap(packed)(w)
-            return prepack(w, op=op, platform=platform, **vars(self))
+            return prepack(w, op=op, platform=platform, groups=groups, **vars(self))
 
         return packed(weights)
 

@@ -66,7 +66,9 @@ def _cast(run: Interpreter, node: Node, x: Any) -> Any:
 
 @rule("copy", "name")
 def _same(run: Interpreter, node: Node, x: Any) -> Any:
-    return x if is_packed(x) else Left()
+    """A transposed array is copied in any case, if its values are needed."""
+    is_put_off = node.name == "copy" and isinstance(x, View) and not x.arrangement.moves_nothing
+    return x if is_packed(x) or is_put_off else Left()
 
 
 @rule("stop_gradient")

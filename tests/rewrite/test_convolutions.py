@@ -1,5 +1,7 @@
 """`accelerate` and `convert` on convolutional models."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -60,3 +62,29 @@ def test_a_quantized_stack_of_layers_with_channels_last():
     assert packed.scale.shape == (2, 1, 1, 16)
     assert "unpacked" not in repr(jdnn.explain(jdnn.accelerate(model), packed, x))
     assert_close(jax.jit(jdnn.accelerate(model))(packed, x), model(jdnn.dequantize(packed), x))
+
+
+def mobile(params, x):
+    """Channels first outside and last inside, with pooling, and a depthwise and a grouped layer."""
+    options = {"dimension_numbers": ("NHWC", "HWIO", "NHWC"), "window_strides": (1, 1), "padding": "SAME"}
+    h = lax.conv_general_dilated(jnp.array(x.transpose(0, 2, 3, 1)), params["wide"], feature_group_count=2, **options)
+    h = lax.reduce_window(jax.nn.relu6(h), -jnp.inf, lax.max, (1, 3, 3, 1), (1, 2, 2, 1), "SAME")
+    return jax.nn.relu6(lax.conv_general_dilated(h, params["depthwise"], feature_group_count=96, **options))
+
+
+MOBILE = {"wide": rng.standard_normal((1, 1, 8, 96), np.float32), "depthwise": np.ones((3, 3, 1, 96), np.float32)}
+
+
+def test_convert_packs_for_the_groups_and_does_not_narrow_a_depthwise_layer():
+    packed = jdnn.convert(mobile, MOBILE, X, dtype="int8", activations="int8")
+    assert (packed["wide"].activations, packed["depthwise"].activations) == ("int8", None)
+    decisions = jdnn.explain(jdnn.accelerate(mobile), packed, X)
+    assert [(d.implementation, d.reorders) for d in decisions] == [("llvm", ())] * 3
+    assert decisions[0].problem.startswith("float32[2, 16, 7, 6] ")  # read where it lies
+
+
+@pytest.mark.parametrize("order", [(jax.grad, jdnn.accelerate), (jdnn.accelerate, jax.grad)], ids=["outside", "inside"])
+def test_a_gradient_leaves_xla_no_window(order):
+    gradient = order[0](order[1](lambda params, x: jnp.square(mobile(params, x)).sum()))
+    text = jax.jit(gradient).lower(MOBILE, X).as_text()
+    assert not re.search(r"stablehlo\.(convolution|reduce_window|select_and_scatter)", text)
