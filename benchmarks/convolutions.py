@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from dataclasses import dataclass
 
@@ -27,6 +28,12 @@ DENSE = {
     "whisper stem": "ic80iw3000oc384kw3pw1",
 }
 """One layer of each kind and size that these models have."""
+DEPTHWISE = {
+    "mobilenet 112 depthwise by 2": "g64ic64ih112oc64kh3sh2ph1",
+    "mobilenet 56 depthwise": "g128ic128ih56oc128kh3ph1",
+    "mobilenet 14 depthwise": "g512ic512ih14oc512kh3ph1",
+    "convnext 14 depthwise": "g384ic384ih14oc384kh7ph3",
+}
 
 
 @dataclass(frozen=True)
@@ -51,7 +58,7 @@ class Convolution(Workload):
 
     @property
     def family(self):
-        return self.op, self.kind, self.direction
+        return self.op, self.kind, self.direction, self.layer in DEPTHWISE
 
     @property
     def shapes(self):
@@ -115,9 +122,8 @@ class Convolution(Workload):
         return np.vdot(*(factor.astype(np.float64) for factor in factors))
 
 
-def layers(direction, kind="f32", layout="nhwc", batches=(1, 16), named=DENSE):
-    """A first layer, whose src is the data, has no backward data pass."""
+def layers(direction, kind="f32", layout="nhwc", batches=(1, 16), named=DENSE | DEPTHWISE):
+    """Each layer once, with the `batches` in turn. A first layer, whose src is the data, has no backward data pass."""
     wanted = {name: text for name, text in named.items() if direction != "backward_data" or "ic3i" not in text}
-    return [
-        Convolution(name, text, batch, direction, kind, layout) for batch in batches for name, text in wanted.items()
-    ]
+    pairs = sorted(zip(itertools.cycle(batches), wanted.items()), key=lambda pair: pair[0])
+    return [Convolution(name, text, batch, direction, kind, layout) for batch, (name, text) in pairs]

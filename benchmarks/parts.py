@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from benchmarks import attention, convolutions, experts
+from benchmarks import attention, convolutions, experts, pooling
 from benchmarks.first_call import FirstCall
 from benchmarks.language_model import LanguageModel
 from benchmarks.models.pretrained import Pretrained
@@ -68,13 +68,19 @@ def _inner_products(kind):
 
 
 def _convolutions():
-    layers, few = convolutions.layers, {name: text for name, text in convolutions.DENSE.items() if "resnet 56" in name}
-    forward = [*layers("forward"), *(w for kind in ("bf16", "u8s8") for w in layers("forward", kind, batches=[1]))]
-    forward += [w for layout in ("nchw", "nChw16c") for w in layers("forward", "f32", layout, [1], few)]
+    """A sample of the layers in every type, layout and batch, which keeps each part short."""
+    layers, named = convolutions.layers, list((convolutions.DENSE | convolutions.DEPTHWISE).items())
+    forward = layers("forward")
+    for first, (kind, layout) in enumerate((("f32", "nchw"), ("f32", "nChw16c"), ("bf16", "nhwc"), ("u8s8", "nhwc"))):
+        forward += layers("forward", kind, layout, (16, 1) if first % 2 else (1, 16), dict(named[first::4]))
+    backward = [*layers("backward_data"), *layers("backward_weights", batches=(16, 1))]
+    depthwise = [w for to in ("forward", "gradient") for w in layers(to, batches=[1], named=convolutions.DEPTHWISE)]
     return {
         "convolution": Part(forward, ("onednn",)),
-        "convolution_backward": Part([w for to in DIRECTIONS[1:] for w in layers(to)], ("onednn",)),
-        "convolution_gradient": Part(layers("gradient"), ("jax", "torch")),
+        "convolution_backward": Part(backward, ("onednn",)),
+        "convolution_gradient": Part(layers("gradient", batches=(16, 1)), ("torch",)),
+        "depthwise": Part(depthwise, ("jax", "torch")),
+        "pooling": Part([*pooling.layers("forward"), *pooling.layers("gradient")], ("jax", "torch")),
     }
 
 
@@ -199,7 +205,7 @@ def is_quick(workload, gpu):
             return m not in (4, 32, 1000) and max(k, n) <= 8192 and (gpu or workload.flops < 3e9)
         case InnerProduct():
             return workload.k < 10000 and workload.layout in ("nc", "nChw16c")
-        case convolutions.Convolution(batch=batch):
+        case convolutions.Convolution(batch=batch) | pooling.Pooling(batch=batch):
             return batch == 1
         case Copy(shape=shape):
             return shape[0] <= 32

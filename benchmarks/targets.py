@@ -200,6 +200,9 @@ def _convolution_targets():
                _against(["convolution_backward"], ["onednn"])),
         Target("convolution_gradient", "Convolution and its gradients from plain arrays, against PyTorch", 1.1,
                _against(["convolution_gradient"], ["torch"])),
+        Target("depthwise", "Depthwise convolution and its gradients against plain JAX", 20,
+               _against(["depthwise"], ["jax"])),
+        Target("pooling", "Pooling and its gradient against PyTorch", 1.0, _against(["pooling"], ["torch"])),
     ]  # fmt: skip
 
 

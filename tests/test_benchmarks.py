@@ -11,7 +11,9 @@ import pytest
 import jdnn
 from benchmarks import contenders, gpu, machine, parts, report, roofline, suite, targets, timing
 from benchmarks.attention import Attention
+from benchmarks.convolutions import Convolution
 from benchmarks.language_model import LanguageModel
+from benchmarks.pooling import Pooling
 from benchmarks.referee import Entry, Referee
 from benchmarks.stages import Failure, Remote, Stage, Turn
 from benchmarks.timing import Runner
@@ -56,6 +58,8 @@ def cases(fast, slow):
             *(InnerProduct(4, (16, 2, 2), 8, "nChw16c", direction, "bf16") for direction in parts.DIRECTIONS),
             Copy((32, 128), "ab", "BA16a64b"),
             Mlp(8, 32, "bf16"),
+            *(Convolution("grouped", "g2ic8ih6oc32kh3sh2ph1", 2, to) for to in (*parts.DIRECTIONS, "gradient")),
+            *(Pooling("small", kind, "ic8ih9kh3sh2ph1", 2, "gradient") for kind in ("max", "avg_p", "avg_np")),
             Attention((2, 1, 4, 16), (40, 2)),
             Attention((2, 20, 2, 16), causal=True, kind="bf16", direction="gradient"),
         ],

@@ -17,6 +17,7 @@ from benchmarks.models import base
 from benchmarks.timing import Runner
 from benchmarks.workloads import S4, S8
 from jdnn import post
+from jdnn.cli import bench_pooling
 
 
 def _explained(runner, w, fn, *args):
@@ -194,7 +195,16 @@ def convolution(w):
         fn, first = functools.partial(jdnn.convolution_backward_data, src_shape=shapes.src, **options), w.diff_dst
     else:
         fn, first = functools.partial(jdnn.convolution, out_dtype=w.types[2], **options), w.src
-    return {"": lambda: build(fn, images(first), jdnn.prepack(w.weights, op="convolution"))}
+    return {"": lambda: build(fn, images(first), jdnn.prepack(w.weights, op="convolution", groups=shapes.groups))}
+
+
+def pooling(w):
+    def build():
+        fn = bench_pooling.as_pass(bench_pooling.in_jdnn(w.algorithm, w.shapes.windows), w.direction == "gradient")
+        runner = _runner(w, fn, *(jdnn.pack(x, "nhwc") for x in (w.src, w.diff_dst)))
+        return replace(runner, read=lambda results: np.asarray(results[0]))
+
+    return {"": build}
 
 
 def attention(w):

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import functools
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 import jdnn
 from benchmarks import machine
 from benchmarks.contenders import jitted
 from benchmarks.contenders.ours import as_tensor
 from benchmarks.workloads import BF16, F32, S4, S8, S32
+from jdnn.cli import bench_pooling
 
 
 def matmul(w):
@@ -115,6 +118,15 @@ def mlp(w):
 
 def convolution(w):
     return {} if w.types[2] == S32 else {"": lambda: jitted.convolution_runner(w, jax.lax.conv_general_dilated)}
+
+
+def pooling(w):
+    def build():
+        fn = bench_pooling.as_pass(bench_pooling.in_lax(w.algorithm, w.shapes.windows), w.direction == "gradient")
+        runner = jitted.runner(fn, *(np.ascontiguousarray(np.moveaxis(x, 1, -1)) for x in (w.src, w.diff_dst)))
+        return replace(runner, read=lambda results: np.moveaxis(results[0], -1, 1))
+
+    return {"": build}
 
 
 def attention(w):

@@ -109,6 +109,23 @@ def convolution(w):
     return {"": build} if w.direction in ("forward", "gradient") and w.kind == "f32" else {}
 
 
+def pooling(w):
+    """With channels last."""
+    window, stride, padding = zip(*((x.size, x.stride, x.padding[0]) for x in w.shapes.windows), strict=True)
+    options = {"kernel_size": window, "stride": stride, "padding": padding}
+    options |= {} if w.algorithm == "max" else {"count_include_pad": w.algorithm == "avg_p"}
+    pool = torch.nn.functional.max_pool2d if w.algorithm == "max" else torch.nn.functional.avg_pool2d
+
+    def build():
+        x, dy = (_tensor(z).contiguous(memory_format=torch.channels_last) for z in (w.src, w.diff_dst))
+        if w.direction == "forward":
+            return _runner(lambda: pool(x, **options))
+        x.requires_grad_()
+        return _runner(lambda: torch.autograd.grad(pool(x, **options), x, dy)[0])
+
+    return {"": build}
+
+
 def attention(w):
     """Heads come before positions, as it likes best. The heads of one query may also go as its positions."""
     attend = torch.nn.functional.scaled_dot_product_attention

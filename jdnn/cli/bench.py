@@ -1,4 +1,4 @@
-"""Time one product, convolution or reorder, in benchdnn's notation, beside plain JAX."""
+"""Time one product, convolution, pooling or reorder, in benchdnn's notation, beside plain JAX."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jdnn
-from jdnn.cli import bench_attention, bench_convolution, bench_reorder, layers, notation, trial
+from jdnn.cli import bench_attention, bench_convolution, bench_pooling, bench_reorder, layers, notation, trial
 from jdnn.core import dtypes, storage
 from jdnn.core.dtypes import DType
 from jdnn.core.settings import IMPLEMENTATIONS
@@ -42,6 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--reorder", action="store_true", help="PROBLEM is the shape of a reorder, 32x64x56x56, and --dt is SRC:DST")
     add("--attention", action="store_true", help="PROBLEM is a query's shape and perhaps a key's: 1x1x8x64:1x512x2x64")
+    add("--pool", choices=bench_pooling.ALGORITHMS, help="PROBLEM is a pooling, mb8ic64ih56kh3sh2ph1")
     add("--causal", action="store_true", help="give attention a causal mask")
     add("--attr-post-ops", default="", metavar="CHAIN", help="a reorder's post-ops, such as sum:0.5+mul:f32:2+relu")
     add("--dt", default="f32", help="one type or SRC:WEIGHTS:DST, such as u8:s8:f32 or bf16:s4:bf16 (default: f32)")
@@ -64,6 +65,8 @@ def report(args: argparse.Namespace) -> dict[str, Any]:
         raise ValueError(f"--seconds must be above 0 and at most 3600, got {args.seconds}")
     if args.causal and not args.attention:
         raise ValueError(f"--causal needs --attention, got the problem {args.problem!r}")
+    if args.pool:
+        return {"problem": args.problem, "dt": args.dt, **bench_pooling.prepare(args).run(args.seconds)}
     if args.attention:
         return {"problem": args.problem, "dt": args.dt, **bench_attention.prepare(args).run(args.seconds)}
     prepared = bench_reorder.prepare(args) if args.reorder else _prepare(args)

@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 
 import jdnn
-from jdnn.cli.layers import ConvolutionLayer
+from jdnn.cli.layers import ConvolutionLayer, meeting
 from jdnn.core import dtypes
 from jdnn.core.dtypes import DType
 from jdnn.tensor import Tensor, real_values
@@ -45,12 +45,8 @@ def exact(layer: ConvolutionLayer, result: str, factors: dict[str, Tensor]) -> n
         axis = int(role != "weights")
         arrays[role] = x.reshape(*x.shape[:axis], layer.groups, -1, *x.shape[axis + 1 :])
     for taps in np.ndindex(layer.weights[2:]):
-        inputs, outputs = [], []
-        for window, tap, extent, count in zip(layer.windows, taps, layer.src[2:], layer.dst[2:], strict=True):
-            at = np.arange(count) * window.stride + tap * window.dilation - window.padding[0]
-            outputs.append(np.flatnonzero((at >= 0) & (at < extent)))
-            inputs.append(at[outputs[-1]])
-        places: Any = {"src": (..., *np.ix_(*inputs)), "weights": (..., *taps), "dst": (..., *np.ix_(*outputs))}
+        inputs, outputs = meeting(layer.windows, taps, layer.src[2:])
+        places = {"src": inputs, "weights": (..., *taps), "dst": outputs}
         arrays[result][places[result]] += np.einsum(subscripts, *(arrays[r][places[r]] for r in factors), optimize=True)
     return arrays[result].reshape(getattr(layer, result))
 

@@ -35,6 +35,13 @@ def test_error(text, message):
         convolution_layer(text)
 
 
+@pytest.mark.parametrize("algorithm", ["max", "avg_np"])
+def test_bench_pooling(algorithm, capsys):
+    main(["bench", "ic8iw300kw3sw2pw1", f"--pool={algorithm}", "--stag=nwc", "--dir=BWD_D", "--seconds=0.01", "--json"])
+    report = json.loads(capsys.readouterr().out)
+    assert report["decisions"][-1]["operation"] == f"{algorithm[:3]}_pool_backward" and report["error"] < 1e-6
+
+
 @pytest.mark.parametrize("direction", ["FWD_D", "BWD_W"])
 def test_bench(direction, capsys):
     main(["bench", "g2ic8iw20oc16kw3pw1", f"--dir={direction}", "--seconds=0.01", "--json"])
