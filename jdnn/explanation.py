@@ -66,7 +66,9 @@ class Explanation(tuple[Decision, ...]):
 
 
 def explain(fn: Callable[..., Any], *args: Any, platform: str | None = None, **kwargs: Any) -> Explanation:
-    """Traces ``fn(*args, **kwargs)`` and says how each of its jdnn calls would run. Nothing is compiled or run.
+    """Traces ``fn(*args, **kwargs)`` and says how each of its jdnn calls would run. `fn` is neither compiled nor run.
+
+    On a GPU, Triton's kernels are tried and compiled as for a first call, since one that fails is left to XLA.
 
     Arguments may be `jax.ShapeDtypeStruct`s; those that are no arrays are passed as they are. `platform` is "cpu" or
     "cuda", and JAX's default back end by default. The text is for people, and may change.

@@ -70,18 +70,13 @@ def tf32(monkeypatch):
 
     exact = evaluator._Builder.create_dot
 
-    def split(x):
-        """The TF32 number that a float32 begins with, and that which the rest begins with."""
-        high = (x.data.view(np.int32) & -(2**13)).view(np.float32)
-        low = ((x.data - high).view(np.int32) & -(2**13)).view(np.float32)
-        return [evaluator.TensorHandle(part, x.dtype) for part in (high, low)]
+    def truncated(x):
+        return evaluator.TensorHandle((x.data.view(np.int32) & -(2**13)).view(np.float32), x.dtype)
 
     def dot(builder, x, y, accumulator, precision, *options):
-        if x.dtype.scalar.name != "fp32" or precision.name == "IEEE":
-            return exact(builder, x, y, accumulator)
-        for i, j in {"TF32": [(0, 0)], "TF32x3": [(1, 0), (0, 1), (0, 0)]}[precision.name]:
-            accumulator = exact(builder, split(x)[i], split(y)[j], accumulator)
-        return accumulator
+        if x.dtype.scalar.name == "fp32" and precision.name != "IEEE":
+            x, y = truncated(x), truncated(y)
+        return exact(builder, x, y, accumulator)
 
     monkeypatch.setattr(evaluator._Builder, "create_dot", dot)
 

@@ -6,8 +6,9 @@ import argparse
 from typing import Any
 
 from jdnn.cli import info, notation
-from jdnn.kernels import llvm
+from jdnn.kernels import llvm, triton
 from jdnn.kernels.llvm.runtime import host
+from jdnn.kernels.triton import hardware, safety
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,6 +17,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def report(args: argparse.Namespace) -> dict[str, Any]:
     checks = {"llvm": llvm.trial().run() if host.current() else {}}  # first, as its verdict is part of the rest
+    if hardware.device() is not None and not hardware.current().unsupported and not triton.unavailable():
+        from jdnn.cli import samples  # not above, as the child runs that module as its program
+
+        lacking = safety.lacking(hardware.current())
+        checks["triton"] = safety.trial().run([kind for kind in samples.SAMPLES["triton"] if kind not in lacking])
     passed = not any(fault for faults in checks.values() for fault in faults.values())
     return info.report(args) | {"checks": checks, "passed": passed}
 

@@ -85,7 +85,7 @@ _EVERYWHERE: dict[str, Callable[[], Sample]] = {
     "integer product": lambda: _dense("int8", 100, 208, 80),
     "zero points in groups": _shifted,
     "decoded weights": lambda: _coded("bfloat16", 80, "int8"),
-    "4-bit weights, few rows": lambda: _coded("bfloat16", 2, "int4"),
+    "decoded weights, few rows": lambda: _coded("bfloat16", 2, "int4"),
     "int8 activations": lambda: _coded("float32", 17, "int4", "int8"),
     "ragged product": _ragged,
     "copy": lambda: _on_an_image(lambda x: jdnn.reorder(x, "nChw16c", dtype="float16").data),
@@ -100,6 +100,17 @@ SAMPLES: dict[str, dict[str, Callable[[], Sample]]] = {
         ),
         "pooling": lambda: _on_an_image(lambda x: jdnn.max_pool(x, 2)),
         "attention": _attention,
+    },
+    "triton": {
+        **_EVERYWHERE,
+        "8-bit float product": lambda: _dense("float8_e4m3fn", 100, 208, 80),
+        "split-K": lambda: _dense("bfloat16", 3, 1104, 72),
+        "TMA": lambda: _dense("bfloat16", 4100, 200, 2048),
+        "padded result": lambda: (
+            lambda x, w: jdnn.matmul(x, w, out_layout="AB16a16b").data,
+            *_dense("float16", 20, 24, 40)[1:],
+        ),
+        "copy of odd 4-bit rows": lambda: (lambda x: jdnn.reorder(x, "AB3a3b", dtype="int4").data, _draw(33, 35)),
     },
 }
 
@@ -117,7 +128,7 @@ def fault(implementation: str, sample: Callable[[], Sample]) -> str | None:
         return results
 
     try:
-        with jdnn.config(implementation="xla"):
+        with jdnn.config(implementation="xla"), jax.default_matmul_precision("highest"):
             wanted = jax.tree.map(lambda x: np.asarray(x, np.float64), jax.jit(fn)(*arguments))
         with jdnn.config(implementation=implementation):
             program, copies = jax.jit(repeated), [jax.tree.map(jnp.array, arguments) for _ in range(2)]

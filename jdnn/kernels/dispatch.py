@@ -73,10 +73,12 @@ class Site:
     Attributes:
         platform: JAX's name for the lowering platform.
         barrier: Why no kernel can be called here, if none can.
+        lowering: Whether the choice is to be run, and not only to be explained.
     """
 
     platform: str
     barrier: str | None = None
+    lowering: bool = False
 
 
 @dataclass(frozen=True)
@@ -113,12 +115,25 @@ def choose(problem: Problem, site: Site, forced: str | None) -> Choice:
         return Choice("xla", Plan(problem), ((name, "an axis is empty, which leaves a kernel nothing to do"),))
     answer = _ask(name, problem, site, warn=forced is None)
     if isinstance(answer, Declined):
+        reason = answer.reason
+    elif not forced and (slower := answer.slower or _without_reuse(problem)):
+        reason = slower
+    elif name == "triton" and (fault := _gpu_fault(answer, site)):
         if forced:
-            raise NotImplementedError(f"implementation={forced!r} cannot run {problem}: {answer.reason}")
-        return Choice("xla", Plan(problem), ((name, answer.reason),))
-    if not forced and (slower := answer.slower or _without_reuse(problem)):
-        return Choice("xla", Plan(problem), ((name, slower),))
-    return Choice(name, answer)
+            raise RuntimeError(f"implementation={forced!r} cannot run {problem}: {fault}")
+        reason = fault
+        _warn_once(f"jdnn falls back to XLA for {problem}: {fault}. `jdnn.explain` shows any more", topic=name)
+    else:
+        return Choice(name, answer)
+    if forced:
+        raise NotImplementedError(f"implementation={forced!r} cannot run {problem}: {reason}")
+    return Choice("xla", Plan(problem), ((name, reason),))
+
+
+def _gpu_fault(plan: Plan, site: Site) -> str | None:
+    from jdnn.kernels.triton import safety
+
+    return safety.fault(plan, lowering=site.lowering)
 
 
 def _without_reuse(problem: Problem) -> str | None:
@@ -179,11 +194,11 @@ def _beyond_kernels(problem: Problem) -> str | None:
     return None
 
 
-def _warn_once(message: str) -> None:
+def _warn_once(message: str, topic: str | None = None) -> None:
     with _warned_lock:
-        if message in _warned:
+        if (topic or message) in _warned:
             return
-        _warned.add(message)
+        _warned.add(topic or message)
     warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
@@ -209,7 +224,7 @@ def _relayout(memory: Memory, layout: Layout) -> Copy:
 
 
 def run(problem: Problem, site: Site, forced: str | None, arrays: Sequence[jax.Array]) -> jax.Array:
-    choice = choose(problem, site, forced)
+    choice = choose(problem, replace(site, lowering=True), forced)
     copies, arrays = reorders(problem, choice.plan), list(arrays)
     copy = functools.partial(run, site=site, forced=None)
     if isinstance(problem, Product) and isinstance(choice.plan.problem, Product):

@@ -56,7 +56,7 @@ def arithmetic_of(problem: Product, k: Axis, target: Target) -> Arithmetic:
     types = [x.data.dtype for x in operands]
     runs = [k.map(x.scale).constant_run for x in operands if x.scale and problem.varies_along_k(x.scale)]
     run = min(math.gcd(*runs), k.size) if runs else None
-    precision = {"default": "tf32", "high": "tf32x3", "highest": "ieee"}[problem.precision]
+    precision = "ieee" if problem.precision == "highest" else "tf32"  # as `jax.lax.Precision` has it for GPUs
     if problem.is_integer:
         run = math.gcd(run, EXACT_TERMS) if run and run > EXACT_TERMS else run
         if run == 1:

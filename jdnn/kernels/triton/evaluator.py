@@ -166,6 +166,11 @@ def evaluate(kernel: Kernel, *inputs: Any) -> np.ndarray:
     scope: dict[str, Any] = {"tl": language, "libdevice": libdevice}
     exec(_compiled(kernel.source), scope)
     pointers = [language.tensor(np.uint64(array.ctypes.data), tl.pointer_type(tl.int8)) for array in arrays]
+    for descriptor in kernel.descriptors:
+        i = kernel.slots.index(descriptor.slot)
+        base = language.cast(pointers[i], tl.pointer_type(getattr(tl, descriptor.element.removeprefix("tl."))))
+        geometry = map(list, (descriptor.shape, descriptor.strides, descriptor.block_shape))
+        pointers[i] = language.make_tensor_descriptor(base, *geometry)
     builder.set_grid_dim(kernel.programs, 1, 1)
     with np.errstate(all="ignore"):
         for program in range(kernel.programs):

@@ -35,6 +35,11 @@ class Target:
         return _SHARED_KIB[self.capability] * 1024
 
     @property
+    def ptx_version(self) -> int:
+        """That of CUDA 12.8, or 12.9 from Blackwell on. Triton's default may be too new for jaxlib's ptxas."""
+        return 87 if self.capability < 100 else 88
+
+    @property
     def has_fp8(self) -> bool:
         return self.capability >= 89
 
@@ -56,7 +61,7 @@ def version(package: str) -> tuple[int, ...]:
 
 
 def has_descriptors(capability: int) -> bool:
-    """A descriptor made in a kernel lives in scratch memory, which older launchers do not allocate."""
+    """Older launchers cannot encode a descriptor."""
     needed = {"jax-triton": (0, 4), "triton": (3, 7), "jaxlib": (0, 12)}
     return capability >= 90 and all(version(package) >= least for package, least in needed.items())
 

@@ -14,6 +14,8 @@ import numpy as np
 import triton
 import triton.language as tl
 from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
 from triton.language.extra import libdevice
 
 from jdnn.core import dtypes
@@ -44,19 +46,45 @@ def _viewed(x: jax.Array, dtype: DType) -> jax.Array:
 
 
 def launch(kernel: Kernel, target: Target, arrays: Sequence[jax.Array]) -> jax.Array:
+    return _launch_p.bind(*arrays, kernel=kernel, target=target)
+
+
+def _call(*arrays: jax.Array, kernel: Kernel, target: Target) -> jax.Array:
     result = jax.ShapeDtypeStruct(kernel.shape, _passed_as(kernel.dtype, target))
-    options: dict[str, Any] = {"out_shape": result, "enable_fp_fusion": kernel.fused}
-    if hardware.version("jax-triton") >= (0, 4):
-        options = {"out_type": result, "backend_options": {"enable_fp_fusion": kernel.fused}}
-    written = jax_triton.triton_call(
-        *(_viewed(x, _passed_as(x.dtype, target)) for x in arrays),
+    arguments: list[Any] = [_viewed(x, _passed_as(x.dtype, target)) for x in arrays]
+    for descriptor in kernel.descriptors:
+        i, geometry = (
+            kernel.slots.index(descriptor.slot),
+            (descriptor.shape, descriptor.strides, descriptor.block_shape),
+        )
+        arguments[i] = jax_triton.TensorDescriptor(arguments[i], *geometry)
+    call = functools.partial(
+        jax_triton.triton_call,
+        *arguments,
         kernel=jitted(kernel.name, kernel.source),
         name=kernel.name,
         grid=(kernel.programs,),
         num_warps=kernel.warps,
         num_stages=kernel.stages,
         compute_capability=target.capability,
-        zeroed_outputs=(0,) if kernel.zeroed else (),
-        **options,
     )
-    return _viewed(written, kernel.dtype)
+    if hardware.version("jax-triton") < (0, 4):
+        written = call(out_shape=result, enable_fp_fusion=kernel.fused, zeroed_outputs=(0,) * kernel.zeroed)
+        return _viewed(written, kernel.dtype)
+    options = {"enable_fp_fusion": kernel.fused, "ptx_version": target.ptx_version}
+    if not kernel.zeroed:
+        return _viewed(call(out_type=result, backend_options=options), kernel.dtype)
+
+    def fill(reference: Any) -> None:
+        call(reference, out_type=(), backend_options=options)
+
+    # JAX turns references into aliased buffers before it lowers a program, which for this call is too late.
+    from jax.experimental.pallas import run_state
+
+    return _viewed(run_state(fill)(lax.full(result.shape, 0, result.dtype)), kernel.dtype)
+
+
+# jax-triton's own primitive appears only in lowering: its rule for dead code raises on jax 0.12.
+_launch_p = Primitive("jdnn_triton_launch")
+_launch_p.def_abstract_eval(lambda *arrays, kernel, target: jax.core.ShapedArray(kernel.shape, kernel.dtype))
+mlir.register_lowering(_launch_p, mlir.lower_fun(_call, multiple_results=False))

@@ -23,7 +23,7 @@ from jdnn.kernels.triton import access, elements, words
 from jdnn.kernels.triton.access import INT32_LIMIT, Span, Walk
 from jdnn.kernels.triton.arithmetic import arithmetic_of
 from jdnn.kernels.triton.elements import FLOAT32, INT8, INT32, INT64
-from jdnn.kernels.triton.source import PREVIOUS, Kernel, Source, Value
+from jdnn.kernels.triton.source import PREVIOUS, Descriptor, Kernel, Source, Value
 from jdnn.kernels.triton.tiles import Tiles, descriptor_strides
 from jdnn.layouts import Layout, ceil_div, round_up
 
@@ -273,8 +273,7 @@ class Writer:
         assert strides is not None
         order = 1 if strides[1] == 1 else -1
         geometry = (pair[::order] for pair in ((own.size, k.size), strides, (self.shape[side], self.tiles.k)))
-        pointer = self.code.pointer(operand.data.slot, self._element(operand))
-        return self.code.call("tl.make_tensor_descriptor", pointer, *geometry), order == 1
+        return self.code.descriptor(Descriptor(operand.data.slot, self._element(operand), *geometry)), order == 1
 
     # The epilogue.
 

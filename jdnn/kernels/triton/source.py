@@ -21,12 +21,28 @@ ROUNDED_PRODUCT = "mul.rn.f32 $0, $1, $2;"
 
 
 @dataclass(frozen=True)
+class Descriptor:
+    """How the tensor memory accelerator (TMA) reads the array in `slot`: as a matrix of `element`s, in blocks.
+
+    The launcher encodes it, and passes it by value. One that a kernel made itself would need scratch, which jaxlib
+    allocates and frees round each launch; and a CUDA graph that XLA records from a stream may not hold allocations.
+    """
+
+    slot: int
+    element: str
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    block_shape: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class Kernel:
     """One launch. The function `name` in `source` takes the arrays in `slots` and then its result.
 
     Attributes:
         zeroed: Whether the result must be filled with zeros first.
         fused: Whether a multiplication and an addition may be rounded as one.
+        descriptors: What stands for some of the arrays, in place of a pointer.
     """
 
     name: str
@@ -39,6 +55,7 @@ class Kernel:
     stages: int = 1
     zeroed: bool = False
     fused: bool = False
+    descriptors: tuple[Descriptor, ...] = ()
 
 
 def literal(x: Any) -> str:
@@ -124,6 +141,7 @@ class Source:
         self._lines: list[str] = []
         self._casts: list[str] = []
         self._parameters: dict[int, str] = {}
+        self._descriptors: list[Descriptor] = []
         self._pointers: dict[str, Value] = {}
         self._scopes: list[dict[str, Value]] = [{}]
         self._variables: list[Variable] = []
@@ -214,10 +232,15 @@ class Source:
             self._pointers[name] = Value(self, name)
         return self._pointers[name]
 
+    def descriptor(self, descriptor: Descriptor) -> Value:
+        self._descriptors.append(descriptor)
+        return Value(self, self._parameters.setdefault(descriptor.slot, f"descriptor{descriptor.slot}"))
+
     def kernel(self, name: str, shape: Sequence[int], dtype: DType, programs: int, **options: Any) -> Kernel:
         header = f"def {name}({', '.join([*self._parameters.values(), 'result'])}):"
         source = "\n".join([header, *self._casts, *self._lines, ""])
-        return Kernel(name, source, tuple(self._parameters), tuple(shape), dtype, programs, fused=self.fused, **options)
+        options |= {"fused": self.fused, "descriptors": tuple(self._descriptors)}
+        return Kernel(name, source, tuple(self._parameters), tuple(shape), dtype, programs, **options)
 
 
 def _call(function: str, args: Sequence[Any], options: dict[str, Any]) -> str:

@@ -127,7 +127,7 @@ def shared_bytes(problem: Product, arithmetic: Arithmetic, tiles: Tiles) -> int:
         count = length * tiles.k * tiles.unroll
         total += tiles.stages * count * dtypes.bits(operand.data.dtype) // 8
         if not arithmetic.takes_as_stored(operand) or arithmetic.dtype == F32:
-            total += count * arithmetic.dtype.itemsize * (2 if arithmetic.precision == "tf32x3" else 1)
+            total += count * arithmetic.dtype.itemsize
     if not tiles.persistent:  # the result leaves through the stages, which are free by then
         return total
     width = F32.itemsize if _has_whole_extras(problem, product_axes(problem)) else problem.dst.dtype.itemsize
@@ -251,7 +251,7 @@ def _step(arithmetic: Arithmetic, left: Operand, k: int, *, few_rows: bool, scat
 
 def _largest_area(problem: Product, arithmetic: Arithmetic, axes: ProductAxes, target: Target) -> int:
     """Of a tile whose accumulators, and what is decoded or loaded beside them, stay in registers."""
-    if arithmetic.scales_operands or arithmetic.precision in ("ieee", "tf32x3"):
+    if arithmetic.scales_operands or arithmetic.precision == "ieee":
         return 64 * 64
     area = 128 * 256 // _power_of_two(_accumulators(problem, arithmetic, axes.k.size))
     direct = (

@@ -27,7 +27,7 @@ import numpy as np
 from jdnn.core import dtypes
 from jdnn.kernels import xla
 from jdnn.kernels.problem import Plan, Product
-from jdnn.kernels.triton import hardware, program, tiles
+from jdnn.kernels.triton import hardware, program, safety, tiles
 
 _XLA_MARGIN = 1.03
 """XLA must win by more than the noise of a timing."""
@@ -49,16 +49,17 @@ def tuned(plan: Plan) -> Plan:
     if type(problem) is not Product or gpu is None:
         return plan
     options = {repr(option): option for option in tiles.candidates(problem, plan.tiles.target)}
-    identity = (gpu.device_kind, hardware.version("triton"), hardware.version("jaxlib"), plan)
+    identity = (gpu.device_kind, hardware.version("triton"), hardware.version("jaxlib"), Plan(problem, plan.tiles))
     key = hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
     with _lock:
         entry = _read().get(key)
         if not (isinstance(entry, dict) and str(entry.get("tiles")) in options):
-            if os.environ.get("JDNN_TUNE") != "1":
+            if os.environ.get("JDNN_TUNE") != "1" or safety.fault(Plan(problem, plan.tiles), lowering=True):
                 return plan
+            safe = [option for option in options.values() if not safety.fault(Plan(problem, option), lowering=True)]
             # JAX's tracing state belongs to a thread, and this one is in the middle of lowering.
             with concurrent.futures.ThreadPoolExecutor(1) as pool:
-                entry = pool.submit(_contest, problem, list(options.values())).result()
+                entry = pool.submit(_contest, problem, safe).result()
             _write(key, entry)
     slower = f"the tuner measured XLA faster (see {cache_path()})" if entry.get("xla_wins") else None
     return Plan(problem, options[entry["tiles"]], slower)

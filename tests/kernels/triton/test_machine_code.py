@@ -1,9 +1,10 @@
 """What the heuristic picks, compiled as jax-triton compiles it and then assembled: no GPU is needed."""
 
+import functools
 import itertools
 import re
 import subprocess
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import jax
@@ -14,7 +15,7 @@ import jdnn
 from jdnn import post
 from jdnn.kernels import triton as kernels
 from jdnn.kernels.addressing import product_axes
-from jdnn.kernels.triton import hardware, program, tiles
+from jdnn.kernels.triton import hardware, program, safety, tiles
 from jdnn.kernels.triton.arithmetic import arithmetic_of
 from jdnn.kernels.triton.hardware import Target
 from tests.support import problems
@@ -24,12 +25,11 @@ if reason := kernels.unavailable():
     pytest.skip(reason, allow_module_level=True)
 
 from jax_triton import triton_lib  # noqa: E402
-from triton.backends.nvidia.compiler import get_ptxas  # noqa: E402
 
-from jdnn.kernels.triton import launch  # noqa: E402
+from jdnn.kernels.triton import binaries, launch  # noqa: E402
 
 TOOLS = Path(triton.__file__).parent / "backends" / "nvidia" / "bin"
-PROCESSORS = {80: 108, 89: 128, 90: 132, 100: 148}
+PROCESSORS = {80: 108, 86: 84, 87: 16, 89: 128, 90: 132, 100: 148, 103: 160, 120: 170, 121: 48}
 BF16, E4M3 = jnp.bfloat16, jnp.float8_e4m3fn
 WIDE_LOAD = r"LDGSTS|UTMALDG|LDG\.E\S*\.128"
 
@@ -52,39 +52,28 @@ class Assembled:
 @pytest.fixture
 def build(monkeypatch, tmp_path):
     """Plans a call for a GPU, and gives each plan with the machine code of its kernels."""
-    compiled = []
-    compile_to_ptx = triton_lib.compile_ttir_to_ptx_inplace
 
-    def recording(*args, **kwargs):
-        compiled.append(compile_to_ptx(*args, **kwargs))
-        return compiled[-1]
-
-    def assemble(capability, result):
-        ptx, cubin = tmp_path / "kernel.ptx", tmp_path / "kernel.cubin"
-        ptx.write_text(result.binary)
-        ptxas = get_ptxas(capability).path
-        architecture = re.search(r"\.target (\w+)", result.binary)[1]
-        log = subprocess.run([ptxas, "-v", f"-arch={architecture}", ptx, "-o", cubin], capture_output=True, text=True)
-        assert log.returncode == 0, log.stderr
-        assert "serialized" not in log.stderr, log.stderr  # how ptxas says that it could not overlap wgmmas
+    def assemble(capability, binary):
+        log = binaries.assemble(binary, capability, cubin := tmp_path / "kernel.cubin")
+        assert "serialized" not in log, log  # how ptxas says that it could not overlap wgmmas
         sass = subprocess.check_output([TOOLS / "cuobjdump", "-sass", cubin], text=True, env={"PATH": str(TOOLS)})
-        return Assembled(result.shared_mem_bytes, sum(map(int, re.findall(r"(\d+) bytes spill", log.stderr))), sass)
+        return Assembled(binary.shared_bytes, sum(map(int, re.findall(r"(\d+) bytes spill", log))), sass)
 
-    def call(capability, fn, *args):
-        target = Target(capability, PROCESSORS[capability], hardware.has_descriptors(capability))
-        built = []
-        run = kernels.run
-        monkeypatch.setattr(hardware, "current", lambda: target)
-        monkeypatch.setattr(kernels, "run", lambda plan, arrays: built.append(plan) or run(plan, arrays))
-        launch.jitted.cache_clear()
-        compiled.clear()
-        with jdnn.config(implementation="triton"):
-            jax.jit(lambda *args: fn(*args)).trace(*args).lower(lowering_platforms=("cuda",))
-        assert len(compiled) == len({kernel.source for plan in built for kernel in program.kernels(plan)}) > 0
-        return built[-1], [(result.name, assemble(capability, result)) for result in compiled]
+    def call(capability, fn, *args, implementation="triton"):
+        built, run = [], kernels.run
+        with monkeypatch.context() as patch, jdnn.config(implementation=implementation):
+            patch.setattr(hardware, "current", lambda: target_of(capability))
+            patch.setattr(hardware, "device", lambda: None)
+            patch.setattr(kernels, "run", lambda plan, arrays: built.append(plan) or run(plan, arrays))
+            compiled = binaries.of(jax.jit(lambda *args: fn(*args)).trace(*args).lower(lowering_platforms=("cuda",)))
+        assert len(compiled) >= len({kernel.source for plan in built for kernel in program.kernels(plan)}) > 0
+        return built[-1], [(binary.name, assemble(capability, binary)) for binary in compiled]
 
-    monkeypatch.setattr(triton_lib, "compile_ttir_to_ptx_inplace", recording)
     return call
+
+
+def target_of(capability):
+    return Target(capability, PROCESSORS[capability], hardware.has_descriptors(capability))
 
 
 def array(shape, dtype, layout=None):
@@ -218,7 +207,7 @@ def test_precision_decides_the_tf32_instructions(build):
         _, [(_, code)] = build(80, lambda x, w: jdnn.matmul(x, w, precision=precision), x, x)
         return len(re.findall(r"HMMA\S*TF32", code.sass))
 
-    assert count("high") >= 3 * count("default") > count("highest") == 0
+    assert count("high") == count("default") > count("highest") == 0
 
 
 @pytest.mark.parametrize("kind", ["bf16", pytest.param("f32", marks=pytest.mark.slow)])
@@ -326,3 +315,44 @@ def test_a_ragged_product_uses_tensor_cores_and_wide_loads(build, capability, ro
     for _, code in built:
         assert not code.spilled
         assert re.search(r"MMA\.", code.main_loop) and re.search(WIDE_LOAD, code.main_loop)
+
+
+def compile_plan(plan):
+    run = jax.jit(functools.partial(program.run, plan, launch=launch.launch))
+    return binaries.of(run.trace(safety.arguments(plan)).lower(lowering_platforms=("cuda",)))
+
+
+def plan_of(monkeypatch, target, fn, *args):
+    plans = []
+    with monkeypatch.context() as patch:
+        patch.setattr(hardware, "device", lambda: None)
+        patch.setattr(kernels, "plan", lambda problem: plans.append(program.plan(problem, target)) or plans[-1])
+        jdnn.explain(fn, *args, platform="cuda")
+    return plans[-1]
+
+
+@pytest.mark.quick
+def test_binaries_are_what_triton_compiled(monkeypatch):
+    results, compile_to_ptx = [], triton_lib.compile_ttir_to_ptx_inplace
+    monkeypatch.setattr(launch, "jitted", launch.jitted.__wrapped__)
+    monkeypatch.setattr(
+        triton_lib, "compile_ttir_to_ptx_inplace", lambda *args: results.append(compile_to_ptx(*args)) or results[-1]
+    )
+    found = compile_plan(plan_of(monkeypatch, target_of(90), *matmul("bf16", 16, 32, 16)))
+    assert found == [(result.name, result.shared_mem_bytes, result.binary) for result in results]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", PROCESSORS)
+@pytest.mark.parametrize(
+    ("kind", "rows"),
+    [*((kind, 4096) for kind in ("bf16", "fused", "f32", "u8", "fp8", "w4")), ("bf16", 16), ("w4", 16), ("w8", 16)],
+)
+def test_the_estimate_of_shared_memory_covers_every_candidate(monkeypatch, capability, kind, rows):
+    target = target_of(capability)
+    plan = plan_of(monkeypatch, target, *matmul(kind, rows, 4096, 4096))
+    arithmetic = arithmetic_of(plan.problem, product_axes(plan.problem).k, target)
+    options = {replace(option, band=8): None for option in tiles.candidates(plan.problem, target)}
+    taken = {x: max(binary.shared_bytes for binary in compile_plan(replace(plan, tiles=x))) for x in options}
+    estimates = {x: tiles.shared_bytes(plan.problem, arithmetic, x) for x in options}
+    assert [f"{x}: {taken[x]} > {estimates[x]}" for x in options if taken[x] > estimates[x]] == []

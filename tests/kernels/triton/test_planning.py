@@ -13,7 +13,7 @@ import pytest
 
 import jdnn
 from jdnn.kernels import triton as kernels
-from jdnn.kernels.triton import hardware, product, program, tiles, tuning
+from jdnn.kernels.triton import hardware, product, program, safety, tiles, tuning
 from jdnn.kernels.triton.hardware import Target
 
 needs_launcher = pytest.mark.skipif(kernels.unavailable() is not None, reason=str(kernels.unavailable()))
@@ -74,7 +74,7 @@ def test_an_old_gpu_gets_xla_and_a_reason(monkeypatch):
 @needs_launcher
 def test_more_programs_than_a_grid_holds_go_to_xla():
     def batched(batch):
-        return decision(array(batch, 1, 2, dtype=jnp.int8), array(batch, 2, 1, dtype=jnp.int8))
+        return decision(array(batch, 4, 32, dtype=jnp.int8), array(batch, 32, 4, dtype=jnp.int8))
 
     assert batched(2**31 - 1).implementation == "triton"
     assert "2147483648 programs" in dict(batched(2**31).declined)["triton"]
@@ -101,21 +101,11 @@ def test_types_that_xla_packs_itself_go_to_xla():
     assert "triton_kernel_call" not in shuffled.lower(lowering_platforms=("cuda",)).as_text()
 
 
-@needs_launcher
-@pytest.mark.parametrize(("layout", "zeroed"), [("ab", ()), ("AB16a16b", (0,))])
-def test_a_launch_clears_a_result_only_if_it_has_padding(monkeypatch, layout, zeroed):
-    import jax_triton
-
-    asked = []
-
-    def call(*arrays, zeroed_outputs, out_shape=None, out_type=None, **options):
-        asked.append(zeroed_outputs)
-        return jnp.zeros_like(out_shape or out_type)
-
-    monkeypatch.setattr(jax_triton, "triton_call", call)
-    product = jax.jit(lambda x: jdnn.matmul(x, x, out_layout=layout, implementation="triton"))
-    product.trace(array(20, 20)).lower(lowering_platforms=("cuda",))
-    assert asked == [zeroed]
+@pytest.mark.parametrize(("layout", "zeroed"), [("ab", False), ("AB16a16b", True)])
+def test_a_launch_clears_a_result_only_if_it_has_padding(planned, layout, zeroed):
+    plan = planned(array(20, 20), array(20, 20))
+    problem = replace(plan.problem, dst=replace(plan.problem.dst, layout=jdnn.Layout.parse(layout)))
+    assert [kernel.zeroed for kernel in program.kernels(replace(plan, problem=problem))] == [zeroed]
 
 
 @pytest.mark.parametrize("old", [None, "jax-triton", "triton", "jaxlib"])
@@ -177,6 +167,7 @@ def tuner(monkeypatch, tmp_path, planned):
     monkeypatch.setenv("JDNN_TUNE_FILE", str(tmp_path / "cache" / "tiles.json"))
     monkeypatch.setenv("JDNN_TUNE", "1")
     monkeypatch.setattr(hardware, "device", lambda: types.SimpleNamespace(device_kind="test"))
+    monkeypatch.setattr(safety, "fault", lambda plan, lowering: None)
     plan = planned(array(512, 512), array(512, 512))
     options, times = list(tiles.candidates(plan.problem, Target())), []
     monkeypatch.setattr(tuning, "seconds", lambda run, problem: times.pop(0))
@@ -206,6 +197,18 @@ def test_a_damaged_cache_is_ignored(tuner, monkeypatch, damage):
     tuning.cache_path().write_text(json.dumps(foreign) if damage == "tiles" else damage)
     monkeypatch.delenv("JDNN_TUNE")
     assert tuning.tuned(plan) == plan
+
+
+@needs_launcher
+def test_a_measurement_frees_a_plain_product_from_xla(tuner, monkeypatch):
+    plan, options, times = tuner
+    monkeypatch.setattr(hardware, "current", Target)
+    monkeypatch.setattr(safety, "fault", lambda plan, lowering: "too large" if plan.tiles == options[-1] else None)
+    monkeypatch.delenv("JDNN_TUNE")
+    assert kernels.plan(plan.problem).slower
+    monkeypatch.setenv("JDNN_TUNE", "1")
+    times += [1.0] * (len(options) - 1) + [2.0]
+    assert (kernels.plan(plan.problem), times) == (plan, [])
 
 
 def test_tuning_is_opt_in(tuner, monkeypatch):

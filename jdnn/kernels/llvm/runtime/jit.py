@@ -11,7 +11,6 @@ import struct
 import threading
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -107,11 +106,8 @@ def register() -> Any:
         return _publisher()
 
 
-@functools.cache
 def _generator_version() -> bytes:
-    package = Path(__file__).parents[3]
-    sources = [path for part in ("kernels/llvm/**/", "kernels/", "core/", "") for path in package.glob(f"{part}*.py")]
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(sources))).digest()
+    return cache.source_version("kernels/llvm/**/")
 
 
 def _key(description: str) -> int:
