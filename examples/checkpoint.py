@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import json
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import jax
 import jax.numpy as jnp
@@ -29,14 +30,8 @@ FORMATS = {
 ACTIVATIONS = {"int8": ("int8", "int4"), "bfloat16": ("f32", "int8", "int4")}
 """The `FORMATS` that each narrow type is a choice for. bf16 weights always get bfloat16 activations."""
 
-_SAMPLE = (  # shows `balanced` the sizes of activations, and has nothing to do with the text that is scored
-    "The ferry left the harbour at 6:45, an hour before sunrise, with twelve passengers and a cargo of apples. "
-    '"Will the weather hold?" asked a child. Nobody knew.\n\nTo bake bread, mix flour, water, salt and yeast; let the '
-    "dough rise overnight, then put it in a hot oven for 40 minutes. Plants turn light into sugar, and animals that "
-    "eat them release that energy again.\n\nA sorted list can be searched by halving it until one item is left, which "
-    "takes about twenty steps for a million items. Prices rose last year, although wages did not, so many families "
-    "saved less than they had planned. If you have any questions, please write to us, and we will answer soon."
-)
+CALIBRATION_TOKENS = 8192
+_BATCH_TOKENS = 256
 _FILES = ("config.json", "model.safetensors", "tokenizer.json")
 _LAYER = {  # matrices that read the same input become one
     "attention_norm": ["input_layernorm"],
@@ -103,34 +98,6 @@ def text_tokens(tokenizer, count, path=TEXT):
     return np.array(tokens[:count], np.int32)
 
 
-def balanced(config, weights, tokenizer):
-    """The same function with weights that lose less in 4 bits, by the idea of AWQ (Lin and others, 2023).
-
-    Rounding errors are alike within a group, and cost most on the inputs that are large. So each input's weights are
-    multiplied by the root of its size over theirs, and what produces that input is divided by the same.
-    """
-    sizes = []
-
-    class Recording(llama.Plain):
-        def linear(self, x, w, residual=None):
-            jax.debug.callback(sizes.append, jnp.sqrt(jnp.square(x[1:]).mean(0)), ordered=True)
-            return super().linear(x, w, residual)
-
-    llama.hidden_states(Recording(config), weights, np.array(tokenizer.encode(_SAMPLE).ids, np.int32))
-    jax.effects_barrier()
-    layers = [dict(layer) for layer in weights["layers"]]
-    for layer, (qkv, _, gate_up, down) in zip(layers, (sizes[i : i + 4] for i in range(0, len(sizes), 4)), strict=True):
-        for name, size in (("qkv", qkv), ("down", down), ("gate_up", gate_up)):
-            factor = np.sqrt((np.asarray(size) + 1e-4) / (np.abs(layer[name]).mean(0) + 1e-4))
-            layer[name] = layer[name] * factor
-            if name == "down":
-                layer["gate_up"] = layer["gate_up"] / np.concatenate([np.ones_like(factor), factor])[:, None]
-            else:
-                norm = "attention_norm" if name == "qkv" else "mlp_norm"
-                layer[norm] = layer[norm] / factor
-    return weights | {"layers": layers}
-
-
 @functools.partial(jax.jit, static_argnums=1)
 def _prepack(weights, name):
     return jax.tree.map(lambda w: jdnn.prepack(w.T, **FORMATS[name]) if w.ndim == 2 else w, weights)
@@ -149,6 +116,29 @@ def packed(weights, name):
         "table": _prepack(weights["table"], "int8" if name == "int4" else name),
         "norm": jnp.asarray(weights["norm"]),
     }
+
+
+def calibration_batches(tokenizer, count):
+    """About `count` tokens, in passages from all over the language reference that Python's `help` shows."""
+    tokens = np.array(tokenizer.encode("\n".join(dict.fromkeys(topics.values()))).ids, np.int32)
+    length = min(count, _BATCH_TOKENS)
+    return [
+        (tokens[start : start + length],) for start in np.linspace(0, len(tokens) - length, count // length, dtype=int)
+    ]
+
+
+def calibrated(config, weights, tokenizer, count=CALIBRATION_TOKENS):
+    """As ``packed(weights, "int4")``, with the layers rounded for `count` tokens. With 0, it is just that."""
+    if count == 0:
+        return packed(weights, "int4")
+    batches = calibration_batches(tokenizer, count)
+    params = {
+        "layers": _stack(plain(weights["layers"], "dot")),
+        "table": _prepack(weights["table"], "int8"),
+        "norm": jnp.asarray(weights["norm"]),
+    }
+    forward = functools.partial(llama.hidden_states, llama.Packed(config))
+    return jdnn.convert(forward, params, *batches[0], **FORMATS["int4"], calibration=batches)
 
 
 def narrowing(params, activations):

@@ -45,6 +45,14 @@ def positive(text):
     return value
 
 
+def add_calibration(parser):
+    def tokens(text):
+        return 0 if int(text) == 0 else positive(text)
+
+    default, meaning = checkpoint.CALIBRATION_TOKENS, "how much text int4 is calibrated on; 0 rounds plainly, at once"
+    parser.add_argument("--calibration", type=tokens, default=default, metavar="TOKENS", help=meaning)
+
+
 def main(argv=None):
     parser = argparse.ArgumentParser(prog="python -m examples.generate", description=__doc__)
     parser.add_argument("--model", default=checkpoint.MODEL, help="a name on the Hugging Face hub, or a folder")
@@ -61,6 +69,7 @@ def main(argv=None):
     parser.add_argument("--tokens", type=positive, default=32, help="how many to generate")
     parser.add_argument("--prefill", type=positive, default=128, help="the prompt is padded to a multiple of this")
     parser.add_argument("--perplexity", type=int, default=1024, metavar="TOKENS", help="0 leaves it out")
+    add_calibration(parser)
     parser.add_argument("--rounds", type=positive, default=3)
     args = parser.parse_args(argv)
     for activations in args.activations:
@@ -74,8 +83,10 @@ def main(argv=None):
     padded = np.array(prompt + [0] * (-len(prompt) % args.prefill), np.int32)
     models = {}
     for name in args.weights:
-        source = checkpoint.balanced(config, weights, tokenizer) if name == "int4" else weights
-        models[name] = llama.Packed(config), checkpoint.packed(source, name)
+        if name == "int4":
+            models[name] = llama.Packed(config), checkpoint.calibrated(config, weights, tokenizer, args.calibration)
+        else:
+            models[name] = llama.Packed(config), checkpoint.packed(weights, name)
         for activations in (a for a in args.activations if name in checkpoint.ACTIVATIONS[a]):
             models[f"{name} by {activations}"] = (
                 llama.Packed(config),

@@ -14,7 +14,7 @@ import numpy as np
 import optax
 
 from examples import checkpoint, llama
-from examples.generate import positive, time_in_turn
+from examples.generate import add_calibration, positive, time_in_turn
 
 OPTIMIZER = optax.adam(1e-3)
 
@@ -45,13 +45,13 @@ def main(argv=None):
     parser.add_argument("--length", type=positive, default=128, help="the tokens in a step")
     parser.add_argument("--rank", type=positive, default=8)
     parser.add_argument("--plain", nargs="*", choices=("dot-t", "dot"), default=("dot-t", "dot"), help="forms to time")
+    add_calibration(parser)
     args = parser.parse_args(argv)
 
     config, weights, tokenizer = checkpoint.load(args.model)
     tokens = checkpoint.text_tokens(tokenizer, (args.steps + 1) * (args.length + 1), args.text)
     *batches, held_out = tokens.reshape(args.steps + 1, -1)
-    weights = checkpoint.balanced(config, weights, tokenizer)
-    model, params = llama.Packed(config), checkpoint.packed(weights, "int4")
+    model, params = llama.Packed(config), checkpoint.calibrated(config, weights, tokenizer, args.calibration)
     adapters = initial_adapters(weights, args.rank)
     state = OPTIMIZER.init(adapters)
     before = math.exp(llama.loss(model, params, held_out, adapters))

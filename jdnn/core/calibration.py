@@ -6,6 +6,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from itertools import pairwise
 from typing import Any
 
 import jax
@@ -27,12 +29,20 @@ _SMALL = 1 << 16
 
 
 def calibrate(
-    x: jax.Array, dtype: DType, groups: tuple[int, ...], symmetric: bool, scale_dtype: DType
+    x: jax.Array,
+    dtype: DType,
+    groups: tuple[int, ...],
+    symmetric: bool,
+    scale_dtype: DType,
+    cost: Callable[[jax.Array, Any], jax.Array] | None = None,
 ) -> tuple[jax.Array, jax.Array | None]:
     """One scale for each group, and one zero point unless the codes are signed and `symmetric`.
 
     An all-zero group gets the scale 1, and a group with a NaN or an infinity the scale NaN. Every other group
     dequantizes to values that are finite in the type of `x`, and in float32.
+
+    A `cost` takes the place of the squared error. It gets the scales and zero points of all candidates, stacked. As
+    one that stresses a few values gains by chance from each, there are then twice as many.
     """
     counts, source = storage.group_counts(x.shape, groups), x.dtype
     if source not in dtypes.FLOATS:  # float64, whose range no scale covers
@@ -61,9 +71,11 @@ def calibrate(
 
     knob: Any = float(most - middle) if symmetric else 1.0
     if dtype in dtypes.PACKED:
-        knobs = _SHRINK if not symmetric else _E2M1_LEVELS if dtype == dtypes.E2M1 else _INT4_LEVELS
+        knobs: Any = _SHRINK if not symmetric else _E2M1_LEVELS if dtype == dtypes.E2M1 else _INT4_LEVELS
+        if cost is not None:
+            knobs = (*knobs, *((a + b) / 2 for a, b in pairwise(sorted(knobs)) if a * b > 0))
         tried = jnp.array([abs(k) if scale_dtype == dtypes.E8M0 else k for k in knobs], x.dtype)
-        errors = lax.map(error, tried)
+        errors = lax.map(error, tried) if cost is None else cost(*jax.vmap(candidate)(tried))
         best = jnp.argmin(jnp.where(errors == errors, errors, jnp.inf), axis=0)
         knob = sum(jnp.where(best == i, tried[i], 0.0) for i in range(len(knobs)))
     scale, zero_point = candidate(knob)

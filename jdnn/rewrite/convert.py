@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,9 @@ import numpy as np
 from jdnn.core import dtypes
 from jdnn.rewrite import recipes
 from jdnn.rewrite.accelerate import is_array, is_tensor, rewritten
+from jdnn.rewrite.calibration import check_batches, measure, progress, refined
 from jdnn.rewrite.interpreter import Interpreter, Use
+from jdnn.rewrite.moments import Moments
 from jdnn.rewrite.packing import packed
 from jdnn.rewrite.recipes import Recipe, dotted
 from jdnn.rewrite.views import View
@@ -29,7 +31,8 @@ class Leaf:
         dtype: The stored type afterwards.
         before, after: Its bytes. An array that lies at several paths counts at the first.
         converted: Whether it became a `Tensor`.
-        note: Why it was left; or else what, beside products and look-ups, will need its values.
+        note: Why it was left; or else what, beside products and look-ups, will need its values, and what
+            calibration did not reach.
     """
 
     path: str
@@ -67,13 +70,14 @@ def convert(
     scale_dtype: Any = None,
     activations: Any = None,
     overrides: Mapping[str, Any] | None = None,
+    calibration: Iterable[Sequence[Any]] | None = None,
     platform: str | None = None,
     return_report: bool = False,
 ) -> Any:
     """`params`, with each array that ``fn(params, *example_args)`` multiplies by turned into a `Tensor`.
 
     The trace tells which axes are summed over, which are outputs and which stack layers. Each `Tensor` has the shape
-    of its array, and stands for it in a call of ``accelerate(fn)``. Nothing is run.
+    of its array, and stands for it in a call of ``accelerate(fn)``. Only `calibration` runs `fn`.
 
     Args:
         fn: A JAX function of the parameters and the example's arguments.
@@ -83,6 +87,8 @@ def convert(
         group_size, symmetric, scale_dtype, activations, platform: As in `prepack`.
         overrides: From patterns of paths, such as ``"*.head.*"``, to a type, a dict of these options, or None to
             leave the array. The first that matches counts. A table that is only looked up is left unless one does.
+        calibration: Tuples like `example_args`, of real data, which are read once. Codes and scales are then chosen to
+            keep each product's results on that data, and not the weights themselves.
         return_report: Whether to return ``(params, report)``, with a row for each array.
     """
     if not callable(fn):
@@ -94,6 +100,8 @@ def convert(
     paths, leaves = [dotted(path) for path, _ in keyed], [leaf for _, leaf in keyed]
     if odd := [path for path, leaf in zip(paths, leaves, strict=True) if isinstance(leaf, jax.ShapeDtypeStruct)]:
         raise TypeError(f"params must hold arrays, got a ShapeDtypeStruct at {odd[0]!r}: use `jax.eval_shape`")
+    if calibration is not None:
+        check_batches(calibration, leaves)
     uses = _survey(fn, tree, leaves, example_args)
     roles = {key: role for key, own in uses.items() if (role := _best(own))}
 
@@ -114,12 +122,51 @@ def convert(
         )
         for key, recipe in chosen.items()
     }
+    shortfalls: dict[int, str] = {}
+    if calibration is not None:
+        named = {id(leaf): path for path, leaf in zip(paths[::-1], leaves[::-1], strict=True)}
+        moments = {
+            key: Moments(named[key], t.shape, roles[key], any(_differs(use, roles[key]) for use in uses[key]))
+            for key, t in tensors.items()
+            if t.is_quantized and roles[key].kind == "product"
+        }
+        shortfalls = _calibrate(fn, params, len(example_args), calibration, moments, tensors, chosen)
     result = jax.tree.unflatten(tree, [tensors.get(id(leaf), leaf) for leaf in leaves])
     if return_report:
-        return result, _report(paths, leaves, tensors, uses, roles)
+        return result, _report(paths, leaves, tensors, uses, roles, shortfalls)
     if not roles:
         warnings.warn("fn uses no array of params as weights: return_report=True says why", stacklevel=2)
     return result
+
+
+def _differs(use: Use, role: Use) -> bool:
+    return (use.kind, use.contracted) != (role.kind, role.contracted)
+
+
+def _calibrate(
+    fn: Callable[..., Any],
+    params: Any,
+    arity: int,
+    batches: Iterable[Any],
+    moments: dict[int, Moments],
+    tensors: dict[int, Any],
+    chosen: dict[int, Recipe],
+) -> dict[int, str]:
+    """Replaces those `tensors` that have `moments`. Returns what it could not do, for each."""
+    if not moments:
+        raise ValueError("calibration needs a weight that is quantized, got none: give a dtype of 8 or 4 bits")
+    measure(fn, params, moments, batches, arity)
+    shortfalls = {key: why for key, own in moments.items() if (why := own.shortfall())}
+    if shortfalls:
+        key, more = next(iter(shortfalls)), len(shortfalls) - 1
+        others = f"; return_report=True names {more} more" * bool(more)
+        warnings.warn(f"{moments[key].path!r} is {shortfalls[key]}{others}", stacklevel=3)
+    arrays = {id(leaf): leaf for leaf in jax.tree.leaves(params)}
+    total = sum(len(own.sums) * own.size((*own.use.contracted, *own.use.outputs)) for own in moments.values())
+    with progress(desc="rounding", total=total, unit="weight", unit_scale=True) as bar:
+        for key, own in moments.items():
+            tensors[key] = refined(arrays[key], tensors[key], own, chosen[key].symmetric, bar.update)
+    return shortfalls
 
 
 def _is_candidate(x: Any) -> bool:
@@ -181,7 +228,12 @@ def _recipes(
 
 
 def _report(
-    paths: Sequence[str], leaves: Sequence[Any], tensors: dict[int, Any], uses: Any, roles: dict[int, Use]
+    paths: Sequence[str],
+    leaves: Sequence[Any],
+    tensors: dict[int, Any],
+    uses: Any,
+    roles: dict[int, Use],
+    shortfalls: dict[int, str],
 ) -> Report:
     rows: list[Leaf] = []
     first: dict[int, str] = {}
@@ -193,7 +245,8 @@ def _report(
         if key in first:
             sizes, note = (0, 0), f"tied to {first[key]}"
         elif key in tensors:
-            sizes, note = (_bytes(leaf), new.nbytes), f"unpacked for {others}" * bool(others)
+            notes = (f"unpacked for {others}" * bool(others), shortfalls.get(key))
+            sizes, note = (_bytes(leaf), new.nbytes), "; ".join(filter(None, notes))
         else:
             sizes, note = (_bytes(leaf),) * 2, _why_left(leaf, roles.get(key), uses[key], others)
         first.setdefault(key, path)

@@ -104,10 +104,20 @@ def _convolution(run: Interpreter, node: Node, lhs: Any, rhs: Any, *operands: An
     outputs, channels, *taps = orders[1]
     work = size(node.aval) * math.prod(shapes[1][1:])
     run.record(w, "product", [channels, *taps], [outputs], work, channels, node.params["feature_group_count"])
+    run.observe(w, lambda: _patches(node, x.array(), shapes[1]), (None, None, channels, *taps, None))
     with explanation.noting("end", chain.end):
         result = with_chain(described, chain, node.aval.dtype, x.sliced, w, run.as_arrays(operands, "an epilogue"))
     last = described.stages[-1]
     return last.of_base(result) if last.moves_nothing else replace(View.of(result), arrangement=last)
+
+
+def _patches(node: Node, image: jax.Array, filters: Shape) -> jax.Array:
+    """What the filters are multiplied by, as ``[images, groups, channels, *window, positions]``."""
+    names = ("window_strides", "padding", "lhs_dilation", "rhs_dilation")
+    image = image.transpose(node.params["dimension_numbers"].lhs_spec)
+    placing = {name: node.params[name] for name in names}
+    patches = jax.lax.conv_general_dilated_patches(image, filters[2:], **placing)
+    return patches.reshape(len(image), node.params["feature_group_count"], *filters[1:], -1)
 
 
 def _inverse(order: Sequence[int]) -> Order:

@@ -74,10 +74,12 @@ class Interpreter:
     Attributes:
         fuses: Whether products take in epilogues. Those of tangents do not, as they must be transposed.
         uses: Where to record what is done with each `Tensor`, if anywhere.
+        observer: With `uses`, what `observe` calls.
     """
 
     fuses: bool = True
     uses: list[Use] | None = None
+    observer: Callable[[View, jax.Array, list[int | None], Any], None] | None = None
 
     def __call__(self, jaxpr: Any, arguments: Sequence[Any]) -> list[Any]:
         """The results, as arrays or views, of a jaxpr that is a parameter of an equation."""
@@ -124,6 +126,11 @@ class Interpreter:
 
     def as_arrays(self, values: Iterable[Any], use: str) -> list[Any]:
         return [self.as_array(x, use) if isinstance(x, View) else x for x in values]
+
+    def observe(self, view: View, src: Callable[[], jax.Array], along: Iterable[int | None], sizes: Any = None) -> None:
+        """Shows calibration what `view` is multiplied by: see `Moments.observe`. Axes are those of its tensor."""
+        if self.observer is not None and view.name:
+            self.observer(view, src(), [a if a is None else view.origin[a] for a in along], sizes)
 
     def record(
         self,

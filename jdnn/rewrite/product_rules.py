@@ -20,6 +20,7 @@ from jdnn.kernels import dispatch
 from jdnn.kernels.problem import EXACT_TERMS, Dims
 from jdnn.layouts import Digit, Shape
 from jdnn.ops import product
+from jdnn.ops.quantization import dequantize
 from jdnn.primitives import base, contraction, lowering
 from jdnn.primitives.contraction import Factors
 from jdnn.rewrite.arrangements import Arrangement
@@ -88,6 +89,7 @@ def _dot_general(run: Interpreter, node: Node, lhs: Any, rhs: Any, *operands: An
     run.record(
         w, "product", contracted, outputs, size(node.aval) * math.prod(w.arrangement.base[a] for a in contracted)
     )
+    run.observe(w, src.codes, (own.index(dim) if dim is not None and dim in own else None for dim in src_dims))
     with explanation.noting("end", chain.end):
         result = with_chain(described, chain, node.aval.dtype, src, w, run.as_arrays(operands, "an epilogue"))
     last = described.stages[-1]
@@ -229,4 +231,6 @@ def _own_product(run: Interpreter, node: Node, *arguments: Any) -> Any:
     contracted = [axis for axis, dim in roles if dim not in call.spec.dst]
     outputs = [axis for axis, dim in roles if dim not in call.spec.src and axis not in contracted]
     run.record(view, "product", contracted, outputs, size(node.aval))
+    axes = {dim: axis for axis, dim in roles if dim is not None}
+    run.observe(view, functools.partial(dequantize, src), map(axes.get, call.spec.src))
     return contraction.contract(call.spec, Factors.of(src, weights, extras)).data

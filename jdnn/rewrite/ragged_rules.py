@@ -74,6 +74,7 @@ def _ragged_dot_general(run: Interpreter, node: Node, lhs: Any, rhs: Any, sizes:
     if (order := _base_axes(w, axes)) is None:
         w, order = View.of(run.as_array(w, f"{_USE}, after a reshape")), axes
     run.record(w, "product", order[1:2], order[2:], size(aval) * w.shape[axes[1]])
+    run.observe(w, lambda: rows, order[:2], sizes)
     stages: list[Any] = [Arrangement.of(aval.shape)]
     for equation in chain.rearrangements:
         stages.append(stages[-1] and stages[-1].after(equation))

@@ -37,6 +37,7 @@ class View:
         name: The path of the argument, perhaps empty; None for a plain array.
         origin: For each axis of the tensor, that of the argument.
         rounded: Whether a cast to `dtype` lost precision.
+        indexed: The axes of the argument that `position` counts along, slowest first.
     """
 
     stored: Tensor
@@ -47,6 +48,7 @@ class View:
     name: str | None = field(metadata=_STATIC)
     origin: tuple[int, ...] = field(metadata=_STATIC)
     rounded: bool = field(default=False, metadata=_STATIC)
+    indexed: tuple[int, ...] = field(default=(), metadata=_STATIC)
 
     @staticmethod
     def of(x: Any, name: str | None = None) -> View:
@@ -116,9 +118,8 @@ class View:
         if twin is None and self.twin is not None:
             twin = self.twin[position % len(self.twin)]
         arrangement = self.arrangement.rebased(range(1, len(self.origin)))
-        return replace(
-            self, stored=stored, position=position, twin=twin, arrangement=arrangement, origin=self.origin[1:]
-        )
+        axes: Any = {"origin": self.origin[1:], "indexed": (*self.indexed, self.origin[0])}
+        return replace(self, stored=stored, position=position, twin=twin, arrangement=arrangement, **axes)
 
     def specs(self, split: Split) -> View:
         """The `PartitionSpec` of each leaf, for this `split` of the tensor's axes."""
