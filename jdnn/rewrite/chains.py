@@ -32,6 +32,7 @@ class Node:
     """An equation, with its values numbered across the calls that were inlined.
 
     A node that has a `chain` also takes the chain's inputs, after its own, and gives the chain's result.
+    `from_images` says of each input whether it is computed from the result of a convolution.
     """
 
     equation: Any
@@ -39,6 +40,7 @@ class Node:
     outputs: tuple[int, ...]
     chain: Chain | None = None
     is_repeated: bool = False
+    from_images: tuple[bool, ...] = ()
 
     @property
     def name(self) -> str:

@@ -28,12 +28,11 @@ from jdnn.primitives.contraction import Contraction, Factors
 from jdnn.rewrite.arrangements import Arrangement
 from jdnn.rewrite.chains import Chain, Node
 from jdnn.rewrite.fusion import with_chain
+from jdnn.rewrite.images import Order, base_axes, inverse, readable
 from jdnn.rewrite.interpreter import Interpreter, Left, rule
 from jdnn.rewrite.product_rules import refusal
 from jdnn.rewrite.views import View, is_packed, size
 from jdnn.tensor import Tensor
-
-Order = tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -52,7 +51,7 @@ class _Convolution:
 
     @property
     def layout(self) -> Layout:
-        return Layout(_inverse(self.orders[2]))
+        return Layout(inverse(self.orders[2]))
 
     def __call__(self, src: Tensor, weights: Tensor, post_ops: Sequence[PostOp], dtype: DType) -> jax.Array:
         src, weights = src.transpose(self.orders[0]), weights.transpose(self.orders[1])
@@ -72,14 +71,13 @@ def _convolution(run: Interpreter, node: Node, lhs: Any, rhs: Any, *operands: An
         return Left("kernels take 1 to 3 spatial axes")
     if reason := refusal(node, is_packed(rhs), math.prod(shapes[1][1:])):
         return Left(reason)
-    x, w = (_readable(run, *pair) for pair in ((lhs, False), (rhs, True)))
-    if _base_axes(w) is None:
+    if is_packed(rhs) and base_axes(rhs) is None:
         return Left("a reshape across the axes of the weights")
-    if w.stored.dtype not in product.FACTOR_TYPES:
-        return Left(f"no kernel reads {w.stored.dtype}")
+    if is_packed(rhs) and rhs.stored.dtype not in product.FACTOR_TYPES:
+        return Left(f"no kernel reads {rhs.stored.dtype}")
     # The equation of a weights' gradient has the images' axis in the place of the channels'.
     is_gradient = node.params["batch_group_count"] > 1 or (lhs_spec[1] == 0 and node.params["feature_group_count"] == 1)
-    is_gradient &= not w.is_packed and not any(map(jax.export.is_symbolic_dim, node.aval.shape))
+    is_gradient &= not is_packed(rhs) and not any(map(jax.export.is_symbolic_dim, node.aval.shape))
     if is_gradient:
         spec, specs = _backward_weights(node, *shapes), [(s[1], s[0], *s[2:]) for s in (lhs_spec, rhs_spec, out_spec)]
         stored = tuple(range(len(out_spec)))
@@ -88,13 +86,15 @@ def _convolution(run: Interpreter, node: Node, lhs: Any, rhs: Any, *operands: An
     else:
         spec, specs = _forward(node, *shapes), [lhs_spec, rhs_spec, out_spec]
         stored = (out_spec[0], *out_spec[2:], out_spec[1])
+    x = readable(run, lhs, "conv_general_dilated: it is the image", specs[0][1] if node.from_images[0] else None)
+    w = rhs if is_packed(rhs) else readable(run, rhs, "", specs[1][1] if is_gradient and node.from_images[1] else None)
 
-    stages: list[Any] = [Arrangement.of([node.aval.shape[a] for a in stored]).transposed(_inverse(stored))]
+    stages: list[Any] = [Arrangement.of([node.aval.shape[a] for a in stored]).transposed(inverse(stored))]
     for equation in chain.rearrangements:
         stages.append(stages[-1] and stages[-1].after(equation))
     if stages[-1] is None:
         return Left("a reshape across the axes of its result")
-    axes: Any = (_base_axes(x), _base_axes(w), _inverse(stored))
+    axes: Any = (base_axes(x), base_axes(w), inverse(stored))
     orders: Any = tuple(tuple(own[a] for a in spec) for own, spec in zip(axes, specs, strict=True))
     split = tuple(meshes.split_of(node.aval)[a] for a in specs[2]) if node.aval.sharding.mesh.explicit_axes else None
     described = _Convolution(spec, orders, tuple(stages), split)
@@ -118,28 +118,6 @@ def _patches(node: Node, image: jax.Array, filters: Shape) -> jax.Array:
     placing = {name: node.params[name] for name in names}
     patches = jax.lax.conv_general_dilated_patches(image, filters[2:], **placing)
     return patches.reshape(len(image), node.params["feature_group_count"], *filters[1:], -1)
-
-
-def _inverse(order: Sequence[int]) -> Order:
-    return tuple(map(list(order).index, range(len(order))))
-
-
-def _base_axes(view: View) -> Order | None:
-    """For each axis of a view that only permutes them, that of its base. Those of length 1 are dealt out in order."""
-    arrangement = view.arrangement
-    if not arrangement.is_permutation or len(view.shape) != len(arrangement.base):
-        return None
-    units = (axis for axis, n in enumerate(arrangement.base) if n == 1)
-    return tuple(digits[0].axis if digits else next(units) for digits in arrangement.axes)
-
-
-def _readable(run: Interpreter, x: Any, is_weights: bool) -> View:
-    """`x` where it lies, if a kernel can read it so; else as an array. Packed weights stay as they are."""
-    view = View.of(x)
-    if view.is_packed and is_weights:
-        return view
-    in_place = not view.is_packed and view.stored.dtype in (*dtypes.FLOATS, view.dtype) and _base_axes(view)
-    return view if in_place else View.of(run.as_array(view, "conv_general_dilated: it is the image"))
 
 
 def _windows(node: Node, sizes: Shape, strides: str, dilation: str) -> list[Window]:

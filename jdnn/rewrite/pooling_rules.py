@@ -17,8 +17,8 @@ from jdnn.kernels import dispatch
 from jdnn.ops.pooling import axis_with_an_empty_window
 from jdnn.primitives import base, lowering
 from jdnn.primitives.pooling import Pool, Pooled, pool
-from jdnn.rewrite.arrangements import Arrangement
 from jdnn.rewrite.chains import Chain, Node
+from jdnn.rewrite.images import base_axes, readable, transposed
 from jdnn.rewrite.interpreter import Interpreter, Left, replay, rule
 from jdnn.rewrite.views import View
 from jdnn.tensor import Tensor
@@ -39,7 +39,9 @@ def _reduce_window(run: Interpreter, node: Node, *arguments: Any) -> Any:
     windows = {axis: w for axis, w in enumerate(_windows(node.params, image.ndim)) if w != Window(1)}
     if reason := _refusal(node, image, windows):
         return Left(reason)
-    tensors = [_as_it_lies(run, x) for x in arguments[:count]]
+    channels = max(set(range(image.ndim)) - windows.keys(), key=lambda axis: (image.shape[axis] > 1, axis))
+    lasts = [channels if is_derived else None for is_derived in node.from_images[:count]]
+    tensors = [_as_it_lies(run, *pair) for pair in zip(arguments[:count], lasts, strict=True)]
     # Of the axes without a window, the one that is fastest in memory serves as the channels.
     order = [*(axis for axis in tensors[0].layout.outer if axis not in windows), *windows]
     tensors = [t.transpose(order) for t in tensors]
@@ -63,9 +65,7 @@ def _reduce_window(run: Interpreter, node: Node, *arguments: Any) -> Any:
     if count == 2:
         extents = tuple(image.shape[axis] for axis in windows) if node.name == "select_and_scatter_add" else None
         result = pool(replace(spec, image=extents), Pooled(tensors[0], result))
-    stored = [order[axis] for axis in result.layout.outer]
-    arrangement = Arrangement.of(result.data.shape).transposed([stored.index(axis) for axis in range(image.ndim)])
-    view = replace(View.of(result.data), arrangement=arrangement)
+    view = transposed(result.data, [order[axis] for axis in result.layout.outer])
     return replay(chain, view.array(), run.as_arrays(arguments[count:], "an epilogue")) if chain.nodes else view
 
 
@@ -93,15 +93,11 @@ def _refusal(node: Node, image: Any, windows: dict[int, Window]) -> str | None:
     return "it has reduced or unreduced mesh axes" if any(s.unreduced or s.reduced for s in specs) else None
 
 
-def _as_it_lies(run: Interpreter, x: Any) -> Tensor:
+def _as_it_lies(run: Interpreter, x: Any, last: int | None) -> Tensor:
     """A value as a tensor over its own memory, which may hold the axes in another order."""
-    if isinstance(x, View) and not x.is_packed and x.stored.dtype == x.dtype and x.arrangement.is_permutation:
-        axes = [x.arrangement.whole(axis) for axis in range(len(x.shape))]
-        units = [axis for axis in range(len(x.arrangement.base)) if axis not in axes]
-        if len(units) == axes.count(None):
-            t = x.sliced
-            return Tensor(t.data, format=t.format).transpose([units.pop(0) if a is None else a for a in axes])
-    return Tensor(jax.numpy.asarray(run.as_array(x, "pooling")))
+    is_cast = isinstance(x, View) and x.stored.dtype != x.dtype
+    view = readable(run, run.as_array(x, "pooling") if is_cast else x, "pooling", last)
+    return Tensor(view.sliced.data, format=view.sliced.format).transpose(base_axes(view))
 
 
 def _is_mean(chain: Chain, spec: Pool) -> bool:

@@ -87,6 +87,7 @@ def schedule(jaxpr: Any, fuses: bool) -> Schedule:
         nodes = _live(replaced(nodes, result.results), result.results)
     result.nodes = _live(_fused(nodes, result.results), result.results) if fuses else nodes
 
+    _mark_images(result.nodes)
     calls = Counter(id(node.params["jaxpr"]) for node in result.nodes if node.name == "jit")
     seen = set(_numbers(result.results))
     for node in reversed(result.nodes):
@@ -95,6 +96,14 @@ def schedule(jaxpr: Any, fuses: bool) -> Schedule:
         seen.update(result.last_uses[-1])
     result.last_uses.reverse()
     return result
+
+
+def _mark_images(nodes: Sequence[Node]) -> None:
+    derived: set[int] = set()
+    for node in nodes:
+        node.from_images = tuple(isinstance(value, int) and value in derived for value in node.inputs)
+        if node.name == "conv_general_dilated" or any(node.from_images):
+            derived.update(node.outputs)
 
 
 def _numbers(values: Sequence[Name]) -> list[int]:

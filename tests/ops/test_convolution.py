@@ -39,6 +39,7 @@ CASES = {
     "a first layer": case(STEM, first=LAST, second=ANY, out_layout="nhwc"),
     "a first layer's weights": case(Geometry((4, 3, 60, 50), (8, 3, 3, 3), 2, 1), "backward_weights", LAST),
     "several blocks and tasks": case(WIDE, second=ANY, bias=Of((40, 1, 1)), post_ops=(("relu",),)),
+    "weights that are transposed after": case(Geometry((1, 32, 4, 4), (33, 32, 3, 3)), "backward_weights", LAST),
     "phases": case(STRIDED, "backward_data", LAST, ANY, out_layout="nChw8c"),
     "patches": case(Geometry((2, 3, 16, 12), (10, 3, 4, 4), 4), "backward_data"),
     "zero points": case(STRIDED, first={"type": "u8", "zero_point": ()}, second={"type": "s8", **ANY}, out_type="s32"),

@@ -50,6 +50,19 @@ def test_the_convolutions_of_a_gradient_become_backward_passes():
     assert_close(fast(PARAMS, X), jax.jit(step)(PARAMS, X))
 
 
+def test_channels_stay_last_across_what_is_no_epilogue():
+    def model(params, x):
+        h = lax.conv(x, params["first"], (1, 1), "SAME")
+        h = (h - h.mean((2, 3), keepdims=True))[:, None]
+        h = lax.reduce_window(h, -jnp.inf, lax.max, (1, 1, 1, 3, 3), (1,) * 5, "VALID")[:, 0]
+        return lax.conv(h, params["last"], (1, 1), "SAME")
+
+    fast = jax.jit(jdnn.accelerate(model))
+    pooling, last = (d.problem.split(" | ")[0].split(" x ")[0] for d in jdnn.explain(fast, PARAMS, X)[1:])
+    assert (pooling, last) == ("float32[2, 1, 16, 7, 6]:abdec", "float32[2, 16, 5, 4]:acdb")
+    assert_close(fast(PARAMS, X), jax.jit(model)(PARAMS, X))
+
+
 def test_a_quantized_stack_of_layers_with_channels_last():
     def model(stack, x):
         def layer(x, w):

@@ -32,6 +32,8 @@ _ROWS_FOR_B = {False: 96, True: 384}
 """The rows that pay for a task's pass over B, by whether it packs B."""
 _MOST_ROWS = 8
 """Each row of a tile keeps its address in a register."""
+_SCATTERED = 32 << 10
+"""The bytes of a result that stays in L1, in whatever order it is stored."""
 _GATHERED_AGAIN = 64
 """From so many rows on, reordering a filter first beats gathering it value by value."""
 
@@ -176,6 +178,18 @@ def _along_n(problem: Convolution) -> Memory:
     return _unblocked(problem.weights.data, len(problem.windows), (1, 0) if problem.direction == "forward" else (0, 1))
 
 
+def _scatters_filter(problem: Convolution) -> bool:
+    """Whether a large gradient of the weights would be stored value by value, each in a cache line of its own."""
+    is_wide = problem.sizes[OUT_CHANNELS] // problem.groups >= PACK_DEPTH and problem.dst.nbytes > _SCATTERED
+    return problem.direction == "backward_weights" and is_wide and dim_map(problem.dst, OUT_CHANNELS).run() < 4
+
+
+def _transposed(filter: Memory, rank: int) -> Memory:
+    """With its output channels last, and its other axes in the order that they have."""
+    outputs = len(filter.shape) - rank - 2
+    return replace(filter, layout=Layout((*(axis for axis in filter.layout.outer if axis != outputs), outputs)))
+
+
 def _arranged(problem: Convolution) -> Convolution:
     """Has what the loops cannot address reordered first, or for the result, afterwards."""
 
@@ -189,7 +203,7 @@ def _arranged(problem: Convolution) -> Convolution:
         problem,
         src=replace(src, data=arranged(src.data)),
         weights=weights if stays else replace(weights, data=_along_n(problem)),
-        dst=arranged(problem.dst),
+        dst=_transposed(problem.dst, len(problem.windows)) if _scatters_filter(problem) else arranged(problem.dst),
         extras=tuple(map(arranged, problem.extras)),
     )
 
