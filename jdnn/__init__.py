@@ -5,6 +5,7 @@ import sys
 from types import ModuleType
 
 from jdnn import display, post
+from jdnn.checkpoints.pretrained.loading import load_pretrained
 from jdnn.checkpoints.serialization import load, save
 from jdnn.core.settings import config
 from jdnn.explanation import explain
@@ -75,6 +76,7 @@ __all__ = [
     "inner_product_backward_data",
     "inner_product_backward_weights",
     "load",
+    "load_pretrained",
     "matmul",
     "max_pool",
     "pack",

@@ -6,15 +6,20 @@ Everything here is anchored at the last axis, so that a leading axis can come (s
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from jdnn.core import dtypes, storage
+from jdnn.core import codes, dtypes, storage
 from jdnn.core.dtypes import DType
 from jdnn.core.storage import WHOLE
 from jdnn.layouts import Layout, Shape
 
 T = TypeVar("T")
+
+GROUPED = ("scale", "zero_point", "high_bits", "offset", "super_scale", "super_offset", "permutation")
+"""The leaves that follow the data. A tensor without a `Coding` has only the first two."""
 
 _PLAIN = Layout(())
 _NARROWED = (dtypes.S8, dtypes.BF16)
@@ -89,6 +94,80 @@ class Grouping:
 
 
 @dataclass(frozen=True)
+class Coding:
+    """What the formats of other makers need beyond a scale and a zero point. With all of it, a value is
+
+    ``scale * super_scale * (table[data + 16 * high_bits] - zero_point) + offset * super_offset``.
+
+    Attributes:
+        axis: The one along which `high_bits` and `permutation` run, counted from the last as -1.
+        table: The 16 numbers for which uint4 codes stand, or none.
+        high_bits: An int32 for each 32 codes of 5 bits or 16 codes of 6, as `codes.high_position` lays it out.
+        offset: It has the groups of the scale.
+        super_scale, super_offset: Factors that several groups share. With one, the scale or the offset is 8-bit.
+        permutation: For each stored position along `axis`, the logical index. Groups are of stored positions.
+    """
+
+    axis: int = -1
+    table: tuple[float, ...] = ()
+    high_bits: Grouping | None = None
+    offset: Grouping | None = None
+    super_scale: Grouping | None = None
+    super_offset: Grouping | None = None
+    permutation: Grouping | None = None
+
+    @property
+    def groupings(self) -> tuple[Grouping | None, ...]:
+        return self.high_bits, self.offset, self.super_scale, self.super_offset, self.permutation
+
+    def check(self, shape: Shape, dtype: DType, leaves: Sequence[Any], groups: Sequence[Any]) -> None:
+        """Refuses what kernels do not expect. `leaves` and their resolved `groups` go by `GROUPED`."""
+        types = {name: leaf.dtype for name, leaf in zip(GROUPED, leaves, strict=True) if leaf is not None}
+        sizes = dict(zip(GROUPED, groups, strict=True))
+        if dtype not in dtypes.INTEGER_CODES or "scale" not in types or not -len(shape) <= self.axis < 0:
+            raise ValueError(f"a coding needs integer codes, a scale and one of their axes, got {dtype}{list(shape)}")
+        if (self.table or self.high_bits) and dtype != dtypes.U4:
+            raise ValueError(f"a table or high_bits needs uint4 codes, got {dtype}")
+        if self.table and (len(self.table) != 16 or not all(map(math.isfinite, self.table))):
+            raise ValueError(f"table must be 16 finite numbers, got {self.table!r:.80}")
+        if self.table and types.keys() & {"high_bits", "zero_point"}:
+            raise ValueError("a table goes with neither high_bits nor a zero_point, got one of them")
+        for name, allowed in self._types.items():
+            if name in types and types[name] not in allowed:
+                raise ValueError(f"{name} must be {dtypes.names(allowed)}, got {types[name]}")
+        if self.offset and sizes["offset"] != sizes["scale"]:
+            raise ValueError(f"offset must have the scale's groups of {sizes['scale']}, got {sizes['offset']}")
+        for name in ("scale", "offset"):
+            fine, coarse = sizes[name], sizes[f"super_{name}"]
+            if coarse and not (fine and all(map(_nests, fine, coarse))):
+                raise ValueError(f"super_{name} must cover whole groups of the {name}, {fine}, got {coarse}")
+        for name, lengths in (("high_bits", (16, 32)), ("permutation", (1,))):
+            if own := list(sizes[name] or ()):
+                along = own.pop(self.axis)
+                if along not in lengths or shape[self.axis] % along or any(size > 1 for size in own):
+                    raise ValueError(f"{name} must run along axis {self.axis} of {shape}, got groups of {sizes[name]}")
+
+    @property
+    def _types(self) -> dict[str, tuple[DType, ...]]:
+        small = (dtypes.S8, dtypes.U8)
+        return {
+            "scale": small if self.super_scale else dtypes.SCALES,
+            "offset": small if self.super_offset else dtypes.FLOATS,
+            **dict.fromkeys(("super_scale", "super_offset"), dtypes.FLOATS),
+            **dict.fromkeys(("high_bits", "permutation"), (dtypes.S32,)),
+        }
+
+    @property
+    def is_integer(self) -> bool:
+        """Whether the codes stand for integers of 8 bits at most."""
+        return codes.holds_bytes(self.table)
+
+
+def _nests(fine: int, coarse: int) -> bool:
+    return coarse == WHOLE or (fine != WHOLE and coarse % fine == 0)
+
+
+@dataclass(frozen=True)
 class Format:
     """The pytree metadata of a `Tensor`.
 
@@ -101,6 +180,7 @@ class Format:
         activations: "int8" or "bfloat16", if a product with this tensor narrows its other factor to that.
         logical: The type of the array that `convert` made it from, by name, where `Tensor.logical_dtype` would
             otherwise be another.
+        coding: What else decoding takes, for weights from `load_pretrained`.
     """
 
     layout: Layout = _PLAIN
@@ -110,6 +190,7 @@ class Format:
     zero_point: Grouping | None = None
     activations: str | None = None
     logical: str | None = None
+    coding: Coding | None = None
 
     @staticmethod
     def of(
@@ -119,6 +200,7 @@ class Format:
         scale: Grouping | None = None,
         zero_point: Grouping | None = None,
         activations: str | None = None,
+        coding: Coding | None = None,
     ) -> Format:
         """The format of a tensor of this logical `shape`."""
         rank, packed = len(shape), dtype in dtypes.PACKED
@@ -128,12 +210,30 @@ class Format:
         units = [[layout.block(axis)] for axis in range(rank)]
         if packed and not layout.blocks:
             units[layout.outer[-1]].append(2)
-        for grouping in filter(None, (scale, zero_point)):
+        for grouping in filter(None, (scale, zero_point, *(coding.groupings if coding else ()))):
             for unit, size in zip(units, _last(grouping.sizes, rank, 1), strict=True):
                 unit.append(abs(size))
         extents = tuple(n if any(n % u != 0 for u in unit) else None for n, unit in zip(shape, units, strict=True))
         name = dtype.name if packed else None
-        return Format(layout.core, _trimmed(extents, None), name, scale, zero_point, activations)
+        return Format(layout.core, _trimmed(extents, None), name, scale, zero_point, activations, None, coding)
+
+    @property
+    def groupings(self) -> tuple[Grouping | None, ...]:
+        """How each leaf after the data covers the tensor, by `GROUPED`; None for one that is absent."""
+        return self.scale, self.zero_point, *(self.coding.groupings if self.coding else ())
+
+    def with_groupings(self, groupings: Iterable[Grouping | None]) -> Format:
+        scale, zero_point, *rest = groupings
+        coding = self.coding and Coding(self.coding.axis, self.coding.table, *rest)
+        return replace(self, scale=scale, zero_point=zero_point, coding=coding)
+
+    def map_groupings(self, function: Callable[[Grouping], Grouping]) -> Format:
+        return self.with_groupings(grouping and function(grouping) for grouping in self.groupings)
+
+    def for_data(self, shape: Shape, layout: Layout, dtype: DType) -> Format:
+        """This quantization and these activations, over other data."""
+        format = Format.of(shape, layout, dtype, self.scale, self.zero_point, self.activations, self.coding)
+        return replace(format, logical=self.logical)
 
     def full_layout(self, data: Any) -> Layout:
         """The layout of the tensor that `data` holds."""
@@ -171,3 +271,7 @@ class Format:
                 f"got {data.shape}. {_SPLIT_ADVICE}"
             )
         return shape
+
+
+SERIALIZED = (Format, Coding, Grouping, Layout)
+"""The classes of which a format is made."""

@@ -13,12 +13,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jdnn.core import buffers, codec, dtypes, eager, storage
+from jdnn.core import buffers, codec, codes, dtypes, eager, storage
 from jdnn.core.dtypes import DType
-from jdnn.formats import Format, Grouping, as_activations
+from jdnn.formats import GROUPED, SERIALIZED, Format, Grouping, as_activations
 from jdnn.layouts import Layout, Shape, as_integers, as_layout, as_shape
 
-_LEAVES = ("data", "scale", "zero_point")
+LEAVES = ("data", *GROUPED)
+_PLAIN = Format()
 
 
 class Tensor:
@@ -26,6 +27,7 @@ class Tensor:
 
     Invariants:
         * The leaves are `data` and, where there are any, `scale` and `zero_point`, both of the logical rank.
+        * With a `Coding` the rest of `LEAVES` follow, also of that rank. Only `load_pretrained` makes such a tensor.
         * `shape`, `dtype` and `layout` are read off the leaves. Leading axes added to them are batch axes.
         * A 4-bit type lies two values to a uint8 along the last physical axis, the even one in the low nibble.
         * Padding is zero in every tensor that jdnn returns, and no result depends on it.
@@ -35,8 +37,10 @@ class Tensor:
     __slots__ = ("__weakref__", "_format", "_leaves", "layer")
     __array_ufunc__ = None  # makes NumPy leave `array @ tensor` to this class
 
-    def __init__(self, data: Any, scale: Any = None, zero_point: Any = None, *, format: Format = Format()) -> None:  # noqa: B008
-        self._leaves = (data, scale, zero_point)
+    def __init__(
+        self, data: Any, scale: Any = None, zero_point: Any = None, *coded: Any, format: Format = _PLAIN
+    ) -> None:
+        self._leaves = (data, scale, zero_point, *coded)
         self._format = format
         self.layer: Layer | None = None
 
@@ -45,12 +49,11 @@ class Tensor:
         return self._format
 
     @property
-    def leaves(self) -> tuple[Any, Any, Any]:
-        """The data, scale and zero point as they are stored; None for one that is absent."""
+    def leaves(self) -> tuple[Any, ...]:
+        """The data, scale and zero point as they are stored, then those of a coding; None for an absent one."""
         if self.layer is None:
             return self._leaves
-        data, scale, zero_point = map(self.layer.slice, self.layer.stack.leaves)
-        return data, scale, zero_point
+        return tuple(map(self.layer.slice, self.layer.stack.leaves))
 
     @property
     def data(self) -> jax.Array:
@@ -60,7 +63,12 @@ class Tensor:
     @property
     def scale(self) -> jax.Array | None:
         """One scale a group, in logical axis order."""
-        return _in_logical_order(self.leaves[1], self.format.scale)
+        return _with_super("scale", self)
+
+    @property
+    def offset(self) -> jax.Array | None:
+        """What is added to each group's scaled values, in logical axis order."""
+        return _with_super("offset", self)
 
     @property
     def zero_point(self) -> jax.Array | None:
@@ -77,18 +85,28 @@ class Tensor:
     @property
     def groups(self) -> tuple[Any, Any]:
         """The group size along every axis, of the scale and of the zero point; None for one that is absent."""
-        return self._groups(self.shape)
+        return self.leaf_groups[0], self.leaf_groups[1]
 
-    def _groups(self, shape: Shape) -> tuple[Any, Any]:
-        found = []
-        groupings = (self.format.scale, self.format.zero_point)
-        for name, leaf, grouping in zip(_LEAVES[1:], self._leaves[1:], groupings, strict=True):
+    @property
+    def leaf_groups(self) -> tuple[Any, ...]:
+        """The same for each leaf after the data."""
+        return self._groups(self.format.shape(self._leaves[0]))
+
+    def _groups(self, shape: Shape) -> tuple[Any, ...]:
+        found, groupings = [], self.format.groupings
+        if len(self._leaves) != 1 + len(groupings):
+            raise ValueError(
+                f"a Tensor must have the {1 + len(groupings)} leaves of its format, got {len(self._leaves)}"
+            )
+        for name, leaf, grouping in zip(GROUPED, self._leaves[1:], groupings, strict=False):
             if (leaf is None) != (grouping is None):
                 raise ValueError(
                     f"a Tensor must have a {name} exactly when its format has; `as_quantized` attaches one"
                 )
             found.append(grouping and grouping.resolve(shape, leaf, name))
-        return found[0], found[1]
+        if self.format.coding is not None:
+            self.format.coding.check(shape, self.dtype, self._leaves[1:], found)
+        return tuple(found)
 
     @property
     def ndim(self) -> int:
@@ -136,7 +154,9 @@ class Tensor:
         return Tensor(*self.leaves, format=replace(self.format, activations=as_activations(activations, self.dtype)))
 
     def codes(self) -> jax.Array:
-        """The stored values in logical order."""
+        """The stored values in logical axis order. Codes of 5 or 6 bits come as uint8."""
+        if self.format.coding and self.format.coding.high_bits:
+            return _whole_codes(logical_values(self), self.format, spread_leaves(self), self.leaf_groups)
         return logical_values(self).astype(self.dtype)
 
     def astype(self, dtype: Any) -> Tensor:
@@ -155,13 +175,14 @@ class Tensor:
             raise ValueError(f"axes must permute the {rank} axes of the Tensor, got {axes}")
         if self.layer is not None:
             return Layer(self.layer.stack.transpose((0, *(a + 1 for a in order))), self.layer.position).view()
-        scale, zero_point = (
+        format = self.format.with_groupings(
             grouping and Grouping(tuple(sizes[a] for a in order), grouping.order.with_rank(rank).transposed(order).core)
-            for grouping, sizes in zip((self.format.scale, self.format.zero_point), self.groups, strict=True)
+            for grouping, sizes in zip(self.format.groupings, self.leaf_groups, strict=True)
         )
+        if format.coding is not None:
+            format = replace(format, coding=replace(format.coding, axis=order.index(format.coding.axis + rank) - rank))
         shape, layout = tuple(shape[a] for a in order), self.layout.transposed(order)
-        format = Format.of(shape, layout, self.dtype, scale, zero_point, self.activations)
-        return Tensor(*self.leaves, format=replace(format, logical=self.format.logical))
+        return Tensor(*self.leaves, format=format.for_data(shape, layout, self.dtype))
 
     @property
     def T(self) -> Tensor:
@@ -175,9 +196,10 @@ class Tensor:
     def __getitem__(self, index: Any) -> Tensor:
         """One layer of a stack, as a view. A traced `index` is clamped to the stack, as in JAX."""
         shape, format = self.shape, self.format
-        groupings = [g for g in (format.scale, format.zero_point) if g is not None]
+        groupings = [g for g in format.groupings if g is not None]
         ranks = [format.layout.rank, len(format.extents), bool(format.packed), *(g.order.rank for g in groupings)]
-        if max(ranks) >= len(shape) or any(groups and groups[0] > 1 for groups in self.groups):
+        ranks += [-format.coding.axis] if format.coding else []
+        if max(ranks) >= len(shape) or any(groups and groups[0] > 1 for groups in self.leaf_groups):
             raise IndexError(
                 f"indexing needs a first axis that is outermost in memory, without blocks or groups, got {self!r}: "
                 "use `jdnn.take`"
@@ -230,10 +252,11 @@ class Tensor:
     def __repr__(self) -> str:
         try:
             parts = [f"{self.dtype}{list(self.shape)}", f"layout={self.layout.tag!r}"]
-            for name, leaf, groups in zip(_LEAVES[1:], self._leaves[1:], self.groups, strict=True):
+            for name, leaf, groups in zip(GROUPED, self._leaves[1:], self.leaf_groups, strict=False):
                 parts += [f"{name}={leaf.dtype} per {groups}"] if leaf is not None else []
+            parts += ["table of 16"] if self.format.coding and self.format.coding.table else []
         except (AttributeError, TypeError, ValueError):  # the leaves are no arrays, or do not fit together
-            parts = [f"{name}={leaf!r}" for name, leaf in zip(_LEAVES, self._leaves, strict=True) if leaf is not None]
+            parts = [f"{name}={leaf!r}" for name, leaf in zip(LEAVES, self._leaves, strict=False) if leaf is not None]
         parts += [f"activations={self.activations!r}"] if self.activations else []
         return f"Tensor({', '.join(parts)})"
 
@@ -245,12 +268,10 @@ class Layer(NamedTuple):
     position: Any
 
     def view(self) -> Tensor:
-        format, rank = self.stack.format, self.stack.ndim - 1
-        scale, zero_point = (
-            g and replace(g, sizes=g.sizes[max(0, len(g.sizes) - rank) :]) for g in (format.scale, format.zero_point)
-        )
+        rank = self.stack.ndim - 1
+        format = self.stack.format.map_groupings(lambda g: replace(g, sizes=g.sizes[max(0, len(g.sizes) - rank) :]))
         outlines = (None if x is None else jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for x in self.stack.leaves)
-        view = Tensor(*outlines, format=replace(format, scale=scale, zero_point=zero_point))
+        view = Tensor(*outlines, format=format)
         view.layer = self
         return view
 
@@ -278,6 +299,28 @@ def _in_logical_order(leaf: Any, grouping: Grouping | None) -> Any:
     if grouping is None or not grouping.order.rank or not hasattr(leaf, "ndim"):
         return leaf
     return leaf.transpose(np.argsort(grouping.order.with_rank(leaf.ndim).outer).tolist())
+
+
+def grouped_leaves(t: Tensor) -> dict[str, tuple[Any, tuple[int, ...]]]:
+    """The leaves after the data that `t` has, by name: each in logical axis order, with its group sizes."""
+    found = zip(GROUPED, t.leaves[1:], t.format.groupings, t.leaf_groups, strict=False)
+    return {name: (_in_logical_order(leaf, g), groups) for name, leaf, g, groups in found if g is not None}
+
+
+def spread_leaves(t: Tensor) -> dict[str, jax.Array]:
+    """`grouped_leaves`, each broadcastable to the shape of `t`."""
+    return {name: storage.spread(leaf, t.shape, groups) for name, (leaf, groups) in grouped_leaves(t).items()}
+
+
+def _with_super(name: str, t: Tensor) -> Any:
+    if t.format.coding is None:
+        return _in_logical_order(t.leaves[1], t.format.scale) if name == "scale" else None
+    found = grouped_leaves(t)
+    if f"super_{name}" not in found:
+        return found.get(name, (None,))[0]
+    (small, fine), (shared, coarse) = found[name], found[f"super_{name}"]
+    ratios = tuple(size if size == storage.WHOLE else size // own for own, size in zip(fine, coarse, strict=True))
+    return small.astype(dtypes.F32) * storage.spread(shared.astype(dtypes.F32), small.shape, ratios)
 
 
 def as_array(x: Any, name: str) -> jax.Array:
@@ -310,8 +353,8 @@ def as_tensor(x: Any, name: str) -> Tensor:
     x = Tensor(
         *(leaf if leaf is None else as_array(leaf, f"each leaf of {name}") for leaf in x.leaves), format=x.format
     )
-    _, scale, zero_point = x.leaves
-    if scale is not None:
+    scale, zero_point = x.leaves[1:3]
+    if scale is not None and x.format.coding is None:  # a coding checks its own
         dtypes.as_dtype(scale.dtype, f"the scale of {name}", (*dtypes.SCALES, dtypes.WIDE[0]))
     if zero_point is not None and not dtypes.is_integer(zero_point.dtype):
         raise TypeError(f"the zero point of {name} must be an integer, got {zero_point.dtype}")
@@ -350,12 +393,43 @@ def cleanly_padded(t: Tensor) -> jax.Array:
 
 
 def real_values(t: Tensor, dtype: DType) -> jax.Array:
-    """``scale * (codes - zero_point)`` in logical order, computed in the floating `dtype`."""
-    scale, zero_point = (
-        None if leaf is None else storage.spread(leaf, t.shape, groups)
-        for leaf, groups in zip((t.scale, t.zero_point), t.groups, strict=True)
-    )
-    return storage.decode(logical_values(t), scale, zero_point, dtype)
+    """What the codes stand for, in logical order, computed in the floating `dtype`."""
+    return decoded(t, logical_values(t), spread_leaves(t), dtype)
+
+
+def decoded(t: Tensor, stored: jax.Array, spread: dict[str, jax.Array], dtype: DType, start: Any = 0) -> jax.Array:
+    """`real_values` of a part of `t`, from its `stored` values and `spread_leaves`. See `widened` for `start`."""
+    if (coding := t.format.coding) is None:
+        return storage.decode(stored, spread.get("scale"), spread.get("zero_point"), dtype)
+    scale, offset = (storage.times(spread.get(n), spread.get(f"super_{n}")) for n in ("scale", "offset"))
+    whole = _whole_codes(stored, t.format, spread, t.leaf_groups, start)
+    whole = codes.looked_up(whole, coding.table) if coding.table else whole
+    values = storage.decode(whole, scale, spread.get("zero_point"), dtype, offset)
+    if coding.permutation is None:
+        return values
+    return codes.gathered(values, jnp.argsort(spread["permutation"], coding.axis), coding.axis)
+
+
+def _whole_codes(low: jax.Array, format: Format, spread: dict[str, jax.Array], groups: Any, start: Any = 0) -> Any:
+    if format.coding is None or format.coding.high_bits is None:
+        return low
+    axis = format.coding.axis
+    return codes.widened(low, spread["high_bits"], groups[GROUPED.index("high_bits")][axis], axis, start)
+
+
+def without_coding(t: Tensor) -> Tensor:
+    """`t` for an operation that knows only scales and zero points: as float32, if it has more."""
+    return t if t.format.coding is None else from_values(real_values(t, dtypes.F32), t.layout, dtypes.F32)
+
+
+def in_stored_order(t: Tensor) -> Tensor:
+    """`t` without its permutation: the tensor that it is a permutation of."""
+    if t.layer is not None:
+        return Layer(in_stored_order(t.layer.stack), t.layer.position).view()
+    format = t.format.with_groupings((*t.format.groupings[:-1], None))
+    if format.coding and (format.coding.table or any(format.coding.groupings)):
+        return Tensor(*t.leaves[:-1], None, format=format)
+    return Tensor(*t.leaves[:3], format=replace(format, coding=None))
 
 
 def codes_of(t: Tensor) -> Tensor:
@@ -365,8 +439,7 @@ def codes_of(t: Tensor) -> Tensor:
 
 def with_data(t: Tensor, data: jax.Array, layout: Layout, dtype: DType) -> Tensor:
     """The shape, the quantization and the activations of `t` over other stored `data`."""
-    format = Format.of(t.shape, layout, dtype, t.format.scale, t.format.zero_point, t.activations)
-    return Tensor(data, *t.leaves[1:], format=replace(format, logical=t.format.logical))
+    return Tensor(data, *t.leaves[1:], format=t.format.for_data(t.shape, layout, dtype))
 
 
 @eager.cached("x")
@@ -389,7 +462,7 @@ def unpack(t: TensorLike) -> jax.Array:
 
 
 def _flatten_with_keys(t: Tensor) -> tuple[list[tuple[Any, Any]], Format]:
-    return list(zip(map(jax.tree_util.GetAttrKey, _LEAVES), t.leaves, strict=True)), t.format
+    return list(zip(map(jax.tree_util.GetAttrKey, LEAVES), t.leaves, strict=False)), t.format
 
 
 jax.tree_util.register_pytree_with_keys(
@@ -399,5 +472,5 @@ jax.export.register_pytree_node_serialization(
     Tensor,
     serialized_name="jdnn.Tensor",
     serialize_auxdata=lambda format: codec.dumps(format).encode(),
-    deserialize_auxdata=lambda text: codec.loads(text, (Format, Grouping, Layout)),
+    deserialize_auxdata=lambda text: codec.loads(text, SERIALIZED),
 )

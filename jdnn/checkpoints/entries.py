@@ -17,14 +17,14 @@ from jdnn.core import buffers, dtypes
 from jdnn.core.dtypes import DType
 from jdnn.layouts import Shape
 
-_NATIVE = {
+NATIVE = {
     "BOOL": "bool", "I8": "int8", "I16": "int16", "I32": "int32", "I64": "int64", "U8": "uint8", "U16": "uint16",
     "U32": "uint32", "U64": "uint64", "F16": "float16", "BF16": "bfloat16", "F32": "float32", "F64": "float64",
 }  # fmt: skip
 """The types that are stored as themselves, by safetensors' names."""
 _AS_BYTES = """complex64 complex128 int2 uint2 int4 uint4 float4_e2m1fn float8_e3m4 float8_e4m3 float8_e4m3b11fnuz
     float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu"""
-TYPES = {name: np.dtype(getattr(jnp, name)) for name in (*_NATIVE.values(), *_AS_BYTES.split())}
+TYPES = {name: np.dtype(getattr(jnp, name)) for name in (*NATIVE.values(), *_AS_BYTES.split())}
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ def as_stored(x: Any) -> np.ndarray:
 
 
 def _stored(dtype: DType, shape: Shape) -> tuple[DType, Shape]:
-    return (dtype, shape) if dtype.name in _NATIVE.values() else (dtypes.U8, (*shape, dtype.itemsize))
+    return (dtype, shape) if dtype.name in NATIVE.values() else (dtypes.U8, (*shape, dtype.itemsize))
 
 
 class Archive:
@@ -75,7 +75,7 @@ class Archive:
         if (found := self._header.get(entry.name)) is None:
             raise ValueError(f"the file must have an entry {entry.name!r}, got none")
         dtype, shape = _stored(entry.dtype, entry.shape)
-        came = f"{_NATIVE.get(found['dtype'], found['dtype'])}{found['shape']}"
+        came = f"{NATIVE.get(found['dtype'], found['dtype'])}{found['shape']}"
         if came != (needed := f"{dtype}{list(shape)}"):
             raise ValueError(f"entry {entry.name!r} must be {needed}, got {came}")
 

@@ -13,7 +13,7 @@ from jdnn.checkpoints import schema, trees
 from jdnn.checkpoints.entries import Archive, Entry
 from jdnn.checkpoints.schema import RandomKeys
 from jdnn.checkpoints.trees import Keys, place
-from jdnn.formats import Format
+from jdnn.formats import GROUPED, Format
 from jdnn.ops.prepack import in_format
 from jdnn.tensor import Tensor
 
@@ -41,9 +41,10 @@ def _level(x: Any) -> trees.Level | None:
 
 def _outline(x: Any) -> str:
     if isinstance(x, Tensor):
-        grouped = zip(("scale", "zero_point"), x.leaves[1:], x.groups, strict=True)
+        grouped = zip(GROUPED, x.leaves[1:], x.leaf_groups, strict=False)
         parts = (f", {name} {leaf.dtype} per {groups}" for name, leaf, groups in grouped if leaf is not None)
-        return f"a Tensor of {x.dtype}{list(x.shape)}{''.join(parts)}"
+        coding = f", coded along {c.axis} with the table {c.table}" if (c := x.format.coding) else ""
+        return f"a Tensor of {x.dtype}{list(x.shape)}{''.join(parts)}{coding}"
     if level := _level(x):
         return f"a node with the keys {list(level.children)!r:.80}"
     x = x.outline() if isinstance(x, RandomKeys) else x

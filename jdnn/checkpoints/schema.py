@@ -17,15 +17,13 @@ from jdnn.checkpoints import entries, trees
 from jdnn.checkpoints.entries import TYPES, Archive, Entry
 from jdnn.checkpoints.trees import Keys, place
 from jdnn.core import buffers, dtypes, storage
-from jdnn.formats import Format, Grouping, as_activations
+from jdnn.formats import GROUPED, Coding, Format, Grouping, as_activations
 from jdnn.layouts import Layout, as_layout, as_shape
 from jdnn.ops.groups import check_range
 from jdnn.tensor import Tensor
 
 VERSION = 2
 """The newest format."""
-
-_GROUPED = ("scale", "zero_point")
 
 
 @dataclass(frozen=True)
@@ -64,7 +62,12 @@ def parse(archive: Archive) -> Any:
 
 def check_zero_point(t: Tensor) -> None:
     """Refuses zero points that the codes' type cannot hold, which kernels rely on."""
-    if (zero_point := t.leaves[2]) is not None:
+    if (zero_point := t.leaves[2]) is None:
+        return
+    if t.format.coding and t.format.coding.high_bits:
+        check_range(zero_point, dtypes.U8, "zero_point")
+        check_range(np.asarray(zero_point) >> 2, dtypes.U4, "a quarter of the zero_point")
+    else:
         check_range(zero_point, t.dtype if dtypes.is_integer(t.dtype) else dtypes.S32, "zero_point")
 
 
@@ -103,13 +106,15 @@ class _Writer:
         )
 
     def _tensor(self, t: Tensor, path: Keys) -> dict[str, Any]:
-        data, scale, zero_point = t.leaves
+        data, *grouped = t.leaves
         node: dict[str, Any] = {"type": "tensor", "data": self._array(data, (*path, "data"))}
-        for name, leaf, grouping in (("scale", scale, t.format.scale), ("zero_point", zero_point, t.format.zero_point)):
+        for name, leaf, grouping in zip(GROUPED, grouped, t.format.groupings, strict=False):
             if leaf is not None and grouping is not None:
                 values = self._array(leaf, (*path, name))
                 order = grouping.order.with_rank(leaf.ndim).tag
                 node[name] = {"group_shape": [int(size) for size in grouping.sizes], "order": order, "values": values}
+        if (coding := t.format.coding) is not None:
+            node["coding"], self.version = {"axis": coding.axis, "table": list(coding.table)}, 2
         if t.activations is not None:
             node["activations"], self.version = t.activations, 2
         if t.format.logical is not None:
@@ -117,7 +122,7 @@ class _Writer:
         try:
             node |= {"shape": list(t.shape), "dtype": t.dtype.name, "layout": t.layout.tag}
             # What `load` would refuse must not replace a good file.
-            check_zero_point(_as_tensor(node, data, scale, zero_point))
+            check_zero_point(_as_tensor(node, data, *grouped))
         except (ValueError, TypeError) as error:
             raise ValueError(f"{place(path)}: {error}") from None
         return node
@@ -211,7 +216,9 @@ class _Reader:
             keys.outline()  # JAX checks the generator's name, and the type and shape of its bits
             return keys
         if kind == "tensor":
-            grouped = (self._entry(_field(node[name], "values", dict)) if name in node else None for name in _GROUPED)
+            grouped = (
+                self._entry(_field(node[name], "values", dict)) if name in node else None for name in _leaves(node)
+            )
             return _as_tensor(node, self._entry(_field(node, "data", dict)), *grouped)
         raise ValueError(f"type must be one that the format has, got {kind!r:.80}")
 
@@ -237,15 +244,27 @@ def _grouping(node: Any, shape: tuple[int, ...]) -> Grouping:
     return Grouping(tuple(sizes), order.core)
 
 
-def _as_tensor(node: Any, data: Any, scale: Any, zero_point: Any) -> Tensor:
+def _leaves(node: Any) -> tuple[str, ...]:
+    return GROUPED if "coding" in node else GROUPED[:2]
+
+
+def _coding(node: Any, groupings: list[Grouping | None]) -> Coding:
+    table = _field(node, "table", list)
+    if any(type(value) not in (int, float) for value in table):
+        raise ValueError(f"table must be numbers, got {table!r:.80}")
+    return Coding(_field(node, "axis", int), tuple(table), *groupings)
+
+
+def _as_tensor(node: Any, data: Any, scale: Any, zero_point: Any, *coded: Any) -> Tensor:
     """The `Tensor` that `node` describes, with every type and shape checked that a kernel relies on."""
     shape, dtype = as_shape(_field(node, "shape", list)), _dtype(node)
     layout, activations = _layout(node, "layout", shape), as_activations(node.get("activations"), dtype)
-    scales, zero_points = (_grouping(node[name], shape) if name in node else None for name in _GROUPED)
+    scales, zero_points, *others = (_grouping(node[name], shape) if name in node else None for name in _leaves(node))
+    coding = _coding(node["coding"], others) if others else None
     if (logical := node.get("logical_dtype")) not in (None, *(float_type.name for float_type in dtypes.FLOATS)):
         raise ValueError(f"logical_dtype must be {dtypes.names(dtypes.FLOATS)}, got {logical!r:.80}")
-    format = replace(Format.of(shape, layout, dtype, scales, zero_points, activations), logical=logical)
-    t = Tensor(data, scale, zero_point, format=format)
+    format = replace(Format.of(shape, layout, dtype, scales, zero_points, activations, coding), logical=logical)
+    t = Tensor(data, scale, zero_point, *coded, format=format)
     needed = storage.stored_dtype(dtype), storage.stored_shape(shape, layout, dtype)
     if (data.dtype, data.shape) != needed:
         raise ValueError(
@@ -253,7 +272,7 @@ def _as_tensor(node: Any, data: Any, scale: Any, zero_point: Any) -> Tensor:
             f"got {data.dtype}{list(data.shape)}"
         )
     t.groups  # noqa: B018  (checks the shapes of the scale and the zero point)
-    if scale is not None and scale.dtype not in (allowed := (*dtypes.SCALES, dtypes.WIDE[0])):
+    if scale is not None and not coding and scale.dtype not in (allowed := (*dtypes.SCALES, dtypes.WIDE[0])):
         raise ValueError(f"scale must be {dtypes.names(allowed)}, got {scale.dtype}")
     if zero_point is not None and (dtype in dtypes.FLOAT_CODES or not dtypes.is_integer(zero_point.dtype)):
         raise ValueError(f"zero_point must be integers, and absent for a small float, got {zero_point.dtype}")

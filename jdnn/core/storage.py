@@ -62,12 +62,18 @@ def spread(per_group: jax.Array, shape: Shape, groups: tuple[int, ...]) -> jax.A
     return per_group
 
 
-def decode(codes: jax.Array, scale: Any, zero_point: Any, dtype: DType) -> jax.Array:
-    """``scale * (codes - zero_point)`` in the floating `dtype`. Either may be None; both are already `spread`."""
+def times(small: Any, shared: Any) -> Any:
+    """A scale or an offset with its second level, if it has one. In float32, 8 bits by a float16 are exact."""
+    return small if shared is None else small.astype(dtypes.F32) * shared.astype(dtypes.F32)
+
+
+def decode(codes: jax.Array, scale: Any, zero_point: Any, dtype: DType, offset: Any = None) -> jax.Array:
+    """``scale * (codes - zero_point) + offset`` in the floating `dtype`. Each may be None, and is already `spread`."""
     values = codes.astype(dtype)
     if zero_point is not None:
         values -= zero_point.astype(dtype)
-    return values if scale is None else values * scale.astype(dtype)
+    values = values if scale is None else values * scale.astype(dtype)
+    return values if offset is None else values + offset.astype(dtype)
 
 
 def encode(values: jax.Array, scale: Any, zero_point: Any, dtype: DType) -> jax.Array:

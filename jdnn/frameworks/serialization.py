@@ -12,15 +12,13 @@ from typing import Any, TypeVar
 import jax
 
 from jdnn.core import codec
-from jdnn.formats import Format, Grouping
+from jdnn.formats import SERIALIZED
 from jdnn.frameworks import states
-from jdnn.layouts import Layout
-from jdnn.tensor import Tensor
+from jdnn.tensor import LEAVES, Tensor
 
 T = TypeVar("T")
 
 _FLAX = "flax.serialization"
-_LEAVES = ("data", "scale", "zero_point")
 
 
 def register_tensor() -> None:
@@ -35,7 +33,7 @@ def register_static(cls: type[T]) -> type[T]:
 
 def _to_state_dict(t: Tensor) -> dict[str, Any]:
     """The format goes along, as the layout that `prepack` picks depends on the machine."""
-    leaves = {name: sys.modules[_FLAX].to_state_dict(leaf) for name, leaf in zip(_LEAVES, t.leaves, strict=True)}
+    leaves = {name: sys.modules[_FLAX].to_state_dict(leaf) for name, leaf in zip(LEAVES, t.leaves, strict=False)}
     return {"format": codec.dumps(t.format), **leaves}
 
 
@@ -43,9 +41,9 @@ def _from_state_dict(target: Tensor, state: Any) -> Tensor:
     flax = sys.modules[_FLAX]
     name = f"the value at {flax.current_path()}"
     try:
-        format = codec.loads(state["format"], (Format, Grouping, Layout))
+        format = codec.loads(state["format"], SERIALIZED)
         leaves = [
-            flax.from_state_dict(own, state[leaf], leaf) for leaf, own in zip(_LEAVES, target.leaves, strict=True)
+            flax.from_state_dict(own, state[leaf], leaf) for leaf, own in zip(LEAVES, target.leaves, strict=False)
         ]
     except (IndexError, KeyError, TypeError, ValueError):
         raise ValueError(f"{name} must be a Tensor, as in the target, got {states.outline(state)}") from None

@@ -47,7 +47,7 @@ def outline(x: Any) -> str:
         return type(x).__name__
     text = f"{x.dtype}{list(x.shape)}"
     if isinstance(x, Tensor):
-        return f"a Tensor of {text} with groups {x.groups} and activations={x.activations!r}"
+        return f"a Tensor of {text} with groups {x.leaf_groups} and activations={x.activations!r}"
     return text
 
 

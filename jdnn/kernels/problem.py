@@ -7,10 +7,11 @@ its logical axes follows. A kernel is called with a flat list of arrays, in whic
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
-from jdnn.core import dtypes, storage
+from jdnn.core import codes, dtypes, storage
 from jdnn.core.dtypes import DType
 from jdnn.core.epilogue import Step
 from jdnn.core.windows import Window
@@ -34,7 +35,10 @@ HIDDEN = -0.7 * 3.4028234663852886e38
 
 @dataclass(frozen=True)
 class Memory:
-    """One array. At the problem's index ``i``, logical axis ``a`` is read at ``i[dims[a]] // groups[a]``."""
+    """One array. At the problem's index ``i``, logical axis ``a`` is read at ``i[dims[a]] // groups[a]``.
+
+    A scale or an offset of two levels is multiplied by its `factor`, each of whose groups covers several of its own.
+    """
 
     slot: int
     dtype: DType
@@ -42,6 +46,7 @@ class Memory:
     layout: Layout
     dims: Dims
     groups: tuple[int, ...]
+    factor: Memory | None = None
 
     @property
     def stored_shape(self) -> Shape:
@@ -65,18 +70,63 @@ class Memory:
 
 @dataclass(frozen=True)
 class Operand:
-    """Values that stand for ``scale * (data - zero_point)``. Zero points lie in the range of the data's type."""
+    """Values that stand for ``scale * (code - zero_point) + offset``. Zero points lie in the range of the codes.
+
+    A code is the data, with its `high_bits` or looked up in the `table`. `formats.Coding` says what goes together.
+    Only a product's operands have those, an offset, or a `Memory.factor`.
+    """
 
     data: Memory
     scale: Memory | None = None
     zero_point: Memory | None = None
+    high_bits: Memory | None = None
+    offset: Memory | None = None
+    table: tuple[float, ...] = ()
+
+    @property
+    def _own(self) -> tuple[Memory | None, ...]:
+        return self.scale, self.zero_point, self.high_bits, self.offset
 
     @property
     def memories(self) -> tuple[Memory, ...]:
-        return tuple(memory for memory in (self.data, self.scale, self.zero_point) if memory is not None)
+        return self.data, *filter(None, (*self._own, *(memory and memory.factor for memory in self._own)))
+
+    def map(self, function: Callable[[Memory], Memory]) -> Operand:
+        """The operand with `function` of each of its `memories`."""
+
+        def mapped(memory: Memory | None) -> Memory | None:
+            return memory and replace(function(memory), factor=mapped(memory.factor))
+
+        scale, zero_point, high_bits, offset = map(mapped, self._own)
+        return Operand(function(self.data), scale, zero_point, high_bits, offset, self.table)
+
+    @property
+    def is_coded(self) -> bool:
+        """Whether it has more than data, a scale and a zero point."""
+        return bool(self.high_bits or self.offset or self.table or (self.scale and self.scale.factor))
+
+    @property
+    def has_integer_codes(self) -> bool:
+        return self.data.dtype in dtypes.INTEGER_CODES and codes.holds_bytes(self.table)
+
+    @property
+    def per_word(self) -> int:
+        """The codes that share a word of `high_bits`; 0 without those."""
+        return max(self.high_bits.groups) if self.high_bits else 0
+
+    @property
+    def high_dim(self) -> int | None:
+        """The dim along which they lie."""
+        return self.high_bits and self.data.dims[self.high_bits.groups.index(self.per_word)]
+
+    @property
+    def code_bits(self) -> int:
+        return dtypes.bits(self.data.dtype) + (self.per_word and codes.HIGH_WORD // self.per_word)
 
     def __str__(self) -> str:
-        return str(self.data) + " scaled" * (self.scale is not None) + " shifted" * (self.zero_point is not None)
+        parts = {f"of {self.code_bits} bits": self.high_bits, "looked up": self.table, "scaled": self.scale}
+        parts |= {"shifted": self.zero_point, "offset": self.offset}
+        return " ".join([str(self.data), *(name for name, part in parts.items() if part)])
 
 
 @dataclass(frozen=True)
@@ -160,6 +210,10 @@ class Product:
     def varies_along_k(self, memory: Memory | None) -> bool:
         return memory is not None and any(dim in self.k_dims for dim in memory.dims)
 
+    def scales_values(self, operand: Operand) -> bool:
+        """Whether an operand's scale cannot wait for the whole sum."""
+        return self.varies_along_k(operand.scale) or operand.offset is not None
+
     @property
     def src_groups(self) -> tuple[int, ...]:
         """What shares a scale when src is narrowed to int8, by its axes: one row of one of the weights' groups."""
@@ -182,8 +236,8 @@ class Product:
 
     @property
     def is_integer(self) -> bool:
-        """Whether both factors are integer codes."""
-        return all(operand.data.dtype in dtypes.INTEGER_CODES for operand in (self.src, self.weights))
+        """Whether both factors are integer codes, without offsets."""
+        return all(x.has_integer_codes and x.offset is None for x in (self.src, self.weights))
 
     @property
     def stays_integer(self) -> bool:

@@ -17,7 +17,7 @@ from jdnn.formats import Format
 from jdnn.layouts import Shape
 from jdnn.ops import windows
 from jdnn.primitives.pooling import Pool, Pooled, split_pool
-from jdnn.tensor import Tensor, TensorLike, as_tensor, codes_of, from_values, logical_values
+from jdnn.tensor import Tensor, TensorLike, as_tensor, codes_of, from_values, logical_values, without_coding
 
 _TYPES = (*dtypes.FLOATS, dtypes.WIDE[0], *dtypes.CODES, dtypes.S32)
 
@@ -86,7 +86,7 @@ def avg_pool(
 def _checked(
     src: Any, reduction: str, window: Any, strides: Any, padding: Any, dilation: Any, implementation: str | None
 ) -> tuple[Tensor, Pool]:
-    t = as_tensor(src, "src")
+    t = without_coding(as_tensor(src, "src"))
     dtypes.as_dtype(t.dtype, "src", _TYPES)
     if not 3 <= t.ndim <= 5:
         raise ValueError(f"src must have shape (N, C, *spatial) with 1 to 3 spatial axes, got {t.shape}")

@@ -15,7 +15,7 @@ from jdnn import layouts
 from jdnn.core import dtypes, meshes
 from jdnn.core.dtypes import DType
 from jdnn.core.storage import WHOLE
-from jdnn.formats import Format, as_activations, can_narrow
+from jdnn.formats import GROUPED, Format, as_activations, can_narrow
 from jdnn.kernels import dispatch
 from jdnn.layouts import Layout, Shape
 from jdnn.ops import tiled, windows
@@ -23,7 +23,7 @@ from jdnn.ops.groups import as_groups
 from jdnn.ops.product import FACTOR_TYPES
 from jdnn.ops.quantization import dequantize, quantize
 from jdnn.primitives import sharding
-from jdnn.tensor import Tensor, TensorLike, as_tensor, from_values, pack
+from jdnn.tensor import Tensor, TensorLike, as_tensor, from_values, grouped_leaves, pack
 
 _PLATFORMS = ("cpu", "cuda", "gpu", "rocm", "tpu")
 _RANKS = {"matmul": (2, None), "inner_product": (2, 5), "convolution": (3, 5)}
@@ -73,17 +73,15 @@ def prepack(
         needed = f"{least} to {most}" if most else f"at least {least}"
         raise ValueError(f"weights must have {needed} axes for {op}, got {t.shape}")
     _check_groups(groups, op, t.shape)
-    if platform is not None and not (isinstance(platform, str) and platform in _PLATFORMS):
-        raise ValueError(f"platform must be None or one of {_PLATFORMS}, got {platform!r}")
+    platform = as_platform(platform)
     if activations is None and can_narrow(t.activations, new):
         activations = t.activations
     activations = as_activations(activations, new)
     k, n = (t.ndim - 2, t.ndim - 1) if op == "matmul" else (1, 0)
-    platform = dispatch.default_platform() if platform is None else platform.replace("gpu", "cuda")
     layout = _embedded(_matrix_layout(t, new, platform, k, n), k, n, t.ndim)
     if op == "convolution":
         layout = _filter_layout(layout, t.shape, platform, int(groups))
-    orders = (_embedded(Layout.plain(2), k, n, t.ndim),) * 2  # scales are contiguous along the output channels
+    orders = (_embedded(Layout.plain(2), k, n, t.ndim),) * len(GROUPED)  # each contiguous along the output channels
 
     asks_groups = group_size is not None or symmetric is not True or scale_dtype is not None
     if new in dtypes.CODES and (new != old or asks_groups):
@@ -104,6 +102,12 @@ def prepack(
     else:  # floats stay out of the loop over tiles, which is dear to differentiate
         t = _Relayout(layout, orders)(t)
     return t.with_activations(activations)
+
+
+def as_platform(platform: Any) -> str:
+    if platform is not None and not (isinstance(platform, str) and platform in _PLATFORMS):
+        raise ValueError(f"platform must be None or one of {_PLATFORMS}, got {platform!r}")
+    return dispatch.default_platform() if platform is None else platform.replace("gpu", "cuda")
 
 
 def _as_weights(weights: Any) -> Tensor:
@@ -167,7 +171,7 @@ class _Relayout:
     """Moves codes to a `layout`, and scales and zero points to their `orders`."""
 
     layout: Layout
-    orders: tuple[Layout, Layout]
+    orders: tuple[Layout, ...]
 
     @functools.partial(jax.jit, static_argnums=0)
     def __call__(self, t: Tensor) -> Tensor:
@@ -179,7 +183,7 @@ class _Quantization:
     """Computes scales and codes, as `quantize` does, in a `layout` and `orders`."""
 
     layout: Layout
-    orders: tuple[Layout, Layout]
+    orders: tuple[Layout, ...]
     dtype: DType
     groups: tuple[int, ...]
     symmetric: bool
@@ -192,11 +196,11 @@ class _Quantization:
         return _with_orders(quantize(values, self.dtype, group_shape=self.groups, **options), self.orders)
 
 
-def _with_orders(t: Tensor, orders: tuple[Layout, Layout]) -> Tensor:
-    grouped = list(zip((t.scale, t.zero_point), (t.format.scale, t.format.zero_point), orders, strict=True))
-    leaves = (leaf if leaf is None else layouts.pack(leaf, order.with_rank(t.ndim)) for leaf, _, order in grouped)
-    scale, zero_point = (grouping and replace(grouping, order=order.core) for _, grouping, order in grouped)
-    return Tensor(t.data, *leaves, format=Format.of(t.shape, t.layout, t.dtype, scale, zero_point))
+def _with_orders(t: Tensor, orders: tuple[Layout, ...]) -> Tensor:
+    found, grouped = grouped_leaves(t), list(zip(GROUPED, t.format.groupings, orders, strict=False))
+    leaves = (g and layouts.pack(found[name][0], order.with_rank(t.ndim)) for name, g, order in grouped)
+    format = t.format.with_groupings(g and replace(g, order=order.core) for _, g, order in grouped)
+    return Tensor(t.data, *leaves, format=replace(format, activations=None, logical=None))
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
@@ -206,7 +210,5 @@ def _cast(t: Tensor, dtype: DType, layout: Layout) -> Tensor:
 
 def in_format(t: Tensor, format: Format) -> Tensor:
     """`t` in a `format` that differs from its own in layouts and activations alone."""
-    scale, zero_point = (Layout(()) if g is None else g.order for g in (format.scale, format.zero_point))
-    return Tensor(
-        *tiled.convert(_Relayout(format.layout.with_rank(t.ndim), (scale, zero_point)), t).leaves, format=format
-    )
+    orders = tuple(Layout(()) if g is None else g.order for g in format.groupings)
+    return Tensor(*tiled.convert(_Relayout(format.layout.with_rank(t.ndim), orders), t).leaves, format=format)

@@ -82,7 +82,8 @@ def forward(
     """Runs a product whose factors are already checked against the `dims` of src, weights and dst."""
     # ``t @ x`` narrows x, and reads a layer of a stack in place, as ``x @ t`` does.
     is_layer = src.layer is not None and weights.layer is None and not weights.is_quantized
-    if (src.activations or is_layer) and not weights.activations:
+    is_coded = src.format.coding is not None and not weights.is_quantized
+    if (src.activations or is_layer or is_coded) and not weights.activations:
         src, weights, dims = weights, src, (dims[1], dims[0], dims[2])
     return fused(bare_spec(op, dims, precision, implementation), src, weights, bias, **options)
 

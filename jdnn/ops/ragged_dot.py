@@ -19,7 +19,7 @@ from jdnn.kernels.ragged import group_ends, group_of
 from jdnn.layouts import Layout
 from jdnn.ops import product
 from jdnn.primitives.ragged import RaggedContraction
-from jdnn.tensor import Layer, Tensor, TensorLike, as_array, as_tensor, logical_values
+from jdnn.tensor import Layer, Tensor, TensorLike, as_array, as_tensor, logical_values, without_coding
 
 _DIMS = (0, 1), (LAYER, 1, 2), (0, 2)
 
@@ -158,6 +158,7 @@ def _by_first_axis(t: Tensor) -> Tensor:
     """`t` with a first axis that can be cut anywhere, and a format that says nothing of it. Most already have both."""
     if _has_first_axis(t):
         return Tensor(*t.leaves, format=Layer(t, 0).view().format)
+    t = without_coding(t)
     plain, ones = Layout.plain(t.ndim), (1,) * (t.ndim - 1)
     pairs = list(zip((t.scale, t.zero_point), t.groups, strict=True))
     leaves = (None if x is None else storage.spread(x, t.shape, (groups[0], *ones)) for x, groups in pairs)

@@ -15,7 +15,7 @@ from jdnn.ops.product import as_extras, as_post_ops
 from jdnn.ops.quantization import computed_groups
 from jdnn.primitives import partitioning
 from jdnn.primitives.copy import Source, Transfer
-from jdnn.tensor import Tensor, TensorLike, as_tensor, codes_of, real_values, with_data
+from jdnn.tensor import Tensor, TensorLike, as_tensor, codes_of, real_values, with_data, without_coding
 
 _TYPES = (*dtypes.FLOATS, *dtypes.CODES, dtypes.S32, dtypes.WIDE[0])
 
@@ -54,6 +54,9 @@ def reorder(
         moved = partitioning.copy(Transfer(target.core, new, implementation=implementation), Source(codes_of(t)))
         return with_data(t, moved.data, target, new)
 
+    if t.format.coding is not None and not (dequantizes or scale is not None or group_shape is not None):
+        raise ValueError(f"a floating dtype, a scale or a group_shape must be given to convert {t!r}, got none")
+    t = without_coding(t)
     dtypes.as_dtype(t.dtype, "x, to be converted,", _TYPES if dtype is None else (*_TYPES, dtypes.E8M0))
     wide = dtypes.accumulator(t.dtype, new)
     extras = tuple(as_extras(post_ops, t.shape, wide))

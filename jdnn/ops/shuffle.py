@@ -10,7 +10,7 @@ from jdnn.formats import Format
 from jdnn.ops.groups import PerGroup, grouping_of
 from jdnn.primitives import partitioning
 from jdnn.primitives.copy import Source, Transfer
-from jdnn.tensor import Tensor, TensorLike, as_axis, as_tensor, codes_of
+from jdnn.tensor import Tensor, TensorLike, as_axis, as_tensor, codes_of, without_coding
 
 
 @eager.cached("x")
@@ -31,7 +31,7 @@ def shuffle(
         axis: The axis to shuffle.
         implementation: "xla", "llvm", "triton" or "interpret" forces one.
     """
-    t, implementation = as_tensor(x, "x"), settings.resolve(implementation)
+    t, implementation = without_coding(as_tensor(x, "x")), settings.resolve(implementation)
     axis = as_axis(axis, t.shape)
     size = _group_size(group_size, groups, t.shape[axis])
 

@@ -14,7 +14,7 @@ from jdnn.core import dtypes, meshes, storage
 from jdnn.core.dtypes import DType
 from jdnn.layouts import Layout
 from jdnn.primitives import sharding
-from jdnn.tensor import Tensor, TensorLike, as_array, as_axis, as_tensor
+from jdnn.tensor import Tensor, TensorLike, as_array, as_axis, as_tensor, decoded, grouped_leaves, without_coding
 
 _REALS = (*dtypes.FLOATS, *dtypes.WIDE)
 
@@ -59,6 +59,8 @@ def _rows(t: Tensor, indices: jax.Array, axis: int, dtype: DType) -> jax.Array:
     length, shape = t.shape[axis], (*t.shape[:axis], *indices.shape, *t.shape[axis + 1 :])
     if 0 in (length, *shape):
         return jnp.full(shape, jnp.nan, dtype)
+    if (coding := t.format.coding) and coding.permutation and coding.axis + t.ndim == axis:
+        t = without_coding(t)
     if t.data.dtype in (dtypes.BF16, dtypes.E4M3, dtypes.E5M2):
         # XLA gathers these types in a wider one, and in a loop would hoist that conversion, of the whole table.
         t, indices = lax.optimization_barrier((t, indices))
@@ -84,10 +86,9 @@ def _row(t: Tensor, index: jax.Array, axis: int, wide: DType) -> jax.Array:
         )
     else:
         data = lax.dynamic_slice(data, starts, sizes)
-    scale, zero_point = (
-        None
-        if leaf is None
-        else storage.spread(lax.dynamic_slice_in_dim(leaf, index // abs(groups[axis]), 1, axis), shape, groups)
-        for leaf, groups in zip((t.scale, t.zero_point), t.groups, strict=True)
-    )
-    return storage.decode(storage.load(data, shape, layout, t.dtype), scale, zero_point, wide)
+    spread = {
+        name: storage.spread(lax.dynamic_slice_in_dim(leaf, index // abs(groups[axis]), 1, axis), shape, groups)
+        for name, (leaf, groups) in grouped_leaves(t).items()
+    }
+    start = index if t.format.coding and t.format.coding.axis + t.ndim == axis else 0
+    return decoded(t, storage.load(data, shape, layout, t.dtype), spread, wide, start)

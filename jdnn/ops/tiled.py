@@ -93,7 +93,7 @@ def _starts(t: Tensor, corner: Sequence[Any]) -> list[list[Any]]:
         data[-1] //= 2
     grouped = [
         [zero if groups[axis] == WHOLE else corner[axis] // groups[axis] for axis in g.order.with_rank(t.ndim).outer]
-        for g, groups in zip((t.format.scale, t.format.zero_point), t.groups, strict=True)
+        for g, groups in zip(t.format.groupings, t.leaf_groups, strict=True)
         if g is not None
     ]
     return [data + [zero] * len(t.layout.blocks), *grouped]
@@ -101,12 +101,12 @@ def _starts(t: Tensor, corner: Sequence[Any]) -> list[list[Any]]:
 
 def _tile(t: Tensor, corner: Sequence[Any], shape: Shape, window: Callable[..., Any]) -> Tensor:
     """The tile of this `shape` at `corner`, whose leaves ``window(leaf, starts, sizes)`` cuts out."""
-    sizes, groupings = [storage.stored_shape(shape, t.layout, t.dtype)], (t.format.scale, t.format.zero_point)
-    for grouping, groups in zip(groupings, t.groups, strict=True):
+    sizes = [storage.stored_shape(shape, t.layout, t.dtype)]
+    for grouping, groups in zip(t.format.groupings, t.leaf_groups, strict=True):
         if grouping is not None:
             sizes.append(grouping.order.with_rank(t.ndim).physical_shape(storage.group_counts(shape, groups)))
     leaves = map(window, jax.tree.leaves(t), _starts(t, corner), sizes)
-    format = Format.of(shape, t.layout, t.dtype, *groupings)
+    format = Format.of(shape, t.layout, t.dtype, t.format.scale, t.format.zero_point, coding=t.format.coding)
     return Tensor(*(leaf if leaf is None else next(leaves) for leaf in t.leaves), format=format)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import jax
@@ -82,8 +82,20 @@ def operand_of(t: Tensor, dims: Dims) -> Operand:
         varying = tuple(None if count == 1 else dim for dim, count in zip(dims, counts, strict=True))
         return Memory(leaf.slot, leaf.dtype, counts, grouping.order.with_rank(t.ndim), varying, tuple(map(abs, groups)))
 
-    scale, zero_point = map(per_group, leaves, t.groups, (t.format.scale, t.format.zero_point))
-    return Operand(Memory(data.slot, t.dtype, shape, t.layout, dims, (1,) * t.ndim), scale, zero_point)
+    scale, zero_point, *coded = map(per_group, leaves, t.leaf_groups, t.format.groupings)
+    values = Memory(data.slot, t.dtype, shape, t.layout, dims, (1,) * t.ndim)
+    if t.format.coding is None:
+        return Operand(values, scale, zero_point)
+    high_bits, offset, super_scale, super_offset, permutation = coded
+    assert permutation is None, "`contraction.decodable` moves it to the other factor"
+    high_bits = high_bits and replace(high_bits, dims=_with_axis(high_bits.dims, dims, t.format.coding.axis))
+    scale, offset = scale and replace(scale, factor=super_scale), offset and replace(offset, factor=super_offset)
+    return Operand(values, scale, zero_point, high_bits, offset, t.format.coding.table)
+
+
+def _with_axis(varying: Dims, dims: Dims, axis: int) -> Dims:
+    """Even one word of high bits follows its dim, which must not be split through it."""
+    return tuple(dims[axis] if a == axis + len(dims) else dim for a, dim in enumerate(varying))
 
 
 def extra_of(t: Tensor, dims: Dims) -> Memory:

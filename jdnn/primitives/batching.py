@@ -47,10 +47,10 @@ def _in_front(tree: Any) -> Any:
 
 def _stacked(t: Tensor, size: Any) -> Tensor:
     """A tensor of `_Batched` leaves as one with a new first axis of `size`."""
-    data, scale, zero_point = t.leaves
-    return Tensor(
-        data.in_front(size), scale and scale.in_front(), zero_point and zero_point.in_front(), format=t.format
-    )
+    data, *grouped = t.leaves
+    if t.format.coding is not None:  # its leaves' groups must stay alike
+        return jax.tree.map(lambda leaf: leaf.in_front(size), t)
+    return Tensor(data.in_front(size), *(leaf and leaf.in_front() for leaf in grouped), format=t.format)
 
 
 def _layers(stack: Tensor, position: _Batched) -> Tensor:

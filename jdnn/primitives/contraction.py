@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
 
+from jdnn.core import codes
 from jdnn.core.dtypes import DType
 from jdnn.core.epilogue import Step
 from jdnn.core.meshes import Split
 from jdnn.kernels.problem import LAYER, Dims, Product
 from jdnn.layouts import Layout, Shape
 from jdnn.primitives import base
-from jdnn.tensor import Layer, Tensor
+from jdnn.tensor import Layer, Tensor, grouped_leaves, in_stored_order, logical_values, real_values, without_coding
 
 
 class Factors(NamedTuple):
@@ -111,7 +112,30 @@ class Contraction:
 PRIMITIVES = {op: base.new_primitive(f"jdnn_{op}") for op in ("matmul", "inner_product", "ragged_dot", "convolution")}
 
 
+def decodable(spec: Contraction, x: Factors) -> tuple[Contraction, Factors]:
+    """The same product of factors that a problem can describe.
+
+    Where the weights are stored in another order along a contracted axis, src is brought into that order. Any other
+    permuted factor is dequantized, as is a convolution's that has a coding.
+    """
+    if x.src.format.coding and (spec.op == "convolution" or x.src.format.coding.permutation):
+        x = x._replace(src=without_coding(x.src))
+    coding = x.weights.format.coding
+    if coding is None or not (spec.op == "convolution" or coding.permutation):
+        return spec, x
+    if spec.op != "convolution" and x.group_sizes is None and (dim := spec.weights[coding.axis]) not in spec.dst:
+        indices, _ = grouped_leaves(x.matrix)["permutation"]
+        if indices.size == indices.shape[coding.axis]:
+            src = real_values(x.src, x.src.logical_dtype) if x.src.is_quantized else logical_values(x.src)
+            indices = indices.reshape([-1 if own == dim else 1 for own in spec.src])
+            src = codes.gathered(src, indices, spec.src.index(dim))
+            return spec, x._replace(src=Tensor(src), weights=in_stored_order(x.weights))
+    weights = without_coding(x.weights if x.layer is None else x.matrix)
+    return replace(spec, activations=None), x._replace(weights=weights, layer=None)
+
+
 def contract(spec: Contraction, x: Factors) -> Tensor:
+    spec, x = decodable(spec, x)
     return base.bind(PRIMITIVES[spec.op], *spec.arranged(x))
 
 

@@ -27,7 +27,7 @@ from jdnn.kernels.xla.narrowing import to_int8
 from jdnn.kernels.xla.product import saturating_sum
 from jdnn.layouts import Layout
 from jdnn.primitives import base, sharding
-from jdnn.primitives.contraction import Contraction, Factors, contract
+from jdnn.primitives.contraction import Contraction, Factors, contract, decodable
 from jdnn.primitives.copy import Source, Transfer, transfer
 from jdnn.primitives.pooling import Pool, Pooled, pool, whole_images
 from jdnn.tensor import Tensor, logical_values
@@ -35,6 +35,7 @@ from jdnn.tensor import Tensor, logical_values
 
 def product(spec: Contraction, x: Factors, out_sharding: Any = None) -> Tensor:
     """`contract`, with the split of the result settled and checked."""
+    spec, x = decodable(spec, x)
     mesh, split = meshes.mesh_of(jax.tree.leaves(x)), None
     if out_sharding is not None:
         split = sharding.as_logical_split(out_sharding, len(spec.dst), "out_sharding")

@@ -64,7 +64,11 @@ def logical_split(t: Tensor) -> Split:
 
 
 def units(t: Tensor) -> tuple[int, ...]:
-    return meshes.units(t.layout, t.dtype, *t.groups)
+    """Along each axis, the lengths that cannot be cut. A permuted axis is one."""
+    found = list(meshes.units(t.layout, t.dtype, *t.leaf_groups))
+    if (coding := t.format.coding) and coding.permutation:
+        found[coding.axis] = t.shape[coding.axis]
+    return tuple(found)
 
 
 def leaf_specs(t: Tensor, split: Split) -> Tensor:
@@ -76,5 +80,5 @@ def leaf_specs(t: Tensor, split: Split) -> Tensor:
         kept = tuple(() if size == WHOLE else names for names, size in zip(split, groups, strict=True))
         return meshes.as_spec(meshes.to_physical(kept, grouping.order.with_rank(t.ndim)))
 
-    scale, zero_point = map(per_group, t.groups, (t.format.scale, t.format.zero_point))
-    return Tensor(meshes.as_spec(meshes.to_physical(split, t.layout)), scale, zero_point, format=t.format)
+    grouped = map(per_group, t.leaf_groups, t.format.groupings)
+    return Tensor(meshes.as_spec(meshes.to_physical(split, t.layout)), *grouped, format=t.format)

@@ -63,7 +63,7 @@ def arithmetic_of(problem: Product, k: Axis, target: Target) -> Arithmetic:
             return Arithmetic(F32, scales_operands=True, precision="ieee")
         moving = any(x.data.dtype in (S8, U8) and problem.varies_along_k(x.zero_point) for x in operands)
         return Arithmetic(F16 if moving else S8, exact=True, run=run)
-    if run and run < _SHORTEST_RUN:
+    if (run and run < _SHORTEST_RUN) or any(x.offset or (x.table and not x.has_integer_codes) for x in operands):
         return Arithmetic(F32, scales_operands=True, precision=precision)
     if all(dtype in (E4M3, E5M2) for dtype in types):
         native = target.has_fp8 and problem.precision != "highest" and (run is None or run >= 2 * _SHORTEST_RUN)

@@ -5,6 +5,7 @@ Kernels hold 4- and 8-bit types as *raw* int8, a 4-bit code in the low nibble, a
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -60,6 +61,16 @@ def to_float(raw: Value, dtype: DType, wanted: DType, target: Target, zero_point
     if dtype not in (wanted, E2M1):
         x = x.to(element) if wanted != BF16 else x.to(FLOAT32).to(element)
     return x if zero_point is None else x - zero_point.to(element)
+
+
+def looked_up(raw: Value, table: Sequence[float], dtype: DType) -> Value:
+    """``table[raw]`` as raw elements of `dtype`, int8 or float32, by a tree of selections."""
+    values = [raw.code.full((), int(x) if dtype == S8 else float(x), raw_type(dtype)) for x in table]
+    for bit in (1, 2, 4, 8):
+        values = [
+            raw.code.where(raw & bit != 0, odd, even) for even, odd in zip(values[::2], values[1::2], strict=True)
+        ]
+    return values[0]
 
 
 def _with_excess(raw: Value, dtype: DType, wanted: DType) -> tuple[Value, int]:

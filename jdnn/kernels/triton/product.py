@@ -15,7 +15,7 @@ import math
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from jdnn.core import dtypes, epilogue
+from jdnn.core import codes, dtypes, epilogue
 from jdnn.core.dtypes import F32, S8, S32, U8
 from jdnn.kernels.addressing import Axis, IndexMap, digits_of, layer_stride, product_axes
 from jdnn.kernels.problem import EXACT_TERMS, Memory, Operand, Product
@@ -157,7 +157,8 @@ class Writer:
 
     def _floats(self, memory: Memory, place: Place, k: Span | None = None) -> Value:
         raw = access.load(self.code, memory, self._walks(memory, place, k))
-        return elements.to_float(raw, memory.dtype, F32, self.tiles.target)
+        x = elements.to_float(raw, memory.dtype, F32, self.tiles.target)
+        return x if memory.factor is None else x * self._floats(memory.factor, place, k)
 
     def _integers(self, memory: Memory, place: Place, k: Span | None = None) -> Value:
         return elements.to_integer(access.load(self.code, memory, self._walks(memory, place, k)), memory.dtype)
@@ -251,15 +252,31 @@ class Writer:
         if arithmetic.is_shifted(operand):
             return code.where(k.mask(), x ^ -128, 0)
         zero_point = self._integers(operand.zero_point, place, k) if operand.zero_point else None
+        if operand.high_bits is not None:
+            x, dtype = x | self._high_bits(operand, operand.high_bits, place, k), S8
+        if operand.table:
+            dtype = S8 if operand.has_integer_codes else F32
+            x = elements.looked_up(x, operand.table, dtype)
         if arithmetic.dtype == S8:
             x = (x ^ 8) - 8 if dtype == dtypes.S4 else x
             x = x if zero_point is None else x - zero_point.to(INT8)
         else:
             x = elements.to_float(x, dtype, arithmetic.dtype, self.tiles.target, zero_point)
-        if arithmetic.scales_operands and operand.scale and self.problem.varies_along_k(operand.scale):
+        if arithmetic.scales_operands and operand.scale and self.problem.scales_values(operand):
             x = x * self._floats(operand.scale, place, k)
-        stays_zero = dtype not in dtypes.PACKED and zero_point is None and not arithmetic.scales_operands
+        if operand.offset is not None:
+            x = x + self._floats(operand.offset, place, k)
+        stays_zero = data.dtype not in dtypes.PACKED and zero_point is None and not arithmetic.scales_operands
         return x if stays_zero else code.where(k.mask(), x, 0)
+
+    def _high_bits(self, operand: Operand, words: Memory, place: Place, k: Span) -> Value:
+        """Those of a tile of codes, in their place above each nibble."""
+        spans = zip((*place, k), (dict(axis.coordinates) for axis in self.axes), strict=True)
+        index = next(
+            maps[dim](span.start() + span.lanes()) for span, maps in spans if (dim := operand.high_dim) in maps
+        )
+        fields = self._integers(words, place, k) >> codes.high_position(index, operand.per_word)
+        return ((fields & (1 << operand.code_bits - 4) - 1) << 4).to(INT8)
 
     def _element(self, operand: Operand) -> str:
         dtype = operand.data.dtype
@@ -286,9 +303,9 @@ class Writer:
             raw = elements.from_integer(accumulator, S32) if is_wide else accumulator
         else:
             x = accumulator.to(FLOAT32)
-            for scale in (problem.src.scale, problem.weights.scale):
-                if scaled and scale and not problem.varies_along_k(scale):
-                    x = x * self._floats(scale, place)
+            for operand in (problem.src, problem.weights):
+                if scaled and operand.scale and not problem.scales_values(operand):
+                    x = x * self._floats(operand.scale, place)
             extras = (self._floats(extra, place) for extra in problem.extras)
             raw = elements.from_float(epilogue.apply(problem.steps, elements.Math(code), x, extras), dst.dtype)
         access.store(code, dst, self._walks(dst, place), raw)

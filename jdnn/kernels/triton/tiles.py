@@ -160,7 +160,13 @@ def _accumulators(problem: Product, arithmetic: Arithmetic, k: int) -> int:
 def _has_words(operand: Operand, arithmetic: Arithmetic, axes: ProductAxes, step: int) -> bool:
     """Whether each step along K reads whole, aligned words of codes that share their zero point."""
     data, k = operand.data, axes.k
-    if data.dtype not in words.TYPES or arithmetic.dtype not in (BF16, F16) or k.limits:
+    if (
+        data.dtype not in words.TYPES
+        or arithmetic.dtype not in (BF16, F16)
+        or k.limits
+        or operand.table
+        or operand.high_bits
+    ):
         return False
     count, maps = words.per_word(data.dtype), [axis.map(data) for axis in axes]
     strides = [term.stride for index_map in maps for term in index_map.terms]

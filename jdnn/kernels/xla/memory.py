@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import jax
 
-from jdnn.core import storage
-from jdnn.kernels.problem import Memory
+from jdnn.core import codes, storage
+from jdnn.kernels.problem import Memory, Operand
 from jdnn.layouts import Shape
 
 
@@ -17,4 +17,15 @@ def read(memory: Memory, arrays: Sequence[jax.Array]) -> jax.Array:
 
 def read_spread(memory: Memory | None, arrays: Sequence[jax.Array], shape: Shape) -> jax.Array | None:
     """Scales or zero points, if there are any, broadcastable to the `shape` that they cover."""
-    return None if memory is None else storage.spread(read(memory, arrays), shape, memory.groups)
+    if memory is None:
+        return None
+    own = storage.spread(read(memory, arrays), shape, memory.groups)
+    return storage.times(own, read_spread(memory.factor, arrays, shape))
+
+
+def read_codes(operand: Operand, arrays: Sequence[jax.Array]) -> jax.Array:
+    """The numbers from which zero points are taken: the data with its high bits, or looked up."""
+    values = read(operand.data, arrays)
+    if (words := read_spread(operand.high_bits, arrays, operand.data.shape)) is not None:
+        return codes.widened(values, words, operand.per_word, operand.data.dims.index(operand.high_dim))
+    return codes.looked_up(values, operand.table) if operand.table else values

@@ -17,7 +17,7 @@ from jdnn.kernels.convolution import Convolution
 from jdnn.kernels.problem import EXACT_TERMS, Dims, Memory, Operand, Product
 from jdnn.kernels.xla import convolution
 from jdnn.kernels.xla import math as post_math
-from jdnn.kernels.xla.memory import read, read_spread
+from jdnn.kernels.xla.memory import read, read_codes, read_spread
 from jdnn.kernels.xla.narrowing import narrow
 from jdnn.layouts import round_up
 
@@ -54,7 +54,7 @@ def product(problem: Product, arrays: Sequence[jax.Array], platform: str) -> jax
     else:
         total = _float_sum(problem, arrays, wide, platform)
     for operand in (problem.src, problem.weights):
-        if operand.scale is not None and not problem.varies_along_k(operand.scale):
+        if operand.scale is not None and not problem.scales_values(operand):
             scale = _spread(operand.scale, operand, arrays).aligned(dst.dims).astype(wide)
             total = dtypes.settled(total * scale) if exact else total * scale
     result = post_math.apply(problem.steps, total, extras, exact=exact)
@@ -76,13 +76,13 @@ def _one_layer(problem: Product, arrays: Sequence[jax.Array], index: jax.Array) 
         sliced[memory.slot] = lax.dynamic_slice_in_dim(arrays[memory.slot], index, 1)
         return replace(memory, shape=(1, *memory.shape[1:]), dims=(None, *memory.dims[1:]))
 
-    data, scale, zero_point = problem.weights.data, problem.weights.scale, problem.weights.zero_point
-    weights = Operand(layer(data), scale and layer(scale), zero_point and layer(zero_point))
-    return replace(problem, weights=weights, layer=None), sliced
+    return replace(problem, weights=problem.weights.map(layer), layer=None), sliced
 
 
 def _spread(memory: Memory, operand: Operand, arrays: Sequence[jax.Array]) -> _Labelled:
-    return _Labelled(storage.spread(read(memory, arrays), operand.data.shape, memory.groups), memory.dims)
+    values = read_spread(memory, arrays, operand.data.shape)
+    assert values is not None
+    return _Labelled(values, memory.dims)
 
 
 def _dot(problem: Product, x: _Labelled, y: _Labelled, dtype: DType, platform: str | None = None) -> jax.Array:
@@ -109,13 +109,13 @@ def _float_sum(problem: Product, arrays: Sequence[jax.Array], wide: DType, platf
     floats = [x.data.dtype for x in operands if x.data.dtype not in dtypes.CODES]
     # Codes, less their zero points, are exact in a 16-bit float, so the dot can stay in the activations' type.
     common = dtypes.promote(*floats) if floats else dtypes.BF16
-    if platform == "cpu" or wide != F32 or any(problem.varies_along_k(x.scale) for x in operands):
+    if platform == "cpu" or wide != F32 or any(problem.scales_values(x) or x.table for x in operands):
         common = wide
     factors = []
     for x in operands:
-        scale = read_spread(x.scale, arrays, x.data.shape) if problem.varies_along_k(x.scale) else None
-        zero_point = read_spread(x.zero_point, arrays, x.data.shape)
-        factors.append(_Labelled(storage.decode(read(x.data, arrays), scale, zero_point, common), x.data.dims))
+        scale = read_spread(x.scale, arrays, x.data.shape) if problem.scales_values(x) else None
+        zero_point, offset = (read_spread(memory, arrays, x.data.shape) for memory in (x.zero_point, x.offset))
+        factors.append(_Labelled(storage.decode(read_codes(x, arrays), scale, zero_point, common, offset), x.data.dims))
     if isinstance(problem, Convolution):  # XLA's convolution rounds its sums to the type of its factors
         is_last = common == problem.dst.dtype and len(problem.inputs) == 2 and not problem.steps
         return convolution.float_sum(problem, *(x.values.astype(common if is_last else wide) for x in factors))
@@ -131,7 +131,7 @@ def _integer_factors(problem: Product, arrays: Sequence[jax.Array]) -> list[_Lab
     return [
         _Labelled(
             storage.decode(
-                read(x.data, arrays), None, read_spread(x.zero_point, arrays, x.data.shape), dtypes.S8 if fits else S32
+                read_codes(x, arrays), None, read_spread(x.zero_point, arrays, x.data.shape), dtypes.S8 if fits else S32
             ),
             x.data.dims,
         )

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jdnn.core import dtypes, storage
-from jdnn.kernels.problem import Memory, Operand, Product
+from jdnn.kernels.problem import Memory, Product
 from jdnn.kernels.ragged import RaggedProduct, group_ends, group_starts
 from jdnn.kernels.xla import math as post_math
 from jdnn.kernels.xla.memory import read
@@ -84,7 +84,7 @@ def _of_one_slice(problem: RaggedProduct) -> Product:
         has_rows = memory is not None and problem.row_dim in memory.dims
         return replace(memory, shape=(rows, *memory.shape[1:])) if has_rows else memory
 
-    src, weights = (Operand(*map(cut, vars(operand).values())) for operand in (problem.src, problem.weights))
+    src, weights = (operand.map(cut) for operand in (problem.src, problem.weights))
     sizes = tuple(rows if dim == problem.row_dim else size for dim, size in enumerate(problem.sizes))
     extras = tuple(map(cut, problem.extras))
     return replace(problem.as_dense(), sizes=sizes, src=src, weights=weights, dst=cut(problem.dst), extras=extras)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
@@ -66,6 +66,7 @@ class Array:
     A read that could pass the end of the buffer is steered, without a branch, to a copy of the buffer's last bytes.
     Lanes at indices that are not real hold anything; whoever needs zeros there masks them.
     A result that `bypasses_cache` is written with non-temporal stores, which spares reading each line first.
+    `floats` are multiplied by those of the `factor`, which is the memory's.
     """
 
     base: Value
@@ -74,6 +75,7 @@ class Array:
     extents: Mapping[Any, Extent]
     bypasses_cache: bool = False
     _tail: list[Value] = field(default_factory=list)
+    factor: Array | None = None
 
     @property
     def f(self) -> Function:
@@ -89,7 +91,8 @@ class Array:
 
     def within(self, axis: Any, reach: int) -> Array:
         """This array for code that stays below `reach` along one axis."""
-        return replace(self, extents={**self.extents, axis: replace(self.extents[axis], reach=reach)})
+        extents = {**self.extents, axis: replace(self.extents[axis], reach=reach)}
+        return replace(self, extents=extents, factor=self.factor and self.factor.within(axis, reach))
 
     @functools.cached_property
     def overruns(self) -> bool:
@@ -157,7 +160,13 @@ class Array:
         return words >> self.f.vector("i32", [i % 8 * 4 for i in range(lanes)]) & 15
 
     def floats(self, point: Point, axis: Any, lanes: int) -> Value:
-        return elements.to_floats(self.read(point, axis, lanes), self.memory.dtype)
+        values = elements.to_floats(self.read(point, axis, lanes), self.memory.dtype)
+        return values if self.factor is None else values * self.factor.shared(Array.floats, point, axis, lanes)
+
+    def shared(self, how: Callable[..., Value], point: Point, axis: Any, lanes: int) -> Value:
+        """``how(self, point, axis, lanes)``, read once for all the points that lie in the same groups."""
+        key = how, self.base.text, self.memory, self.offset(point), axis, lanes, Index.of(point[axis])
+        return self.f.once(key, lambda: how(self, point, axis, lanes))
 
     def integers(self, point: Point, axis: Any, lanes: int) -> Value:
         return elements.to_integers(self.read(point, axis, lanes), self.memory.dtype)

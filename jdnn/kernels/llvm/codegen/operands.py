@@ -6,12 +6,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from jdnn.core import dtypes
+from jdnn.core import codes, dtypes
 from jdnn.core.dtypes import DType
 from jdnn.kernels.addressing import Axis, IndexMap, layer_stride
-from jdnn.kernels.llvm.codegen import elements
+from jdnn.kernels.llvm.codegen import elements, vectors
 from jdnn.kernels.llvm.codegen.arrays import Array, Extent, Point
-from jdnn.kernels.llvm.codegen.ir import Value
+from jdnn.kernels.llvm.codegen.index import Index
+from jdnn.kernels.llvm.codegen.ir import Type, Value
 from jdnn.kernels.llvm.codegen.program import Task
 from jdnn.kernels.llvm.plan.gemm import Gemm
 from jdnn.kernels.llvm.plan.register_tile import RegisterTile
@@ -34,7 +35,9 @@ class Buffers:
         if array is None:
             maps, stride = {name: axis.map(memory) for name, axis in self.axes.items()}, layer_stride(memory)
             maps["layer"] = IndexMap.linear(stride)
-            array = Array(self.task.buffer(memory.slot), memory, maps, self.extents)
+            array = Array(
+                self.task.buffer(memory.slot), memory, maps, self.extents, factor=self.optional(memory.factor)
+            )
         for axis, count in reach.items():
             array = array.within(axis, count)
         return array
@@ -54,7 +57,8 @@ class Scales(NamedTuple):
     def of(problem: Product, gemm: Gemm, arithmetic: Traits, tile: RegisterTile) -> Scales:
         in_order = (gemm.b, gemm.a) if gemm.a is problem.weights else (gemm.a, gemm.b)
         scales = [operand.scale for operand in in_order if operand.scale is not None]
-        varying = [scale for scale in scales if gemm.k.map(scale)]
+        before_offsets = [operand.scale for operand in in_order if operand.offset]
+        varying = [scale for scale in scales if gemm.k.map(scale) or scale in before_offsets]
         # Packing A applies its scale for nothing, if a word can hold the result.
         waiting = [s for s in varying if tile.scales_groups and (s == gemm.b.scale or not arithmetic.scales_values)]
         return Scales(
@@ -65,13 +69,49 @@ class Scales(NamedTuple):
 
 
 @dataclass(frozen=True)
+class HighBits:
+    """The `words` that complete 4-bit codes, `per_word` each along a loop `axis`. `index` maps that to their dim."""
+
+    words: Array
+    per_word: int
+    axis: str
+    index: IndexMap
+
+    @property
+    def _mask(self) -> int:
+        return (1 << codes.HIGH_WORD // self.per_word) - 1
+
+    def of_values(self, point: Point, axis: str, lanes: int) -> Value:
+        """One code's in each lane, in their place above its nibble."""
+        f, type = self.words.f, Type("i32", lanes)
+        index: Index | Value = Index.of(point[self.axis])
+        if axis == self.axis:
+            index = f.value(index, type) + f.vector("i32", range(lanes))
+        position = f.value(codes.high_position(self.index(index), self.per_word), type)
+        return (self.words.shared(Array.read, point, axis, lanes) >> position & self._mask) << 4
+
+    def of_bytes(self, point: Point, odd: int, lanes: int) -> Value:
+        """Likewise in each byte, for the even or the `odd` codes of the vector of stored words at `point`."""
+        words = self.words.shared(Array.read, point, "n", lanes)
+        position = codes.high_position(Index.of(point["k"]) + odd, self.per_word)
+        if position.terms:
+            words = words >> position << 4
+        else:
+            words = words >> position - 4 if position.constant > 4 else words << 4 - position
+        return words & self._mask * 0x10101010
+
+
+@dataclass(frozen=True)
 class Decoder:
-    """An operand's data, with the `scale` and the `zero_point` that are applied to each value, if any are."""
+    """An operand's codes, with the `scale`, `zero_point` and `offset` that are applied to each value, if any are."""
 
     data: Array
     scale: Array | None
     zero_point: Array | None
     held_zero_point: Value | None = None
+    high_bits: HighBits | None = None
+    offset: Array | None = None
+    table: tuple[float, ...] = ()
 
     @property
     def dtype(self) -> DType:
@@ -79,8 +119,9 @@ class Decoder:
 
     def within(self, axis: str, reach: int) -> Decoder:
         """For code that stays below `reach` along one axis."""
-        scale, zero_point = (array and array.within(axis, reach) for array in (self.scale, self.zero_point))
-        return Decoder(self.data.within(axis, reach), scale, zero_point)
+        scale, zero_point, offset = (x and x.within(axis, reach) for x in (self.scale, self.zero_point, self.offset))
+        high_bits = self.high_bits and replace(self.high_bits, words=self.high_bits.words.within(axis, reach))
+        return Decoder(self.data.within(axis, reach), scale, zero_point, None, high_bits, offset, self.table)
 
     def holding_zero_points(self, start: Point, group: int, lanes: int) -> Decoder:
         """For one vector of columns in the `group` that begins at `start`: reads its zero points now, if they allow."""
@@ -99,11 +140,17 @@ class Decoder:
     def integers(self, bits: Value, point: Point, axis: str, shift: int = 0) -> Value:
         """The codes that start at bit `shift` of each lane, less their zero points. The lanes run along `axis`."""
         x = elements.to_integers(bits, self.dtype, shift)
+        if self.high_bits is not None:
+            x = x | self.high_bits.of_values(point, axis, bits.type.lanes)
+        if self.table:
+            x = vectors.choose([x.like(value) for value in self.table], x)
         return x if self.zero_point is None else x - self.zero_points(point, axis, bits.type.lanes)
 
     def floats(self, bits: Value, point: Point, axis: str, shift: int = 0) -> Value:
         """The same as float32, for any type, and scaled."""
-        if dtypes.is_integer(self.dtype):
+        if self.table:
+            x = vectors.choose([bits.f.value(v, Type("float", bits.type.lanes)) for v in self.table], bits >> shift)
+        elif dtypes.is_integer(self.dtype):
             x = self.integers(bits, point, axis, shift).convert("sitofp", "float")
         else:
             x = elements.to_floats(bits, self.dtype, shift)
@@ -111,10 +158,28 @@ class Decoder:
         return self.scaled(x, point, axis)
 
     def scaled(self, x: Value, point: Point, axis: str) -> Value:
-        return x if self.scale is None else x * self.scale.floats(point, axis, x.type.lanes)
+        if self.scale is None:
+            return x
+        scale, offset = (y and y.shared(Array.floats, point, axis, x.type.lanes) for y in (self.scale, self.offset))
+        return x * scale if offset is None else x.intrinsic("fma", scale, offset)
+
+    def nibbles(self, stored: Value, point: Point, odd: int) -> Value:
+        """The even or the `odd` codes of a vector of stored words, one to a byte, with their high bits."""
+        low = stored >> 4 * odd & 0x0F0F0F0F
+        return low if self.high_bits is None else low | self.high_bits.of_bytes(point, odd, stored.type.lanes)
 
 
 def decoder(buffers: Buffers, operand: Operand, scales: Scales, arithmetic: Traits, **reach: int) -> Decoder:
     scale = buffers.optional(operand.scale if operand.scale in scales.of_values else None, **reach)
     zero_point = buffers.optional(None if arithmetic.corrects else operand.zero_point, **reach)
-    return Decoder(buffers.array(operand.data, **reach), scale, zero_point)
+    offset = buffers.optional(None if arithmetic.corrects else operand.offset, **reach)
+    data, high_bits = buffers.array(operand.data, **reach), _high_bits(buffers, operand, reach)
+    return Decoder(data, scale, zero_point, None, high_bits, offset, operand.table)
+
+
+def _high_bits(buffers: Buffers, operand: Operand, reach: Mapping[str, int]) -> HighBits | None:
+    if operand.high_bits is None:
+        return None
+    loops = ((name, dict(axis.coordinates)) for name, axis in buffers.axes.items())
+    name, index = next((name, maps[operand.high_dim]) for name, maps in loops if operand.high_dim in maps)
+    return HighBits(buffers.array(operand.high_bits, **reach), operand.per_word, name, index)

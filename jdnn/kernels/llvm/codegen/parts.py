@@ -81,10 +81,13 @@ def assemble(task: Task, problem: Product, gemm: Gemm, tiles: Tiles, section: Se
     of_groups, of_sums = ([buffers.array(scale) for scale in some] for some in (scales.of_groups, scales.of_sums))
     b = StoredB(decoder(buffers, gemm.b, scales, arithmetic), arithmetic, tiles, b_depth, origin)
     a_zero_point, b_zero_point = (buffers.optional(x.zero_point) if arithmetic.corrects else None for x in gemm[:2])
-    by_column = [x for x in (*of_groups, b_zero_point, b.decoder.zero_point) if x and _by_group_and_column(x)]
+    b_offset, high_bits = buffers.optional(gemm.b.offset if arithmetic.corrects else None), b.decoder.high_bits
+    grouped = [*of_groups, b_zero_point, b.decoder.zero_point, b_offset, high_bits and high_bits.words]
+    by_column = [x for x in (*grouped, *(x and x.factor for x in grouped)) if x and _by_group_and_column(x)]
+    a_scale = dict(zip(scales.of_groups, of_groups, strict=True)).get(gemm.a.scale) if gemm.a.scale else None
     packed = next((x for x in of_groups if x.memory == gemm.b.scale and tiles.packs_b), None)
     fuses = not dtypes.is_integer(problem.dst.dtype)
-    groups = GroupArrays(of_groups, packed, a_zero_point, b_zero_point, fuses, by_column)
+    groups = GroupArrays(of_groups, packed, a_zero_point, b_zero_point, fuses, by_column, b_offset, a_scale)
 
     a = buffers.array(gemm.a_source or gemm.a.data)
     packer = _packer(buffers, gemm, arithmetic, scales, b.interleave, max(a_depth, buffers.extents["k"].reach))

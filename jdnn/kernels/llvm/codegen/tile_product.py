@@ -31,6 +31,7 @@ class GroupArrays:
         a_zero_point, b_zero_point: Those that the arithmetic corrects for.
         fuses: Whether the last scale and the addition to C may round as one.
         prefetched: The arrays that hold a value for each group and column.
+        b_offset: Times the sum of A's row and `a_scale`, it is added to the group's scaled sum.
     """
 
     scales: list[Array]
@@ -39,6 +40,8 @@ class GroupArrays:
     b_zero_point: Array | None
     fuses: bool
     prefetched: list[Array]
+    b_offset: Array | None = None
+    a_scale: Array | None = None
 
 
 @dataclass(frozen=True)
@@ -73,7 +76,8 @@ class TileProduct:
             for cell, place in places.items():
                 value = self._corrected(accumulators, cell, a, tile, start)
                 scales = [self._scale(scale, tile, start, cell) for scale in self.groups.scales]
-                place.store(self._scaled_sum(place.load(c.type, volatile=stays), value, scales))
+                value = self._scaled_sum(place.load(c.type, volatile=stays), value, scales)
+                place.store(self._with_offset(value, cell, a, tile, start))
 
     def in_registers(
         self, a: ReadableA, b: StoredB | PackedB, block: Block, tile: Tile, type: Type
@@ -138,13 +142,27 @@ class TileProduct:
             a_zero_point = self._read(groups.a_zero_point, Array.integers, tile, start, cell)
             value = self.arithmetic.less_a_zero_point(value, column_sum, a_zero_point)
         if self.arithmetic.needs_row_sums:
-            assert isinstance(a, PackedA)
-            place = a.sum_pointer(Index.of(tile.point["m"]) + row, start + tile.point["k"])
-            row_sum = self.f.once((place.text, "row sum"), lambda: place.load(I32).splat(value.type.lanes))
+            row_sum = self._row_sum(a, tile, start, row)
             array = groups.b_zero_point
             b_zero_point = None if array is None else self._read(array, Array.integers, tile, start, cell)
             value = self.arithmetic.less_b_zero_point(value, row_sum, b_zero_point)
         return value
+
+    def _row_sum(self, a: ReadableA, tile: Tile, start: Index, row: int) -> Value:
+        assert isinstance(a, PackedA)
+        place = a.sum_pointer(Index.of(tile.point["m"]) + row, start + tile.point["k"])
+        return self.f.once((place.text, "row sum"), lambda: place.load(I32).splat(self.grid.tiles.isa.lanes))
+
+    def _with_offset(self, c: Value, cell: Cell, a: ReadableA, tile: Tile, start: Index) -> Value:
+        offset, a_scale = self.groups.b_offset, self.groups.a_scale
+        if offset is None:
+            return c
+        row_sum = self._row_sum(a, tile, start, cell[0])
+        real_sum = self.f.once((row_sum.text, "as floats"), lambda: row_sum.convert("sitofp", "float"))
+        if a_scale is not None:
+            scale = self._scale(a_scale, tile, start, cell)
+            real_sum = self.f.once((row_sum.text, scale.text), functools.partial(operator.mul, real_sum, scale))
+        return real_sum.intrinsic("fma", self._read(offset, Array.floats, tile, start, cell), c)
 
     def _scaled_sum(self, c: Value, value: Value, scales: list[Value]) -> Value:
         if not scales:

@@ -159,10 +159,20 @@ def look_up_bytes(isa: Isa, table: Sequence[int], indices: Value) -> Value:
     return f.call(name, indices.type, f.vector("i8", [*table] * (isa.lanes // 4)), indices)
 
 
+def choose(values: Sequence[Value], indices: Value) -> Value:
+    """``values[i % 16]`` for each lane ``i``, by a tree of selections, which any instruction set has."""
+    for bit in (1, 2, 4, 8):
+        is_set = indices & bit != 0
+        values = [is_set.select(odd, even) for even, odd in zip(values[::2], values[1::2], strict=True)]
+    return values[0]
+
+
 def look_up_floats(isa: Isa, table: Sequence[float], indices: Value) -> Value:
-    """``table[i % 16]`` for each of 16 lanes ``i``."""
+    """``table[i % 16]`` for each lane ``i``."""
     f, type = indices.f, Type("float", isa.lanes)
-    if isa.model:
-        low = indices & 15
-        return functools.reduce(lambda x, i: (low == i).select(table[i], x), range(16), f.value(0, type))
+    if isa.model or isa.arch == "aarch64":
+        return choose([f.value(x, type) for x in table], indices)
+    if isa.lanes == 8:
+        low, high = (f.call(_x86(isa, "permps"), type, f.vector("float", table[i : i + 8]), indices) for i in (0, 8))
+        return (indices << 28 < 0).select(high, low)
     return f.call(_x86(isa, "permvar.sf"), type, f.vector("float", table), indices)

@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from jdnn.core import dtypes
-from jdnn.kernels.addressing import UNBOUNDED, Axis, product_axes
+from jdnn.kernels.addressing import UNBOUNDED, Axis, IndexMap, product_axes
 from jdnn.kernels.problem import Memory, Operand, Product
 
 PACK_DEPTH = 16
@@ -58,7 +58,14 @@ class Gemm(NamedTuple):
 
     @property
     def is_integer(self) -> bool:
-        return all(operand.data.dtype in dtypes.INTEGER_CODES for operand in (self.a, self.b))
+        """Whether both are integer codes. B's may have offsets, for an arithmetic that corrects."""
+        return self.a.has_integer_codes and self.b.has_integer_codes and self.a.offset is None
+
+    @property
+    def b_splits_into_bytes(self) -> bool:
+        """Whether a stored word of B gives words of whole codes: its high bits, if it has any, run along K."""
+        along_k = self.k.coordinates == ((self.b.high_dim, IndexMap.linear(1)),)
+        return self.b.high_bits is None or along_k
 
     @property
     def b_word_depth(self) -> int:

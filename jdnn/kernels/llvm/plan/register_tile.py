@@ -155,7 +155,7 @@ def _group(gemm: Gemm, arithmetic: Traits, depth: int, packs_b: bool) -> tuple[i
     a, b = gemm.a, gemm.b
     scales = (b.scale,) if arithmetic.scales_values else (a.scale, b.scale)
     group = gemm.group(*scales, *(a.zero_point, b.zero_point) * arithmetic.corrects)
-    if arithmetic.scales_values and (packs_b or group % max(depth, 8)):
+    if arithmetic.scales_values and (packs_b or group % max(depth, 8) or b.offset):
         group = UNBOUNDED  # packing scales each value once for all tiles, and short groups are not worth their sums
     return group, group != UNBOUNDED and gemm.group(*scales) != UNBOUNDED
 
@@ -166,6 +166,8 @@ def _step(gemm: Gemm, arithmetic: Traits, isa: Isa, packs_b: bool, group: int) -
     ready = packs_b or load == "elements" or b_is_ready(gemm, arithmetic, isa)
     step = math.gcd((arithmetic.step_words or (4 if ready else 1)) * arithmetic.kr, group)
     single = arithmetic.kr == 1
+    if gemm.b.high_bits and arithmetic.is_integer and load == "words" and not packs_b:
+        step = math.gcd(gemm.b.per_word, group)  # so that each shift of the high bits is a constant
     if load != "elements" and not (packs_b and single):
         return max(step, gemm.b_word_depth if packs_b else load_depth(load, gemm, arithmetic)), 1
     if single and (packs_b or arithmetic.is_native(gemm.b)) and a_is_ready(gemm, arithmetic):

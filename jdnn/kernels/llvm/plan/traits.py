@@ -75,7 +75,7 @@ class Traits(ABC):
     @property
     def needs_row_sums(self) -> bool:
         """Whether correcting takes A's sum over each group."""
-        return self.corrects and (self.flips_b or self.gemm.b.zero_point is not None)
+        return self.corrects and bool(self.flips_b or self.gemm.b.zero_point or self.gemm.b.offset)
 
     @property
     def needs_column_sums(self) -> bool:

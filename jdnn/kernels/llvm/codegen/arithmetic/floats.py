@@ -27,12 +27,13 @@ class _Floating(Arithmetic):
     @property
     def _looks_up(self) -> bool:
         """Whether one vector holds the values of all of B's codes, so that one permutation decodes them."""
-        return self.isa.lanes == 16 and self.gemm.b.data.dtype in dtypes.PACKED and self.gemm.b.zero_point is None
+        b = self.gemm.b
+        return self.isa.lanes == 16 and b.data.dtype in dtypes.PACKED and not (b.zero_point or b.high_bits)
 
     def _b_values(self, b: Decoder, field: Field) -> Value:
-        if not self._looks_up:
+        if not (self._looks_up or b.table):
             return b.floats(field.bits, field.point, "n", field.shift)
-        values = vectors.look_up_floats(self.isa, _NIBBLE_VALUES[b.dtype], field.bits >> field.shift)
+        values = vectors.look_up_floats(self.isa, b.table or _NIBBLE_VALUES[b.dtype], field.bits >> field.shift)
         return b.scaled(values, field.point, "n")
 
 
@@ -55,6 +56,8 @@ class Float32(_Floating):
     @property
     def has_top_byte(self) -> bool:
         b = self.gemm.b
+        if b.offset or (b.table and not b.has_integer_codes) or not self.gemm.b_splits_into_bytes:
+            return False
         return (
             b.data.dtype in dtypes.PACKED or (b.data.dtype, b.zero_point) == (dtypes.S8, None)
         ) and not self._looks_up
@@ -106,9 +109,9 @@ class Float32ByTopByte(Float32):
             return (stored if half else stored << 4) & 0xF0F0F0F0
         if b.dtype == dtypes.S4 and zero_point is not None:
             stored, zero_point = stored ^ 0x88888888, zero_point + 8
-        codes = (stored >> 4 * half & 0x0F0F0F0F).view("i8")
-        if b.dtype == dtypes.E2M1:
-            codes = vectors.look_up_bytes(self.isa, _E2M1_DOUBLED, codes)
+        codes = b.nibbles(stored, point, half).view("i8")
+        if b.table or b.dtype == dtypes.E2M1:
+            codes = vectors.look_up_bytes(self.isa, [*map(int, b.table or _E2M1_DOUBLED)], codes)
         return codes if zero_point is None else codes - vectors.repeated(zero_point, "i8")
 
 
@@ -121,6 +124,7 @@ class BfloatPairs(_Floating):
     def applies(self) -> bool:
         a, b = self.gemm.a, self.gemm.b
         exact = all(x.data.dtype in dtypes.CODES or self.is_native(x) for x in (a, b))
+        exact &= all(x.offset is None and (x.has_integer_codes or not x.table) for x in (a, b))
         decoding_dominates = b.data.dtype != dtypes.BF16 and self.gemm.m.size <= self.isa.mr
         return self.isa.bf16_dot and exact and self.gemm.group(a.scale, b.scale) % 32 == 0 and not decoding_dominates
 

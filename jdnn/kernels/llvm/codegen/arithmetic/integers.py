@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from jdnn.core import dtypes
+from jdnn.core.dtypes import DType
 from jdnn.kernels.addressing import UNBOUNDED
 from jdnn.kernels.llvm.codegen import elements, vectors
 from jdnn.kernels.llvm.codegen.arithmetic.contract import Arithmetic, Field, Sum
@@ -24,9 +25,14 @@ class _Integer(Arithmetic):
         return self.gemm.b_word_depth // self.kr
 
     @property
+    def _b_dtype(self) -> DType:
+        """That of B's codes once they are looked up."""
+        return dtypes.S8 if self.gemm.b.table else self.gemm.b.data.dtype
+
+    @property
     def _bias(self) -> int:
         """What flipping adds to each of B's codes."""
-        dtype = self.gemm.b.data.dtype
+        dtype = self._b_dtype
         half = 1 << dtypes.bits(dtype) - 1
         return self.flips_b * (half if elements.is_signed(dtype) else -half)
 
@@ -50,15 +56,18 @@ class Int16Pairs(_Integer):
     is_latency_bound = False
 
     def applies(self) -> bool:
-        return self.gemm.is_integer and self.gemm.group(self.gemm.a.scale, self.gemm.b.scale) % 8 == 0
+        gemm = self.gemm
+        return gemm.is_integer and gemm.group(gemm.a.scale, gemm.b.scale) % 8 == 0 and gemm.b.offset is None
 
     @property
     def splits_words(self) -> bool:
-        return self.gemm.group(self.gemm.b.zero_point) % self.gemm.b_word_depth == 0
+        return self.gemm.group(self.gemm.b.zero_point) % self.gemm.b_word_depth == 0 and not self.gemm.b.high_bits
 
     def split(self, b: Decoder, stored: Value, point: Point, number: int) -> Value:
         zero_point = stored.f.once((stored.text, "zero point"), lambda: b.zero_points(point, "n", stored.type.lanes))
         x = elements.to_integers(stored.view("i16"), b.dtype, number * b.data.bits)
+        if b.table:
+            x = elements.to_integers(vectors.look_up_bytes(self.isa, [*map(int, b.table)], x).view("i16"), dtypes.S8)
         return (x if zero_point is None else x - vectors.repeated(zero_point, "i16")).view("i32")
 
     def multiply_add(self, total: Sum, a: Value, b: Value) -> Sum:
@@ -70,7 +79,8 @@ class _Bytes(_Integer):
 
     ``sum((a - za) * (b - zb)) = sum(a * b) - za * sum(b) - zb * sum(a - za)``.
 
-    Flipping B's codes adds `_bias` to each, and so counts as that much more zero point.
+    Flipping B's codes adds `_bias` to each, and so counts as that much more zero point. B's offset adds
+    ``offset * sum(a - za)``, after B's scale.
     """
 
     kr = 4
@@ -82,7 +92,12 @@ class _Bytes(_Integer):
         gemm = self.gemm
         scales, zero_points = gemm.group(gemm.a.scale, gemm.b.scale), gemm.group(gemm.a.zero_point, gemm.b.zero_point)
         aligned = zero_points == UNBOUNDED or zero_points % (PACK_DEPTH if scales == UNBOUNDED else scales) == 0
-        return gemm.is_integer and aligned and scales % PACK_DEPTH == 0
+        offset_has_groups = gemm.b.offset is None or gemm.group(gemm.b.scale) != UNBOUNDED
+        return gemm.is_integer and aligned and scales % PACK_DEPTH == 0 and offset_has_groups
+
+    @property
+    def splits_words(self) -> bool:
+        return self.gemm.b_splits_into_bytes
 
     @property
     def _a_is_signed(self) -> bool:
@@ -90,15 +105,18 @@ class _Bytes(_Integer):
 
     @property
     def flips_b(self) -> bool:
-        """4-bit codes become 0 to 15, which is right as a signed byte and as an unsigned one."""
-        dtype = self.gemm.b.data.dtype
+        """Codes of 4 to 6 bits become 0 to 63 at most, which is right as a signed byte and as an unsigned one."""
+        dtype = self._b_dtype
         wants_signed = dtype not in dtypes.PACKED and vectors.partner_is_signed(self.isa, self._a_is_signed)
         return elements.is_signed(dtype) != wants_signed
 
     def split(self, b: Decoder, stored: Value, point: Point, number: int) -> Value:
         def words() -> list[Value]:
+            if b.table:
+                table = [int(value) + self._bias for value in b.table]
+                return [vectors.look_up_bytes(self.isa, table, b.nibbles(stored, point, i)).view("i32") for i in (0, 1)]
             codes = stored ^ (0x88888888 if b.data.bits == 4 else 0x80808080) if self.flips_b else stored
-            return [codes & 0x0F0F0F0F, codes >> 4 & 0x0F0F0F0F] if b.data.bits == 4 else [codes]
+            return [b.nibbles(codes, point, odd) for odd in (0, 1)] if b.data.bits == 4 else [codes]
 
         return stored.f.once((stored.text, "words"), words)[number]
 
@@ -107,9 +125,11 @@ class _Bytes(_Integer):
 
     def row_sum(self, total: Value) -> Value:
         """Where the bias is all of B's zero point, it is multiplied in here, once for all columns."""
-        return total * self._bias if self.gemm.b.zero_point is None else total
+        return total if self.gemm.b.zero_point or self.gemm.b.offset else total * self._bias
 
     def less_b_zero_point(self, total: Value, row_sum: Value, zero_point: Value | None) -> Value:
+        if zero_point is None and self.gemm.b.offset:
+            return total - row_sum * self._bias if self._bias else total
         return total - (row_sum if zero_point is None else (zero_point + self._bias) * row_sum)
 
 
@@ -137,12 +157,12 @@ class NibblePairs(_Bytes):
     is_latency_bound = False
 
     def applies(self) -> bool:
-        return self.gemm.b.data.dtype in dtypes.PACKED and self._can_correct
+        return self._b_dtype in dtypes.PACKED and self._can_correct
 
     @property
     def pending_words(self) -> int:
-        """2 * 8 * 128 * 15 and 2 * 4 * 255 * 15 are below 2**15."""
-        return 8 if self._a_is_signed else 4
+        """2 * 8 * 128 * 15 and 2 * 4 * 255 * 15 are below 2**15. A further bit halves that: 2 * 2 * 128 * 63 is too."""
+        return (8 if self._a_is_signed else 4) >> self.gemm.b.code_bits - 4
 
     def multiply_add(self, total: Sum, a: Value, b: Value) -> Sum:
         pairs = vectors.dot_byte_pairs(self.isa, a, b, self._a_is_signed)

@@ -1,0 +1,5 @@
+"""Models that other tools have quantized and saved.
+
+`locating` finds a model's files. `gguf_files` and `shards` open the two containers, and `ggml` and `schemes` map what
+they hold to `Quantized` matrices, which `matrices` lays out as `Tensor`s. `loading` takes them one at a time.
+"""

@@ -1,0 +1,137 @@
+"""The tensors of a GGUF file, or of the parts of a split one."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+
+from jdnn.checkpoints.entries import NATIVE, TYPES
+from jdnn.checkpoints.pretrained import ggml
+from jdnn.checkpoints.pretrained.matrices import Quantized
+from jdnn.checkpoints.pretrained.sources import Source, blaming, first_bytes, read_array
+from jdnn.layouts import Shape
+
+MAX_ENTRIES = 65536
+"""The most tensors in a file, and the most keys."""
+_MAX_RANK = 4
+_PLAIN = ("F32", "F16", "BF16", "F64", "I8", "I16", "I32", "I64")
+
+
+class _Header(gguf.GGUFReader):
+    """gguf's reader, kept within the file.
+
+    Left to itself it reads on past the end, for as many items as a header claims, and it spends seconds on making
+    arrays of a vocabulary. Here each read is checked, arrays are stepped over, and the tensors are left to `_source`.
+    """
+
+    def _get(self, offset: int, dtype: Any, count: Any = 1, override_order: Any = None) -> Any:
+        self._check(offset + np.dtype(dtype).itemsize * int(count))
+        return super()._get(offset, dtype, count, override_order).view(np.ndarray)
+
+    def _check(self, end: int) -> None:
+        if end > len(self.data):
+            raise ValueError(f"it is truncated or its header is wrong: that needs {end} bytes, got {len(self.data)}")
+
+    def _build_fields(self, offs: int, count: int) -> int:
+        if self.endianess != gguf.GGUFEndian.LITTLE:
+            raise ValueError("it must be little-endian, got big-endian: gguf-convert-endian converts it")
+        for what, claimed in (("keys", count), ("tensors", self.fields["GGUF.tensor_count"].contents())):
+            if claimed > MAX_ENTRIES:
+                raise ValueError(f"its header must count at most {MAX_ENTRIES} {what}, got {claimed}")
+        return super()._build_fields(offs, count)
+
+    def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
+        if raw_type != gguf.GGUFValueType.ARRAY:
+            return super()._get_field_parts(orig_offs, raw_type)
+        kind = gguf.GGUFValueType(self._get(orig_offs, np.uint32)[0])
+        count, end = int(self._get(orig_offs + 4, np.uint64)[0]), orig_offs + 12
+        if kind == gguf.GGUFValueType.ARRAY:
+            raise ValueError("its metadata must hold no array of arrays, as llama.cpp reads none")
+        if kind == gguf.GGUFValueType.STRING:
+            self._check(end + 8 * count)
+            data = self.data.data
+            for _ in range(count):
+                end += 8 + int.from_bytes(data[end : end + 8], "little")
+                self._check(end)
+        else:
+            end += count * np.dtype(self.gguf_scalar_to_np[kind]).itemsize
+        self._check(end)
+        return end - orig_offs, [], [], [gguf.GGUFValueType.ARRAY]
+
+    def _build_tensors(self, start_offs: int, fields: list[gguf.ReaderField]) -> None:
+        self.tensor_fields = fields
+
+    def integer(self, key: str, default: int) -> int:
+        field = self.fields.get(key)
+        value = default if field is None else field.contents() if field.data else None
+        if type(value) is not int:
+            raise ValueError(f"{key} must be an integer, got {value!r:.80}")
+        return value
+
+
+def _header(path: Path) -> _Header:
+    if (start := first_bytes(path)[:4]) != b"GGUF":
+        raise ValueError(f"it must start with b'GGUF', got {start!r}")
+    try:
+        return _Header(path)
+    except (KeyError, OverflowError) as error:
+        raise ValueError(f"its header is damaged ({error})") from None
+
+
+def sources(paths: Sequence[Path]) -> list[Source]:
+    found: dict[str, Source] = {}
+    for number, path in enumerate(paths):
+        with blaming(path):
+            header = _header(path)
+            came = header.integer("split.no", 0), header.integer("split.count", 1) or 1
+            if came != (number, len(paths)):
+                raise ValueError(
+                    f"it must be part {number + 1} of {len(paths)}, as its name says, got part {came[0] + 1} of "
+                    f"{came[1]}: the parts of a split model keep names such as NAME-00001-of-00003.gguf"
+                )
+            total, end = header.integer("split.tensors.count", -1), 0
+        for field in sorted(header.tensor_fields, key=lambda field: field.parts[-1][0]):
+            with blaming(path, field.name):
+                if field.name in found:
+                    raise ValueError(f"it must occur once, got another in {found[field.name].path.name}")
+                if (offset := int(field.parts[-1][0])) < end:
+                    raise ValueError(f"it must start after the tensor before it, at {end} or later, got {offset}")
+                found[field.name] = _source(path, header, field)
+                end = offset + found[field.name].nbytes
+    if total not in (-1, len(found)):
+        raise ValueError(f"cannot load {paths[0]}: its parts must hold {total} tensors, got {len(found)}")
+    return list(found.values())
+
+
+def _source(path: Path, header: _Header, field: gguf.ReaderField) -> Source:
+    *_, dims, (number,), (offset,) = field.parts
+    if len(dims) > _MAX_RANK or 0 in dims:
+        raise ValueError(f"it must have at most {_MAX_RANK} axes, none empty, got {dims[:8].tolist()}")
+    kind = next((kind for kind in gguf.GGMLQuantizationType if kind == number), None)
+    if kind is None or kind.name not in (*ggml.TYPES, *_PLAIN):
+        came = f"type number {number}" if kind is None else kind.name
+        raise ValueError(f"its type must be one of {', '.join((*ggml.TYPES, *_PLAIN))}, got {came}")
+    shape, (values, size) = tuple(reversed(dims.tolist())), gguf.GGML_QUANT_SIZES[kind]
+    if math.prod(shape[-1:]) % values:
+        raise ValueError(f"its rows must be whole blocks of {values} values for {kind.name}, got shape {shape}")
+    start, nbytes = int(header.data_offset) + int(offset), math.prod(shape) // values * size
+    if start + nbytes > len(header.data):
+        raise ValueError(
+            f"the file is truncated or its header is wrong: {kind.name}{list(shape)} ends at byte {start + nbytes}, "
+            f"and there are {len(header.data)}"
+        )
+    return Source(field.name, path, nbytes, functools.partial(_read, path, start, shape, kind))
+
+
+def _read(path: Path, start: int, shape: Shape, kind: gguf.GGMLQuantizationType) -> np.ndarray | Quantized:
+    if kind.name in _PLAIN:
+        return read_array(path, start, shape, TYPES[NATIVE[kind.name]])
+    struct, quantized = ggml.TYPES[kind.name]
+    blocks = read_array(path, start, (math.prod(shape[:-1]), shape[-1] // gguf.GGML_QUANT_SIZES[kind][0]), struct)
+    return quantized(shape, blocks) if len(shape) > 1 else gguf.dequantize(blocks.view(np.uint8)[0], kind)
