@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 .PRECIOUS: $(VENV)/installed-%
 
 run: $(VENV)/installed-examples
-	$(BIN)/python -m examples.digits
+	$(BIN)/python -m examples.encoder
 
 test: $(VENV)/installed-test
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal

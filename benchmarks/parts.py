@@ -133,7 +133,7 @@ def _attention():
 def _whole_models():
     batches = {"minilm": (1, 32), "resnet": (1, 16), "vit": (1, 4), "whisper": (1,)}
     pretrained = [Pretrained(model, batch) for model in batches for batch in batches[model]]
-    frameworks = ("linen", "nnx", "equinox", "haiku", "bert", "gpt2", "vit")
+    frameworks = ("linen", "nnx", "equinox", "haiku", "bert", "gpt2", "vit", "resnet", "whisper")
     llamas = [PlainLlama(phase, weights=name) for name in ("f32", "int4") for phase in ("prefill", "decoding")]
     return {
         "floats": Part([Small(name, *size) for name in frameworks for size in ((32, 8), (256, 128))], ("jax",)),

@@ -12,7 +12,7 @@ from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import jdnn
-from examples import accelerated, checkpoint, digits, digits_int8, generate, llama, lora
+from examples import accelerated, checkpoint, digits, digits_int8, encoder, generate, llama, lora
 
 
 @pytest.fixture(autouse=True)
@@ -233,3 +233,11 @@ def test_smollm_keeps_its_perplexity_when_quantized():
     print(f"perplexity: f32 {f32:.3f}, int8 {int8:.3f}, int4 {int4:.3f}")
     assert int8 == pytest.approx(f32, rel=0.01)
     assert int4 <= 15.0
+
+
+@pytest.mark.slow
+def test_the_encoder_keeps_its_values(capsys):
+    encoder.main(["--texts=1", "--layers=1", "--heads=1", "--rounds=1"])
+    rows = re.findall(r"^(plain JAX|jdnn \w+) .*x +(\S+) +(\S+)$", capsys.readouterr().out, re.MULTILINE)
+    errors = {name: float(error) for name, _, error in rows}
+    assert errors["plain JAX"] == 0 and errors["jdnn float32"] < 1e-5 < errors["jdnn int8"] < 0.05

@@ -12,7 +12,7 @@ from benchmarks.workloads import Workload, assert_close
 
 
 class Model(Workload):
-    """Subclasses add `model`, `name`, `kind`, and `plain`, which gives plain JAX's ways to compute it as ``{form: build}``."""
+    """Subclasses add `model`, `name`, `kind`, and `plain`, which gives plain JAX's ``{form: build}``."""
 
     flops = nbytes = 0
     turn = 0.25

@@ -11,8 +11,9 @@ from tests.support.programs import assert_close, unpacked
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 
-WEIGHTS = {"linen": 7, "nnx": 6, "equinox": 7, "haiku": 3, "bert": 6, "gpt2": 4, "vit": 6}
+WEIGHTS = {"linen": 7, "nnx": 6, "equinox": 7, "haiku": 3, "bert": 6, "gpt2": 4, "vit": 6, "resnet": 5, "whisper": 8}
 """How many matrices each model multiplies by."""
+MARKS = {"linen": pytest.mark.quick, "whisper": pytest.mark.slow}
 
 
 @pytest.fixture(autouse=True)
@@ -21,7 +22,7 @@ def in_float32():
         yield
 
 
-@pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.quick] * (n == "linen")) for n in models.MODELS])
+@pytest.mark.parametrize("name", [pytest.param(name, marks=MARKS.get(name, ())) for name in models.MODELS])
 def test_quantized_weights_stay_packed_and_give_the_models_values(name):
     apply, params, x = models.MODELS[name]()
     fast = jdnn.accelerate(apply)

@@ -101,13 +101,13 @@ def haiku(width=32, length=8):
     return model.apply, _drawn(jax.eval_shape(model.init, jax.random.key(0), x)), x
 
 
-def _pretrained(name, x, shape, **config):
+def _pretrained(name, x, shape, method="__call__", **config):
     os.environ.setdefault("USE_TORCH", "0")  # importing it, where it is installed, takes seconds
     transformers = pytest.importorskip("transformers", exc_type=ImportError)
     config = getattr(transformers, f"{name}Config")(**config)
     model = getattr(transformers, f"Flax{name}Model")(config, input_shape=shape, _do_init=False)
-    params = _drawn(model.params_shape_tree)
-    return (lambda params, x: model(x, params=params).last_hidden_state), params, x
+    params = _drawn(dict(model.params_shape_tree))
+    return (lambda params, x: getattr(model, method)(x, params=params).last_hidden_state), params, x
 
 
 def _encoder(width):
@@ -134,7 +134,22 @@ def vit(width=32, length=8):
     return _pretrained("ViT", *normal((2, 3, side, side)), None, image_size=side, patch_size=4, **_encoder(width))
 
 
-MODELS = {build.__name__: build for build in (linen, nnx, equinox, haiku, bert, gpt2, vit)}
+def resnet(width=32, length=8):
+    """One bottleneck with a strided shortcut, after the stem and its pooling."""
+    options = {"embedding_size": width // 2, "hidden_sizes": [2 * width], "depths": [1]}
+    apply, params, x = _pretrained("ResNet", *normal((2, 3, 16, 2 * length)), (1, 16, 16, 3), **options)
+    return apply, params | {"batch_stats": jax.tree.map(lambda x: 0.5 + jnp.abs(x), params["batch_stats"])}, x
+
+
+def whisper(width=32, length=8):
+    """Its encoder: two convolutions along time, and a transformer."""
+    options = {"d_model": width, "encoder_ffn_dim": 4 * width, "encoder_layers": 1, "encoder_attention_heads": HEADS}
+    options |= {"num_mel_bins": 16, "max_source_positions": length, "decoder_layers": 0, "max_target_positions": 1}
+    apply, params, x = _pretrained("Whisper", *normal((2, 16, 2 * length)), None, "encode", vocab_size=1, **options)
+    return apply, {"encoder": params["encoder"]}, x
+
+
+MODELS = {build.__name__: build for build in (linen, nnx, equinox, haiku, bert, gpt2, vit, resnet, whisper)}
 
 
 def jitted(fn, params):
