@@ -124,7 +124,7 @@ def pooling(w):
     def build():
         fn = bench_pooling.as_pass(bench_pooling.in_lax(w.algorithm, w.shapes.windows), w.direction == "gradient")
         runner = jitted.runner(fn, *(np.ascontiguousarray(np.moveaxis(x, 1, -1)) for x in (w.src, w.diff_dst)))
-        return replace(runner, read=lambda results: np.moveaxis(results[0], -1, 1))
+        return replace(runner, read=lambda results: np.moveaxis(np.asarray(results[0]), -1, 1))
 
     return {"": build}
 

@@ -69,7 +69,7 @@ def _pairs(padding: Any, windows: Sequence[Window], extents: Shape) -> list[tupl
             raise ValueError(f"{needed}, got {padding!r}")
         return [_named(padding.upper(), window, extent) for window, extent in zip(windows, extents, strict=True)]
     entries = [padding] * len(windows) if is_integer(padding) else padding
-    pairs = [(entry, entry) if is_integer(entry) else entry for entry in entries] if _is_sequence(entries) else [None]
+    pairs: Any = [(x, x) if is_integer(x) else x for x in entries] if _is_sequence(entries) else [None]
     if not all(_is_sequence(pair) and len(pair) == 2 and all(map(is_integer, pair)) for pair in pairs):
         raise TypeError(f"{needed}, got {padding!r}")
     if len(pairs) != len(windows):

@@ -131,7 +131,8 @@ def division(spec: Contraction | Transfer | Pool, x: Any, mesh: AbstractMesh) ->
     wanted, local = spec.out_split or ((),) * len(result_of(problem).shape), replace(spec, out_split=())
     if isinstance(spec, Pool):
         out = whole_images(spec, wanted)
-        return Division(local, Pooled(*(t if t is None else sharding.leaf_specs(t, out) for t in x)), out)
+        taps = None if x.taps is None else sharding.leaf_specs(x.taps, out)
+        return Division(local, Pooled(sharding.leaf_specs(x.src, out), taps), out)
     if isinstance(spec, Transfer):
         shuffled = problem.shuffle and problem.shuffle[0]  # channels cross devices, so that axis is gathered
         out = tuple(() if axis == shuffled else names for axis, names in enumerate(wanted))

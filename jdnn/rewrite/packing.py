@@ -48,10 +48,10 @@ def packed(
         t = prepack(ordered, platform=platform, **vars(recipe))
     else:
         k, n = (tuple(x.shape[a] for a in axes) for axes in (contracted, outputs))
-        stack, groups = ordered.shape[: -len(k + n)], _groups(k, recipe.group_size)
-        rows = (math.prod(k),) if groups[-1] == WHOLE else (math.prod(k[:-1]), k[-1])
+        stack, sizes = ordered.shape[: -len(k + n)], _groups(k, recipe.group_size)
+        rows = (math.prod(k),) if sizes[-1] == WHOLE else (math.prod(k[:-1]), k[-1])
         matrix = prepack(ordered.reshape(*stack, *rows, math.prod(n)), platform=platform, **vars(recipe))
-        t = _parted(matrix, ordered.shape, groups, len(n))
+        t = _parted(matrix, ordered.shape, sizes, len(n))
     t = t if order == sorted(order) else t.transpose(np.argsort(order).tolist())
     logical = np.dtype(jax.dtypes.canonicalize_dtype(x.dtype))
     return t if t.logical_dtype == logical else Tensor(*t.leaves, format=replace(t.format, logical=logical.name))

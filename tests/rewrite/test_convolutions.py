@@ -1,5 +1,6 @@
 """`accelerate` and `convert` on convolutional models."""
 
+import random
 import re
 
 import jax
@@ -10,6 +11,7 @@ from jax import lax
 from numpy.testing import assert_allclose
 
 import jdnn
+from tests.support import problems
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="a GPU leaves convolutions to XLA")
 
@@ -101,3 +103,49 @@ def test_a_gradient_leaves_xla_no_window(order):
     gradient = order[0](order[1](lambda params, x: jnp.square(mobile(params, x)).sum()))
     text = jax.jit(gradient).lower(MOBILE, X).as_text()
     assert not re.search(r"stablehlo\.(convolution|reduce_window|select_and_scatter)", text)
+
+
+def random_network(r):
+    """Two convolutions with their axes in any order, and a pooling between them. Small integers keep it exact."""
+    g = next(g for g in iter(lambda: problems.geometry(r, False, input_dilation=True), None) if 0 not in g.src + g.dst)
+    rank = len(g.src)
+    usual = [tuple(range(rank)), (0, rank - 1, *range(1, rank - 1))]
+    image, filters, features = (r.choice([*usual, tuple(r.sample(range(rank), rank))]) for _ in range(3))
+    window = [1 if axis in features[:2] else r.randint(1, 3) for axis in range(rank)]
+    pool = r.choice([(-jnp.inf, lax.max), (0.0, lax.add)])
+
+    def network(params, x):
+        numbers = lax.ConvDimensionNumbers(image, filters, features)
+        h = lax.conv_general_dilated(
+            x, params[0], g.strides, g.padding, g.input_dilation, g.dilation, numbers, g.groups
+        )
+        h = lax.reduce_window(jax.nn.relu(h) - h, *pool, window, [min(n, 2) for n in window], "SAME")
+        return lax.conv_general_dilated(
+            h, params[1], [1] * (rank - 2), "SAME", None, None, numbers._replace(lhs_spec=features)
+        )
+
+    values = np.random.default_rng(0)
+    shapes = ((g.weights, filters), ((5, g.dst[1], *[2] * (rank - 2)), filters), (g.src, image))
+    *params, x = (
+        values.integers(-1, 2, shape).astype(np.float32).transpose(np.argsort(spec)) for shape, spec in shapes
+    )
+    return network, params, x
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(24))
+def test_a_random_network(seed):
+    network, params, x = random_network(random.Random(seed))
+
+    def passes(f):
+        def run(params, x):
+            y, pull_back = jax.vjp(f, params, x)
+            return y, pull_back(jnp.sign(y))
+
+        return run
+
+    expected = jax.jit(passes(network))(params, x)
+    with jdnn.config(implementation="llvm"):
+        forms = passes(jdnn.accelerate(network)), jdnn.accelerate(passes(network))
+        assert_close(jax.jit(forms[seed % 2])(params, x), expected, 1e-6)
+        assert_close(jax.jit(jdnn.accelerate(network))(jdnn.convert(network, params, x), x), expected[0], 1e-6)

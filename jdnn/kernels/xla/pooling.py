@@ -34,7 +34,7 @@ def pooling(problem: Pooling, arrays: Sequence[jax.Array]) -> jax.Array:
         zero_point = read_spread(problem.src.zero_point, arrays, src.shape)
         zero_point = None if zero_point is None else zero_point.transpose(order)
         x = storage.decode(x, None, zero_point, dtypes.accumulator(src.dtype))
-        taps = problem.taps and read(problem.taps, arrays).transpose(order)
+        taps = None if problem.taps is None else read(problem.taps, arrays).transpose(order)
         result = form.transposed(x, taps) if problem.transposed else form.linear(x, taps)
         result = result if zero_point is None else dtypes.settled(result) + zero_point.astype(result.dtype)
     result = result.transpose([order.index(axis) for axis in range(len(order))])

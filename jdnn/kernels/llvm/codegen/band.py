@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from jdnn.kernels.addressing import digits_of
 from jdnn.kernels.llvm.codegen.arrays import Point
@@ -120,7 +121,13 @@ class Band:
             image, *place = map(Index.of, digits_of(line, [images, *(sweep.length for sweep in sweeps[:-1])]))
             left, right = maximum(first - line * width, 0), minimum(end - line * width, width)
             packed = PackedA(self.pixels, format, first - line * width - across.start, channel)
-            point = {"layer": 0, "phase": 1, "batch": block.corner["batch"], "image": image, "k": channel}
+            point: dict[Any, IndexLike] = {
+                "layer": 0,
+                "phase": 1,
+                "batch": block.corner["batch"],
+                "image": image,
+                "k": channel,
+            }
             point |= {
                 axis: maximum(at - inside.start, 0) for axis, (at, inside) in enumerate(zip(place, outer, strict=True))
             }

@@ -113,7 +113,8 @@ def _window_on_a(f: Function, parts: Parts, work: Share, block: Block, jc: Index
     if parts.band is None:
         return None
     is_first = f.less(jc + pc, work.n_blocks[0] + work.k_blocks[0] + 1)
-    return parts.band.for_block(block, *map(parts.grid.first_row, work.row_tiles), is_first)
+    top, bottom = map(parts.grid.first_row, work.row_tiles)
+    return parts.band.for_block(block, top, bottom, is_first)
 
 
 def _strip_of_a(parts: Parts, block: Block, top: Index, bottom: Index) -> Array | PackedA:

@@ -185,10 +185,8 @@ def _of_pooling(problem: Pooling) -> Stencil:
     elements = (*src.memories, taps if problem.transposed else None)
     views = {memory: _view(memory, rank, folded, [channels], memory in elements) for memory in problem.memories}
     slides = _slides(problem.windows, problem.image, problem.pooled, problem.transposed)
-    sizes = 1, folded["batch"].size, dst.shape[channels]
-    return Stencil(
-        problem.reduction, slides, problem.transposed, *sizes, src, taps and Operand(taps), dst, views, (channels,)
-    )
+    sizes, other = (1, folded["batch"].size, dst.shape[channels]), None if taps is None else Operand(taps)
+    return Stencil(problem.reduction, slides, problem.transposed, *sizes, src, other, dst, views, (channels,))
 
 
 def _of_convolution(problem: Convolution) -> Stencil:
@@ -205,8 +203,19 @@ def _of_convolution(problem: Convolution) -> Stencil:
     summed = [*range(len(slides)), *["batch"] * correlates]
     scales = [scale for scale in (src.scale, problem.weights.scale) if scale is not None]
     return Stencil(
-        *("correlate" if correlates else "convolve", slides, transposed, outer.size, batch.size, problem.groups),
-        *(src, problem.weights, problem.dst, views, channels, problem.steps, problem.extras),
+        reduction="correlate" if correlates else "convolve",
+        slides=slides,
+        transposed=transposed,
+        outer=outer.size,
+        batch=batch.size,
+        channels=problem.groups,
+        src=src,
+        other=problem.weights,
+        dst=problem.dst,
+        views=views,
+        channel_dims=channels,
+        steps=problem.steps,
+        extras=problem.extras,
         scales_of_sums=tuple(scale for scale in scales if not any(views[scale].maps[axis] for axis in summed)),
         stays_integer=problem.stays_integer,
         layer=problem.layer,

@@ -174,7 +174,7 @@ class WindowedGemm:
         matrix = replace(
             problem.src.data, shape=(m.size, k.size), layout=Layout.plain(2), dims=(_ROW, _COLUMN), groups=(1, 1)
         )
-        firsts = {}
+        firsts: dict[int | None, int] = {}
         for sweep, result, term in zip(
             self.sweeps, *map(self._spatial, (problem.dst, problem.weights.data)), strict=True
         ):

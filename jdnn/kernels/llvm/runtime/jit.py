@@ -121,7 +121,7 @@ def cache_name(description: str) -> str:
 def generate(plan: Plan) -> Program:
     if isinstance(plan.problem, Convolution) and isinstance(plan.tiles, ConvolutionTiles):
         return convolution.generate(plan.problem, plan.tiles)
-    if isinstance(plan.tiles, stencil_tiling.StencilTiles):
+    if isinstance(plan.problem, Convolution | problems.Pooling):
         return stencil_nest.generate(plan.problem, plan.tiles)
     if isinstance(plan.problem, RaggedProduct):
         return ragged.generate(plan.problem, plan.tiles)

@@ -51,7 +51,7 @@ def slide(f: Function, arrays: Arrays, task: Index) -> None:
                     if run.is_unrolled:
                         with over_taps(f, stencil.slides[:last], row) as (taps, elements):
                             for element, column, tap in stencil.slides[last].terms(run.first, run.width):
-                                at = {**elements, last: tile * stencil.slides[last].advance(run.width) + element}
+                                at: Point = {**elements, last: tile * stencil.slides[last].advance(run.width) + element}
                                 _add(reduction, cells, column, moved(result, last, column), at, {**taps, last: tap})
                     else:  # every column of such a tile has the taps of its first
                         with over_taps(f, stencil.slides, result) as (taps, elements):

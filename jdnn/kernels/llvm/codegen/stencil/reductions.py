@@ -40,7 +40,7 @@ class Reduction:
     def __init__(self, arrays: Arrays, corner: Point) -> None:
         self.f, self.stencil, self.tiles, self.lanes = arrays.task.f, arrays.stencil, arrays.tiles, arrays.tiles.lanes
         self.src, self.dst = arrays.decoder(self.stencil.src, corner), arrays.at(self.stencil.dst, corner)
-        self.other = self.stencil.other and arrays.decoder(self.stencil.other, corner)
+        self.other = None if self.stencil.other is None else arrays.decoder(self.stencil.other, corner)
 
     def start(self) -> State:
         return (self.f.value(0, Type("float", self.lanes)),)

@@ -95,7 +95,7 @@ class Arrays:
     def decoder(self, operand: Operand, corner: Point) -> Decoder:
         """With its zero point, and with its scale unless that can wait for the sum."""
         scale = None if operand.scale in self.stencil.scales_of_sums else operand.scale
-        scales, zero_points = (memory and self.stored(memory) for memory in (scale, operand.zero_point))
+        scales, zero_points = (None if x is None else self.stored(x) for x in (scale, operand.zero_point))
         return Decoder(self.at(operand.data, corner), scales, zero_points)
 
     @contextmanager
