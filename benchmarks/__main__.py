@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import os
+import re
 import shlex
 import sys
 import time
@@ -34,7 +35,7 @@ def _parser():
     parser.add_argument("--rounds", type=int, default=3, help="turns for each contender (default 3)")
     parser.add_argument("--repeats", type=int, default=2, help="how often a disturbed row is timed again (default 2)")
     parser.add_argument("--model", default=LanguageModel.source, help="a name on the Hugging Face hub, or a folder")
-    parser.add_argument("--gguf", metavar="FILE", help="that model for llama.cpp; made in DIR by default")
+    parser.add_argument("--gguf", **many, metavar="FILE", help="that model, with a type in its name; made in DIR")
     parser.add_argument("--isa", choices=ONEDNN_ISAS, help="cap jdnn and oneDNN to this instruction set")
     parser.add_argument("--seconds", type=float, default=float("inf"), help="start no workload after this long")
     parser.add_argument("--explain", action="store_true", help="print jdnn's tiles for each workload")
@@ -42,6 +43,15 @@ def _parser():
     parser.add_argument("--list", action="store_true", help="name the chosen workloads and stop")
     parser.add_argument("--out", type=Path, default=Path("results"), metavar="DIR", help="default: results")
     return parser
+
+
+def _gguf(model, args):
+    """The given file whose name has the model's quantization. One that names none is Q4_0."""
+    for path in args.gguf or ():
+        named = re.search(r"I?Q\d(_[0-9A-Z]{1,2}(?![0-9A-Z]))+", Path(path).name.upper())
+        if (named[0] if named else "Q4_0") == model.quantization:
+            return path
+    return str(args.out / f"{model.model}-{model.quantization}.gguf")
 
 
 def main(argv):
@@ -64,10 +74,9 @@ def main(argv):
         parser.error(str(error))
     if "build" in chosen:
         os.environ["JDNN_CACHE"] = "off"
-    if "model" in chosen:
-        models = [replace(w, source=args.model) for w in chosen["model"].workloads]
-        gguf = args.gguf or str(args.out / f"{models[0].model}-Q4_0.gguf")
-        chosen["model"] = replace(chosen["model"], workloads=[replace(w, gguf=gguf) for w in models])
+    for name in chosen.keys() & {"model", "gguf"}:
+        models = [replace(w, source=args.model) for w in chosen[name].workloads]
+        chosen[name] = replace(chosen[name], workloads=[replace(w, gguf=_gguf(w, args)) for w in models])
     if args.list:
         print("\n".join(f"{name}: {w.name}" for name, part in chosen.items() for w in part.workloads))
         return 0

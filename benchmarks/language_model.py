@@ -11,11 +11,13 @@ from benchmarks.workloads import Workload
 
 @dataclass(frozen=True)
 class LanguageModel(Workload):
-    """A Llama in 4 bits: the prefill of `prompt` tokens, or the greedy decoding of `decoded` more, timed by the token.
+    """A quantized Llama: the prefill of `prompt` tokens, or the greedy decoding of `decoded` more, timed by the token.
 
     Attributes:
         source: A name on the Hugging Face hub, or a folder.
         gguf: llama.cpp's file of it, which is made if it is missing.
+        quantization: That file's, by `llama-quantize`'s name.
+        same_file: Whether jdnn reads that file too. If not, it quantizes the model itself, to 4 bits.
     """
 
     phase: str
@@ -23,6 +25,8 @@ class LanguageModel(Workload):
     gguf: str = ""
     prompt: int = 128
     decoded: int = 32
+    quantization: str = "Q4_0"
+    same_file: bool = False
     op = "language_model"
     kind = "a8w4"
     flops = nbytes = 0
@@ -33,11 +37,12 @@ class LanguageModel(Workload):
 
     @property
     def name(self):
-        return f"{self.model} " + (f"prefill of {self.prompt}" if self.phase == "prefill" else "decoding")
+        phase = f"prefill of {self.prompt}" if self.phase == "prefill" else "decoding"
+        return f"{self.model} {self.quantization} {phase}" if self.same_file else f"{self.model} {phase}"
 
     @property
     def weights_key(self):
-        return self.source
+        return self.source, self.quantization, self.same_file
 
     @property
     def family(self):

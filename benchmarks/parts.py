@@ -145,6 +145,11 @@ def _whole_models():
     }
 
 
+def _from_gguf(*quantizations):
+    phases = ("prefill", "decoding")
+    return [LanguageModel(phase, quantization=name, same_file=True) for name in quantizations for phase in phases]
+
+
 def cpu_parts():
     streamed = ("f32", "bf16", "u8s8", "f32w8", "f32w4")
     prefill = [(768, 3072), (4096, 4096)]
@@ -177,6 +182,7 @@ def cpu_parts():
         "first_call": Part([FirstCall()], ()),
         **_whole_models(),
         "model": Part([LanguageModel("prefill"), LanguageModel("decoding")], ("llama.cpp",)),
+        "gguf": Part(_from_gguf("Q4_K_M", "Q8_0"), ("llama.cpp",)),
     }
 
 

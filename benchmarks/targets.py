@@ -155,6 +155,8 @@ def _narrow_targets(machine):
                _against([*streams, "streaming_floats"], ["copy"]), chains=True),
         Target("llama", "A language model in 4 bits against llama.cpp's Q4_0: decoding", 1.5, decoding),
         Target("llama", "... prefill", 2.0 if machine["vnni"] else 1.3, prefill),
+        Target("gguf", "Decoding from llama.cpp's own Q4_K_M and Q8_0 files, against it: the worse", 1.2,
+               _against(["gguf"], ["llama.cpp"], _has(phase="decoding")), min),
         Target("w4", "int4 weights against the best peer", 1.5, _against(["w4"], LIBRARIES)),
         Target("w4", "... at M = 1", 2.0, _against(["w4"], LIBRARIES, _has(m=1))),
         Target("w8", "int8 weights against the best peer", 1.3, _against(["w8"], LIBRARIES)),

@@ -33,7 +33,7 @@ ACTIVATIONS = {"int8": ("int8", "int4"), "bfloat16": ("f32", "int8", "int4")}
 CALIBRATION_TOKENS = 8192
 _BATCH_TOKENS = 256
 _FILES = ("config.json", "model.safetensors", "tokenizer.json")
-_LAYER = {  # matrices that read the same input become one
+LAYER = {  # matrices that read the same input become one
     "attention_norm": ["input_layernorm"],
     "qkv": ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
     "out": ["self_attn.o_proj"],
@@ -58,10 +58,8 @@ def locate(model):
     return folder
 
 
-def load(model):
-    """The configuration, the float32 weights with each matrix as (out, in), and the tokenizer."""
-    folder = locate(model)
-    given = json.loads((folder / "config.json").read_text())
+def configuration(given):
+    """From what is in config.json."""
     for name, needed in _REQUIRED.items():
         if given.get(name, False) != needed:
             raise ValueError(f"model must have {name} = {needed!r}, got {given.get(name)!r}")
@@ -69,7 +67,7 @@ def load(model):
     if rope.get("rope_type") != "default":
         raise ValueError(f"model must have unscaled rotary positions, got {rope}")
     heads = given["num_attention_heads"]
-    config = llama.Config(
+    return llama.Config(
         layers=given["num_hidden_layers"],
         heads=heads,
         kv_heads=given.get("num_key_value_heads", heads),
@@ -77,13 +75,19 @@ def load(model):
         rope_theta=float(rope.get("rope_theta") or given.get("rope_theta", 1e4)),
         epsilon=given["rms_norm_eps"],
     )
+
+
+def load(model):
+    """The configuration, the float32 weights with each matrix as (out, in), and the tokenizer."""
+    folder = locate(model)
+    config = configuration(json.loads((folder / "config.json").read_text()))
     arrays = load_file(folder / "model.safetensors")
 
     def read(*names):
         return np.concatenate([arrays[f"model.{name}.weight"].astype(np.float32) for name in names])
 
     layers = [
-        {name: read(*(f"layers.{i}.{source}" for source in sources)) for name, sources in _LAYER.items()}
+        {name: read(*(f"layers.{i}.{source}" for source in sources)) for name, sources in LAYER.items()}
         for i in range(config.layers)
     ]
     weights = {"table": read("embed_tokens"), "norm": read("norm"), "layers": layers}

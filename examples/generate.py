@@ -11,7 +11,7 @@ import time
 import jax
 import numpy as np
 
-from examples import checkpoint, llama
+from examples import checkpoint, llama, pretrained
 
 PLAIN_FORMS = ("dot-t", "dot", "sum")
 
@@ -55,7 +55,7 @@ def add_calibration(parser):
 
 def main(argv=None):
     parser = argparse.ArgumentParser(prog="python -m examples.generate", description=__doc__)
-    parser.add_argument("--model", default=checkpoint.MODEL, help="a name on the Hugging Face hub, or a folder")
+    parser.add_argument("--model", default=checkpoint.MODEL, help="a name on the Hugging Face hub, a folder or a file")
     parser.add_argument("--prompt", default="Why is the sky blue?")
     parser.add_argument("--weights", nargs="+", choices=checkpoint.FORMATS, default=list(checkpoint.FORMATS))
     parser.add_argument(
@@ -76,12 +76,14 @@ def main(argv=None):
         if not set(fitting := checkpoint.ACTIVATIONS[activations]) & set(args.weights):
             parser.error(f"--activations {activations} needs --weights with one of {', '.join(fitting)}")
 
-    config, weights, tokenizer = checkpoint.load(args.model)
+    if pretrained.is_for(args.model):  # it runs as it is, in no other type
+        (tokenizer, models), args.weights, args.plain = pretrained.load(args.model, args.activations), [], []
+    else:
+        (config, weights, tokenizer), models = checkpoint.load(args.model), {}
     prompt = chat_tokens(tokenizer, args.prompt)
     if not prompt:
         parser.error("--prompt must have at least one token")
     padded = np.array(prompt + [0] * (-len(prompt) % args.prefill), np.int32)
-    models = {}
     for name in args.weights:
         if name == "int4":
             models[name] = llama.Packed(config), checkpoint.calibrated(config, weights, tokenizer, args.calibration)

@@ -76,16 +76,18 @@ def test_every_contender_passes_the_check(workload, request):
     assert all(targets.best(row, label) for label in ("jdnn", "jax", *workload.facts.get("against", ())))
 
 
-def tiny_model(phase, path, gguf=""):
-    return LanguageModel(phase, str(path), gguf, prompt=16, decoded=8)
+def tiny_model(phase, path, gguf="", **options):
+    return LanguageModel(phase, str(path), gguf, prompt=16, decoded=8, **options)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("phase", ["prefill", "decoding"])
-def test_a_language_model_runs_on_jdnn_and_on_llama_cpp(stages, folder, tmp_path, phase):  # noqa: F811
+@pytest.mark.parametrize("options", [{}, {"quantization": "Q4_K_M", "same_file": True}])
+def test_a_language_model_runs_on_jdnn_and_on_llama_cpp(stages, folder, tmp_path, phase, options):  # noqa: F811
     if "llama.cpp" not in stages:
         pytest.skip("needs llama-cpp-python")
-    row = suite.measure(tiny_model(phase, folder, str(tmp_path / "a.gguf")), stages, ["llama.cpp"], Referee(1, 0))
+    model = tiny_model(phase, folder, str(tmp_path / "a.gguf"), **options)
+    row = suite.measure(model, stages, ["llama.cpp"], Referee(1, 0))
     assert report.failures(row) == []
     assert set(row["seconds"]) == {"jdnn", "llama.cpp", "llama.cpp/flash"}
 

@@ -5,6 +5,7 @@ import json
 import math
 import re
 
+import gguf
 import jax
 import numpy as np
 import pytest
@@ -12,7 +13,8 @@ from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import jdnn
-from examples import accelerated, checkpoint, digits, digits_int8, encoder, generate, llama, lora
+from examples import accelerated, checkpoint, digits, digits_int8, encoder, generate, llama, lora, pretrained
+from tests.support.pretrained import gptq, write_folder
 
 
 @pytest.fixture(autouse=True)
@@ -100,6 +102,57 @@ def numpy_logits(folder, tokens):
         gate, up = (h @ arrays[f"{layer}mlp.{name}_proj"].T for name in ("gate", "up"))
         x = x + (gate / (1 + np.exp(-gate)) * up) @ arrays[layer + "mlp.down_proj"].T
     return norm(x, "norm") @ arrays["embed_tokens"].T
+
+
+def quantized_gguf(folder, tmp_path):
+    """The checkpoint as llama.cpp would store it, with types that differ by layer; and a folder of its values."""
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 2)
+    writer, arrays = gguf.GGUFWriter(tmp_path / "a.gguf", "llama"), load_file(folder / "model.safetensors")
+    for name, array in arrays.items():
+        kind = "F32" if array.ndim == 1 else "Q8_0" if "1.self_attn.v" in name or "embed" in name else "Q5_1"
+        blocks = gguf.quantize(array, kind := gguf.GGMLQuantizationType[kind])
+        arrays[name] = gguf.dequantize(blocks, kind)
+        if "q_proj" in name or "k_proj" in name:
+            blocks = blocks.reshape(-1, 2, 8, blocks.shape[1]).swapaxes(1, 2).reshape(blocks.shape)
+        writer.add_tensor(names.get_name(name, [".weight"]), blocks, raw_dtype=kind)
+    writer.add_block_count(2), writer.add_embedding_length(64), writer.add_head_count(4), writer.add_head_count_kv(2)
+    writer.add_rope_freq_base(500), writer.add_layer_norm_rms_eps(1e-5)
+    writer.write_header_to_file(), writer.write_kv_data_to_file(), writer.write_tensors_to_file(), writer.close()
+    (tmp_path / "tokenizer.json").write_bytes((folder / "tokenizer.json").read_bytes())
+    (values := tmp_path / "values").mkdir()
+    save_file(arrays, values / "model.safetensors")
+    return tmp_path / "a.gguf", values
+
+
+@pytest.mark.slow
+def test_a_gguf_file_gives_the_logits_of_its_dequantized_model(folder, tmp_path, capsys):
+    path, values = quantized_gguf(folder, tmp_path)
+    (model,) = pretrained.load(path, [])[1].values()
+    got, expected = jax.jit(llama.logits, static_argnums=0)(*model, TOKENS), numpy_logits(values, TOKENS)
+    assert np.linalg.norm(np.asarray(got) - expected) < 1e-5 * np.linalg.norm(expected)
+    options = "--activations int8 --tokens 3 --prefill 8 --perplexity 8 --rounds 1"
+    generate.main(["--model", str(tmp_path), *options.split()])
+    assert re.search(r"jdnn as quantized .*\njdnn by int8 ", capsys.readouterr().out)
+
+
+@pytest.mark.slow
+def test_a_quantized_folder_gives_the_logits_of_its_dequantized_model(folder, tmp_path):
+    arrays, tensors = load_file(folder / "model.safetensors"), {}
+    for name, array in arrays.items():
+        if "_proj" in name:
+            own, config, values = gptq(*array.shape, act_order=True)
+            own["layer.scales"] /= 8
+            tensors |= {key.replace("layer", name.removesuffix(".weight")): x for key, x in own.items()}
+            arrays[name] = values / 8
+        else:
+            tensors[name] = array
+    path = write_folder(tmp_path / "gptq", tensors, CONFIG | config, shards=2)
+    (path / "tokenizer.json").write_bytes((folder / "tokenizer.json").read_bytes())
+    assert pretrained.is_for(path) and not pretrained.is_for(folder)
+    (model,) = pretrained.load(path, [])[1].values()
+    got = jax.jit(llama.logits, static_argnums=0)(*model, TOKENS)
+    expected = numpy_logits(write_folder(tmp_path / "values", arrays), TOKENS)
+    assert np.linalg.norm(np.asarray(got) - expected) < 1e-5 * np.linalg.norm(expected)
 
 
 def converted(folder, name):

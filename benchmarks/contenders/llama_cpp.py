@@ -1,4 +1,4 @@
-"""llama.cpp in Q4_0, through the bindings of llama-cpp-python, which build it for the host."""
+"""llama.cpp, through the bindings of llama-cpp-python, which build it for the host."""
 
 from __future__ import annotations
 
@@ -67,13 +67,13 @@ def _write_floats(path, config, weights, context):
 
 
 def convert(w, path):
-    """Writes the model in Q4_0, by llama.cpp's own quantizer."""
+    """Writes the model in its `quantization`, by llama.cpp's own quantizer."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        floats, quantized = Path(folder, "f16.gguf"), Path(folder, "q4_0.gguf")
+        floats, quantized = Path(folder, "f16.gguf"), Path(folder, "quantized.gguf")
         _write_floats(floats, *w.checkpoint[:2], context=8192)
         options = llama_cpp.llama_model_quantize_default_params()
-        options.ftype = llama_cpp.LLAMA_FTYPE_MOSTLY_Q4_0
+        options.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{w.quantization}")
         if llama_cpp.llama_model_quantize(bytes(floats), bytes(quantized), ctypes.byref(options)):
             raise RuntimeError(f"llama.cpp could not quantize {w.source}")
         quantized.replace(path)

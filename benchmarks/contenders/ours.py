@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import functools
+import importlib.util
+import multiprocessing
 import time
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +18,7 @@ import jdnn
 from benchmarks import roofline
 from benchmarks.contenders import jitted, rotation
 from benchmarks.models import base
-from benchmarks.timing import Runner
+from benchmarks.timing import Runner, Unsupported
 from benchmarks.workloads import S4, S8
 from jdnn import post
 from jdnn.cli import bench_pooling
@@ -126,12 +130,31 @@ def _packed_model(weights):
     return jax.jit(functools.partial(prepacked, dtype="int8"))(weights | {"layers": None}) | {"layers": layers}
 
 
+def _have_llama_cpp_convert(w):
+    from benchmarks.contenders import llama_cpp
+
+    llama_cpp.convert(w, Path(w.gguf))
+
+
+def _loaded_model(w):
+    """From llama.cpp's file, with int8 activations as there. Its threads stay out of this process."""
+    from examples import pretrained
+
+    if not Path(w.gguf).exists():
+        if importlib.util.find_spec("llama_cpp") is None:
+            raise Unsupported(f"{w.gguf} is missing, and making it needs llama-cpp-python")
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            pool.submit(_have_llama_cpp_convert, w).result()
+    return pretrained.packed(w.checkpoint[0], jdnn.load_pretrained(w.gguf, activations="int8"))
+
+
 def language_model(w):
     def build():
-        from examples import llama
+        from examples import llama, pretrained
 
         config, weights, _ = w.checkpoint
-        model, params = llama.Packed(config), w.shared("jdnn", lambda: _packed_model(weights))
+        model = pretrained.Loaded(config) if w.same_file else llama.Packed(config)
+        params = w.shared("jdnn", lambda: _loaded_model(w) if w.same_file else _packed_model(weights))
 
         def prefill(params, tokens):
             return llama.prefill(model, params, tokens, w.prompt, w.prompt + w.decoded)

@@ -58,8 +58,8 @@ class Gemm(NamedTuple):
 
     @property
     def is_integer(self) -> bool:
-        """Whether both are integer codes. B's may have offsets, for an arithmetic that corrects."""
-        return self.a.has_integer_codes and self.b.has_integer_codes and self.a.offset is None
+        """Whether both are integer codes. Only B's may have a table, or offsets for an arithmetic that corrects."""
+        return self.a.has_integer_codes and self.b.has_integer_codes and not (self.a.offset or self.a.table)
 
     @property
     def b_splits_into_bytes(self) -> bool:
