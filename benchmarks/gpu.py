@@ -1,4 +1,4 @@
-"""The one command for a machine with a GPU: the tests on it, then the benchmarks, all within a deadline.
+"""The one command for a machine with a GPU: `jdnn check`, the tests on it, then the benchmarks, within a deadline.
 
 Each step is a process of its own, whose output goes to the terminal and to a log as it comes. This one never opens
 the GPU, and leaves all its memory to them.
@@ -24,9 +24,9 @@ ROOT = Path(__file__).parents[1]
 _GRACE = 15  # the seconds kept for the workload that is under way, and for the report
 
 
-def run_step(command, log, seconds):
+def run_step(command, log, seconds, **variables):
     """Gives "passed", "failed" or "out of time"."""
-    env = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "PYTHONUNBUFFERED": "1", **os.environ}
+    env = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "PYTHONUNBUFFERED": "1", **os.environ, **variables}
     process = subprocess.Popen(
         command, cwd=ROOT, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, process_group=0
     )
@@ -51,30 +51,29 @@ def run_step(command, log, seconds):
 
 
 def tests_command():
-    """The tests that force the Triton kernels, starting with those of each kernel variant."""
-    first = "tests/kernels/triton/test_values.py"
-    others = [
-        str(path.relative_to(ROOT)) for path in sorted(ROOT.glob("tests/**/test_*.py")) if path.parent.name != "triton"
-    ]
+    """The tests that force the Triton kernels, starting with each kernel variant and the operations built on them."""
+    first = ["tests/kernels/triton/test_values.py", "tests/ops/test_activations.py", "tests/ops/test_ragged_dot.py"]
+    paths = [path for path in sorted(ROOT.glob("tests/**/test_*.py")) if path.parent.name != "triton"]
+    others = [name for path in paths if (name := str(path.relative_to(ROOT))) not in first]
     # The tests spend their time compiling, so several processes share the GPU.
     workers = ["-n", "auto", "--maxprocesses", "12"] if importlib.util.find_spec("xdist") else []
     options = ["-q", "--tb=short", *workers, "-k", "triton and not interpret"]
-    return [sys.executable, "-m", "pytest", *options, first, *others]
+    return [sys.executable, "-m", "pytest", *options, *first, *others]
 
 
 def main(argv):
-    start, names = time.monotonic(), ["tests", *parts.gpu_parts()]
+    start, names = time.monotonic(), ["check", "tests", *parts.gpu_parts()]
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__.partition("\n")[0])
     parser.add_argument("--part", nargs="+", choices=names, default=names, help="all by default")
     parser.add_argument("--seconds", type=float, default=470, help="the deadline (default 470)")
     parser.add_argument("--out", type=Path, default=Path("results"), metavar="DIR", help="default: results")
     args = parser.parse_args(argv)
-    out, timed = args.out.resolve(), [name for name in args.part if name != "tests"]
+    out, timed = args.out.resolve(), [name for name in args.part if name not in ("check", "tests")]
     out.mkdir(parents=True, exist_ok=True)
     outcomes = {}
 
-    def step(name, command, seconds):
-        outcomes[name] = run_step(command, out / f"{name}.log", seconds)
+    def step(name, command, seconds, **variables):
+        outcomes[name] = run_step(command, out / f"{name}.log", seconds, **variables)
         (out / "steps.json").write_text(json.dumps(outcomes, indent=1))
 
     def left():
@@ -85,8 +84,10 @@ def main(argv):
     if outcomes["device"] != "passed":
         print("JAX finds no GPU: install jax[cuda13] and jdnn[cuda], or run `python -m benchmarks` for the CPU")
         return 2
-    if "tests" in args.part:
-        step("tests", tests_command(), left() * (0.4 if timed else 1))
+    if "check" in args.part:
+        step("check", [sys.executable, "-m", "jdnn", "check"], left() * (0.3 if len(args.part) > 1 else 1))
+    if "tests" in args.part:  # untried, so that a kind that has failed its trial shows how
+        step("tests", tests_command(), left() * (0.4 if timed else 1), JDNN_TRIAL="off")
     if timed:
         options = ["--rounds", "1", "--seconds", f"{left() - _GRACE:.0f}", "--out", str(out), "--part", *timed]
         step("benchmarks", [sys.executable, "-m", "benchmarks", *options], left())

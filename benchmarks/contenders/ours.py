@@ -1,4 +1,4 @@
-"""jdnn, with automatic dispatch."""
+"""jdnn, with automatic dispatch; but on a GPU products are forced on the kernel, to measure it against cuBLAS."""
 
 from __future__ import annotations
 
@@ -36,6 +36,14 @@ def _runner(w, fn, *args):
     return _explained(jitted.runner(fn, *args), w, fn, *args)
 
 
+def _on_the_kernel(fn):
+    def forced(*args):
+        with jdnn.config(implementation="triton"):
+            return fn(*args)
+
+    return forced if jax.default_backend() == "gpu" else fn
+
+
 def as_tensor(buffer, shape, layout):
     """A `Tensor` over a buffer that is already in physical order."""
     outline = jax.eval_shape(lambda x: jdnn.pack(x, layout), jax.ShapeDtypeStruct(shape, buffer.dtype))
@@ -50,7 +58,7 @@ def _product(w):
             return jdnn.matmul(x, weights, extras[0], post_ops=[post.relu()], out_dtype=S8, out_scale=extras[1]).data
         return jdnn.matmul(x, weights, out_dtype=w.types[2])
 
-    return fn
+    return _on_the_kernel(fn)
 
 
 def _weights(w):
@@ -86,9 +94,11 @@ def inner_product(w):
         t = w.shared(("jdnn", w.layout), lambda: jax.device_put(as_tensor(w.weights, (w.oc, *w.features), w.layout)))
         return jdnn.prepack(t, op="inner_product") if prepacked else t
 
+    @_on_the_kernel
     def backward_data(diff_dst, weights):
         return jdnn.inner_product_backward_data(diff_dst, weights, out_layout=w.layout)
 
+    @_on_the_kernel
     def backward_weights(src, diff_dst):
         return jdnn.inner_product_backward_weights(src, diff_dst, out_layout=w.layout)
 

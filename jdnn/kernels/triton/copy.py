@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from jdnn.core import dtypes
 from jdnn.core.dtypes import F32, S32
 from jdnn.kernels import formulas
-from jdnn.kernels.addressing import IndexMap, copy_axes, digits_of
+from jdnn.kernels.addressing import CopyAxis, IndexMap, Term, copy_axes, digits_of
 from jdnn.kernels.problem import Copy, Memory
 from jdnn.kernels.triton import access, elements
 from jdnn.kernels.triton.access import INT32_LIMIT, Span, Walk
@@ -22,7 +22,7 @@ _TILE_BYTES = 8192
 
 @dataclass(frozen=True)
 class CopyTiles:
-    """The tile's length along each of `copy_axes`."""
+    """The tile's length along each of `_axes`."""
 
     target: Target
     lengths: tuple[int, ...]
@@ -31,9 +31,38 @@ class CopyTiles:
         return f"tiles of {'x'.join(str(n) for n in self.lengths if n > 1)}, sm_{self.target.capability}"
 
 
+def _axes(problem: Copy) -> tuple[CopyAxis, ...]:
+    """The `copy_axes`, with a shuffled one cut in two where that makes it a transpose, whose loads are contiguous."""
+    return tuple(part for axis in copy_axes(problem) for part in (_cut(axis) if problem.shuffle else (axis,)))
+
+
+def _cut(axis: CopyAxis) -> tuple[CopyAxis, ...]:
+    at = next((term.divisor for term in axis.maps[0].terms if term.stride == 1), 1)
+    ends = (end for each in axis.maps for t in each.terms for end in (t.divisor, t.divisor * (t.modulus or 1)))
+    nests = not any(each.nested for each in axis.maps) and all(end % at == 0 or at % end == 0 for end in ends)
+    if at % 4 or axis.size < axis.padded or axis.size % at or not nests:  # shorter runs would make the stores narrow
+        return (axis,)
+
+    def high(t: Term) -> Term:
+        start = max(t.divisor, at)
+        return Term(start // at, t.modulus and t.divisor * t.modulus // start, t.stride * start // t.divisor)
+
+    def ends_above(t: Term) -> bool:
+        return t.modulus is None or t.divisor * t.modulus > at
+
+    outer = tuple(IndexMap(tuple(high(t) for t in each.terms if ends_above(t))) for each in axis.maps)
+    inner = tuple(IndexMap(tuple(_open(t, at) for t in each.terms if t.divisor < at)) for each in axis.maps)
+    return CopyAxis(axis.size // at, axis.size // at, outer), CopyAxis(at, at, inner)
+
+
+def _open(term: Term, size: int) -> Term:
+    """Without a modulus that no index below `size` reaches."""
+    return term._replace(modulus=None) if term.modulus and term.divisor * term.modulus >= size else term
+
+
 def choose(problem: Copy, target: Target) -> CopyTiles:
     """Doubles the tile along whichever of the large arrays it covers the shortest contiguous run of."""
-    axes = copy_axes(problem)
+    axes = _axes(problem)
     sides = [problem.memories.index(memory) for memory in (*problem.streams, problem.dst.data)]
     widest = max(problem.src.data.dtype.itemsize, problem.dst.data.dtype.itemsize) if problem.moves_bits else 4
     lengths = [1] * (len(axes) - 1) + [2]
@@ -53,7 +82,7 @@ def choose(problem: Copy, target: Target) -> CopyTiles:
 
 
 def kernels(problem: Copy, tiles: CopyTiles) -> tuple[Kernel, ...]:
-    code, axes, dst = Source(), copy_axes(problem), problem.dst.data
+    code, axes, dst = Source(), _axes(problem), problem.dst.data
     counts = [ceil_div(axis.padded, length) for axis, length in zip(axes, tiles.lengths, strict=True)]
     blocks = digits_of(code.call("tl.program_id", 0), counts)
     tiled = [i for i, length in enumerate(tiles.lengths) if length > 1]

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import linecache
 import re
 import subprocess
 from dataclasses import dataclass, replace
@@ -12,7 +13,9 @@ import jax.numpy as jnp
 import pytest
 
 import jdnn
+from benchmarks import parts
 from jdnn import post
+from jdnn.core import dtypes
 from jdnn.kernels import triton as kernels
 from jdnn.kernels.addressing import product_axes
 from jdnn.kernels.triton import hardware, program, safety, tiles
@@ -39,6 +42,26 @@ class Assembled:
     shared: int
     spilled: int
     sass: str
+    ptx: str
+
+    @property
+    def narrowest(self):
+        """For each of the kernel's parameters, the bytes of its narrowest access. PTX names each one's source line."""
+        source = linecache.cache[re.search(r"jdnn-\w+\.py", self.ptx)[0]][2]
+        roots = dict(re.findall(r"(\w+) = (?:tl\.cast\()?(\w+)", "".join(source)))
+        widths, line = {}, 0
+        for text in self.ptx.split("\n"):
+            if location := re.match(r"\s*\.loc\s+1 (\d+)", text):
+                line = int(location[1])
+            elif access := re.search(
+                r"cp\.async\.c[ag].*\], \[.*\], (\w+)|(?:ld|st)\.global\S*?(?:\.v(\d))?\.[a-z](\d+)\s", text
+            ):
+                name = re.search(r"tl\.(?:load|store)\((\w+)", source[line - 1])[1]
+                while name in roots:
+                    name = roots[name]
+                width = int(access[1], 0) if access[1] else int(access[2] or 1) * int(access[3]) // 8
+                widths[name] = min(width, widths.get(name, width))
+        return widths
 
     @property
     def main_loop(self):
@@ -57,7 +80,7 @@ def build(monkeypatch, tmp_path):
         log = binaries.assemble(binary, capability, cubin := tmp_path / "kernel.cubin")
         assert "serialized" not in log, log  # how ptxas says that it could not overlap wgmmas
         sass = subprocess.check_output([TOOLS / "cuobjdump", "-sass", cubin], text=True, env={"PATH": str(TOOLS)})
-        return Assembled(binary.shared_bytes, sum(map(int, re.findall(r"(\d+) bytes spill", log))), sass)
+        return Assembled(binary.shared_bytes, sum(map(int, re.findall(r"(\d+) bytes spill", log))), sass, binary.ptx)
 
     def call(capability, fn, *args, implementation="triton"):
         built, run = [], kernels.run
@@ -107,6 +130,13 @@ def matmul(kind, m, k, n):
         "fp8": lambda: (jdnn.matmul, array((m, k), E4M3), prepacked(k, n, E4M3)),
         "w8": lambda: (jdnn.matmul, x, prepacked(k, n, jnp.int8)),
         "w4": lambda: (jdnn.matmul, x, prepacked(k, n, jnp.int4, group_size=128)),
+        "w4 int8 activations": lambda: (jdnn.matmul, x, prepacked(k, n, jnp.int4, group_size=32, activations="int8")),
+        "w8 int8 activations": lambda: (jdnn.matmul, x, prepacked(k, n, jnp.int8, activations="int8")),
+        "bf16 activations": lambda: (
+            jdnn.matmul,
+            array((m, k), jnp.float32),
+            prepacked(k, n, jnp.int4, group_size=128, activations="bfloat16"),
+        ),
         "w4 asymmetric": lambda: (jdnn.matmul, x, prepacked(k, n, jnp.uint4, group_size=32, symmetric=False)),
         "mxfp4": lambda: (
             jdnn.matmul,
@@ -139,9 +169,29 @@ def check_fits(plan, built):
             assert code.shared <= tiles.shared_bytes(plan.problem, arithmetic, plan.tiles), "the estimate is too low"
 
 
+def check_loads(plan, built):
+    """Each thread loads 16 bytes of each matrix at a time, unless its rows are not aligned or its tile is too small."""
+    problem, tile, axes = plan.problem, plan.tiles, product_axes(plan.problem)
+    widths = next(code for name, code in built if "product" in name).narrowest
+    for operand, own, length in ((problem.src, axes.m, tile.m), (problem.weights, axes.n, tile.n)):
+        data, bits = operand.data, dtypes.bits(operand.data.dtype)
+        aligned = max(tiles._vector_bits(data, axis, axes) for axis in (own, axes.k)) // 8
+        wanted = min(aligned, length * tile.k * bits // 8 // (32 * tile.warps))
+        if not tile.by_words and bits < dtypes.bits(arithmetic_of(problem, axes.k, tile.target).dtype):
+            wanted = min(wanted, bits)  # Triton swizzles what it decodes for the tensor cores in runs of 8 codes
+        assert tile.persistent or widths[f"array{data.slot}"] >= wanted, (str(data), widths, str(tile))
+    for extra in problem.extras:
+        if axes.m.map(extra) and axes.n.map(extra) and tile.splits == 1:
+            assert widths[f"array{extra.slot}"] == tiles._vector_bits(extra, axes.n, axes) // 8
+    for name, code in built:
+        if name == "jdnn_product_reduction" and axes.n.size % 4 == 0:
+            assert code.narrowest["previous"] == 16
+
+
 def check_product(plan, built):
     check_fits(plan, built)
-    loop = next(code for name, code in built if name.startswith("jdnn_product")).main_loop
+    check_loads(plan, built)
+    loop = next(code for name, code in built if "product" in name).main_loop
     rows = plan.tiles.n if plan.tiles.swapped else plan.tiles.m
     hopper = plan.tiles.target.capability == 90 and rows >= 64
     assert re.search(r"[HIQ]GMMA" if hopper else r"[HIQ]MMA", loop), plan.tiles
@@ -245,6 +295,8 @@ WORKLOADS = [(next(FEW_ROWS), (m, k, n)) for k, n in DECODING for m in (1, 4, 16
 WORKLOADS += [("bf16", shape) for shape in DENSE]
 WORKLOADS += [(kind, (4096, 4096, 4096)) for kind in ("f32", "fused", "u8", "backward data", "backward weights")]
 WORKLOADS += [(kind, (512, 4096, 4096)) for kind in ("w4", "w8")] + [("backward weights", (65536, 128, 128))]
+NARROWED = ("w4 int8 activations", "w8 int8 activations", "bf16 activations")
+WORKLOADS += [(kind, (m, 4096, 4096)) for kind in NARROWED for m in (1, 512)]
 
 
 @pytest.mark.slow
@@ -280,12 +332,22 @@ def test_inner_product_workloads(build, capability, direction, workload):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("capability", [80, 90])
-@pytest.mark.parametrize("shape", [(32, 64, 56, 56), (64, 116, 28, 28), (256, 976, 7, 7)], ids=str)
-def test_copy_workloads(build, capability, shape):
-    def copies(x):
-        return jdnn.shuffle(x, group_size=2), jdnn.shuffle(jdnn.reorder(x, "nChw16c"), group_size=2)
+@pytest.mark.parametrize("w", parts.gpu_parts()["copy"].workloads, ids=lambda w: w.name)
+def test_copy_workloads(build, capability, w):
+    """Accesses are narrow only where values that are neighbours in both arrays do not start on 16-byte boundaries."""
 
-    check_fits(*build(capability, copies, array(shape, jnp.float32)))
+    def copy(x):
+        return jdnn.shuffle(x, group_size=w.group_size) if w.group_size else jdnn.reorder(x, w.target)
+
+    plan, built = build(capability, copy, array(w.shape, jnp.float32, w.source))
+    check_fits(plan, built)
+    odd_planes = [layout == "nchw" and w.shape[2] % 2 for layout in (w.source, w.target)]
+    unit = {"nhwc": 4, "nChw16c": 16}.get(w.source, 1)
+    odd_groups = w.group_size and w.shape[1] // w.group_size % unit
+    assert built[0][1].narrowest == {
+        "array0": 4 if odd_planes[0] or odd_groups else 16,
+        "result": 4 if odd_planes[1] else 16,
+    }
 
 
 @pytest.mark.slow
@@ -301,7 +363,11 @@ def test_random_problems_compile(monkeypatch, seed):
 
 
 @pytest.mark.parametrize(
-    "capability, rows, dtype", [(90, 32, jnp.int4), pytest.param(80, 4096, BF16, marks=pytest.mark.slow)]
+    "capability, rows, dtype",
+    [
+        pytest.param(90, 32, jnp.int4, marks=pytest.mark.quick),
+        *(pytest.param(*x, marks=pytest.mark.slow) for x in [(80, 32, jnp.int4), (80, 4096, BF16), (90, 4096, BF16)]),
+    ],
 )
 def test_a_ragged_product_uses_tensor_cores_and_wide_loads(build, capability, rows, dtype):
     options = {"group_size": 128} if dtype == jnp.int4 else {}
@@ -315,6 +381,28 @@ def test_a_ragged_product_uses_tensor_cores_and_wide_loads(build, capability, ro
     for _, code in built:
         assert not code.spilled
         assert re.search(r"MMA\.", code.main_loop) and re.search(WIDE_LOAD, code.main_loop)
+
+
+@pytest.mark.parametrize(
+    ("capability", "activations"),
+    [
+        pytest.param(90, "int8", marks=pytest.mark.quick),
+        *(pytest.param(*x, marks=pytest.mark.slow) for x in [(80, "int8"), (80, None), (90, None)]),
+    ],
+)
+def test_a_model_through_accelerate(build, capability, activations):
+    def model(params, x):
+        def layer(x, own):
+            return x + jax.nn.gelu(x @ own["w"] + own["b"]), None
+
+        return jax.lax.scan(layer, x, params)[0]
+
+    x, params = array((128, 256), BF16), {"w": array((3, 256, 256), BF16), "b": array((3, 256), BF16)}
+    options = {"dtype": "int4", "group_size": 128, "activations": activations, "platform": "cuda"}
+    packed = jdnn.convert(model, jax.tree.map(jnp.ones_like, params), x, **options)
+    plan, built = build(capability, jdnn.accelerate(model), packed, x, implementation=None)
+    assert plan.problem.layer is not None and len(plan.problem.extras) == 2
+    check_product(plan, built)
 
 
 def compile_plan(plan):

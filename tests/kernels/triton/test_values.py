@@ -343,3 +343,26 @@ def test_threads_run_side_by_side():
 
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         list(pool.map(product, range(20, 28)))
+
+
+@pytest.mark.parametrize(("layout", "channels", "group"), [("nhwc", 48, 4), ("nChw16c", 64, 4), ("nChw16c", 32, 8)])
+def test_a_shuffle_that_is_a_transpose(run, layout, channels, group):
+    x = np.arange(2 * channels * 3, dtype=np.float32).reshape(2, channels, 3, 1)
+    y = run(lambda t: jdnn.shuffle(t, group_size=group), jdnn.pack(x, layout))
+    np.testing.assert_array_equal(jdnn.unpack(y), x.reshape(2, -1, group, 3).swapaxes(1, 2).reshape(x.shape))
+
+
+@pytest.mark.parametrize("activations", [None, "int8"])
+def test_a_model_through_accelerate(run, activations):
+    """Each group of 32 activations has 127 as its largest magnitude, so narrowing loses nothing."""
+
+    def model(params, x):
+        return jax.lax.scan(lambda total, own: (total + jax.nn.relu(x @ own["w"] + own["b"]), None), x, params)[0]
+
+    rng = np.random.default_rng(0)
+    x, w, b = (rng.integers(-7, 8, shape).astype(np.float32) for shape in ((5, 64), (2, 64, 64), (2, 64)))
+    x[:, ::32] = 127
+    weights = jdnn.as_quantized(w.astype(np.int8), np.ones((2, 2, 64), np.float32), dtype="int4")
+    params = {"w": jdnn.prepack(weights, activations=activations, platform="cuda"), "b": b}
+    expected = x + np.maximum(x.astype(np.float64) @ w + b[:, None], 0).sum(0)
+    np.testing.assert_array_equal(run(jdnn.accelerate(model), params, x), expected)
