@@ -85,7 +85,8 @@ class Tensor:
     @property
     def groups(self) -> tuple[Any, Any]:
         """The group size along every axis, of the scale and of the zero point; None for one that is absent."""
-        return self.leaf_groups[0], self.leaf_groups[1]
+        scale, zero_point, *_ = self.leaf_groups
+        return scale, zero_point
 
     @property
     def leaf_groups(self) -> tuple[Any, ...]:

@@ -174,7 +174,9 @@ def _as_extra(value: Any, step: str, argument: str, shape: Shape, wide: DType) -
     t = as_tensor(value, name)
     if t.ndim > len(shape) or any(n not in (1, full) for n, full in zip(t.shape[::-1], shape[::-1], strict=False)):
         raise ValueError(f"{name} must broadcast to the result's shape {shape}, got {t.shape}")
-    if t.is_quantized:
+    if t.format.coding is not None and argument == "old":
+        t = Tensor(t.codes())
+    elif t.is_quantized:
         t = codes_of(t) if argument == "old" else Tensor(real_values(t, wide))
     if argument == "cond" and t.dtype != dtypes.BOOL:
         t = Tensor(logical_values(t) != 0)

@@ -1,6 +1,9 @@
 """Models packed by their makers' own packages, and read back with the values that those dequantize to."""
 
+import importlib.util
 import json
+import runpy
+from pathlib import Path
 
 import gguf
 import numpy as np
@@ -66,8 +69,10 @@ def test_bitsandbytes(tmp_path, torch, kind, nested, storage, columns):
 
 
 def test_awq(tmp_path, torch):
-    pytest.importorskip("awq")
-    from awq.utils.packing_utils import dequantize_gemm
+    if (package := importlib.util.find_spec("awq")) is None:
+        pytest.skip("needs autoawq")
+    # Importing the whole package would import its training libraries too.
+    dequantize_gemm = runpy.run_path(str(Path(package.origin).parent / "utils" / "packing_utils.py"))["dequantize_gemm"]
 
     torch.manual_seed(0)
     packed, zeros = (torch.randint(-(2**31), 2**31, (rows, 12), dtype=torch.int32) for rows in (256, 2))

@@ -141,6 +141,30 @@ def test_what_has_no_use_for_a_coding_gets_the_values(weights, kind):
         jdnn.reorder(t, dtype="int8")
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["Q5_K", "act-order"])
+def test_other_operations_agree_with_those_on_the_values(weights, kind, strict):
+    t, values = weights[kind]
+    x, dy = normal(2, K), normal(2, len(values))
+
+    def uses(w):
+        stack = jax.tree.map(lambda leaf: leaf[None], w)
+        return (
+            jdnn.inner_product(x, w),
+            jdnn.inner_product_backward_data(dy, w),
+            jdnn.einsum("nk,mk->mn", w, x),
+            w @ x.T,
+            jdnn.convolution(x[:, None, None], jax.tree.map(lambda leaf: leaf[None], stack), padding="SAME")[..., :4],
+            jdnn.ragged_dot(x, stack.mT, jnp.array([2])),
+            jdnn.dequantize(jdnn.max_pool(stack, 2)),
+            jdnn.dequantize(jdnn.prepack(w.T, "bfloat16")),
+            jax.vmap(lambda w: x @ w.T)(stack),
+        )
+
+    for got, expected in zip(jax.jit(uses)(t), jax.jit(uses)(jnp.asarray(values, jnp.float32)), strict=True):
+        np.testing.assert_allclose(got, expected, rtol=0, atol=1e-5 * np.abs(expected).max())
+
+
 def test_accelerate_keeps_them_packed(weights):
     (t, values), x = weights["Q4_K"], normal(2, K)
     fast = jdnn.accelerate(lambda w, x, ids: (x @ w.T, w[ids]))

@@ -21,7 +21,7 @@ from jdnn.kernels.addressing import product_axes
 from jdnn.kernels.triton import hardware, program, safety, tiles
 from jdnn.kernels.triton.arithmetic import arithmetic_of
 from jdnn.kernels.triton.hardware import Target
-from tests.support import problems
+from tests.support import pretrained, problems
 
 triton = pytest.importorskip("triton")
 if reason := kernels.unavailable():
@@ -444,3 +444,15 @@ def test_the_estimate_of_shared_memory_covers_every_candidate(monkeypatch, capab
     taken = {x: max(binary.shared_bytes for binary in compile_plan(replace(plan, tiles=x))) for x in options}
     estimates = {x: tiles.shared_bytes(plan.problem, arithmetic, x) for x in options}
     assert [f"{x}: {taken[x]} > {estimates[x]}" for x in options if taken[x] > estimates[x]] == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "activations", "instruction"),
+    [("Q4_K", None, "TF32"), ("Q6_K", None, "BF16"), ("Q5_0", "int8", "S8"), ("IQ4_NL", None, "BF16")],
+)
+def test_codings_are_decoded_on_the_way_to_tensor_cores(build, tmp_path, kind, activations, instruction):
+    pretrained.write_gguf(tmp_path / "a.gguf", {"w": (kind, (1024, 1024))})
+    w = jdnn.load_pretrained(tmp_path / "a.gguf", activations=activations, platform="cuda")["w"]
+    _, built = build(90, lambda x, w: x @ w.T, jax.ShapeDtypeStruct((16, 1024), BF16), w)
+    assert any(re.search(rf"MMA\S*{instruction}", assembled.sass) for _, assembled in built)
