@@ -45,6 +45,11 @@ def test_a_fusion_is_named_by_its_operations():
     assert (row.operation, row.problem, row.calls) == ("sine multiply", "f32[4,6] -> f32[4,6]", 1)
 
 
+def test_a_transformation_of_no_scope_is_left_out():
+    (row,) = jdnn.profile(jax.named_scope("outer")(jax.vmap(jax.lax.sin)), jnp.ones((4, 6)), repeats=1)
+    assert row.scopes == ("outer/sin",)
+
+
 def test_a_loop_that_xla_compiles_whole_has_a_row():
     profile = jdnn.profile(lambda x: jax.lax.fori_loop(0, 50, lambda _, x: jnp.sin(x), x), jnp.ones(2), repeats=1)
     assert any("sine" in row.operation for row in profile)

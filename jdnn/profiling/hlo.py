@@ -92,4 +92,5 @@ def _arrays(type: str) -> Iterator[str]:
 def _scope(instruction: _Instruction) -> str:
     """The names of `jax.named_scope`, which Flax and Haiku give their modules, and last that of JAX's primitive."""
     path = _MACHINERY.sub("", instruction.attribute(r'\bop_name="((?:[^"\\]|\\.)*)"').partition(";")[0])
-    return "/".join(filter(None, path.replace("\\", "").split("/")))
+    names = path.replace("\\", "").split("/")
+    return "/".join(name for name in names if name and "()" not in name)  # such as "jvp()", which wraps no name
