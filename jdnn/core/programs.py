@@ -42,7 +42,7 @@ _COMPARISONS = ("eq", "ge", "gt", "le", "lt", "ne")
 _IN_MATH = {"max": "maximum", "min": "minimum"}
 
 # A least-squares fit, lowest power first, of exp(z * z) * erfc(z) / t in t = 1 / (1 + z / 2), for z up to 10.5.
-_ERFC = (
+ERFC = (
     *(0.2820818926, 0.2824624541, 0.2424134283, 0.2056339648, -0.03407367982),
     *(0.2895326951, -0.4977499179, 0.2899043225, -0.06020521056),
 )
@@ -51,7 +51,7 @@ _ERFC = (
 def _erfc(m: Any, x: Any) -> Any:
     """Unlike ``1 - erf(x)``, it keeps its relative accuracy in the tail."""
     t = 1.0 / (m.abs(x) * 0.5 + 1.0)
-    tail = functools.reduce(lambda total, c: (total + c) * t, _ERFC[-2::-1], t * _ERFC[-1]) * m.exp(-(x * x))
+    tail = functools.reduce(lambda total, c: (total + c) * t, ERFC[-2::-1], t * ERFC[-1]) * m.exp(-(x * x))
     return m.where(x < 0.0, 2.0 - tail, tail)
 
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from jdnn.core.dtypes import DType
+from jdnn.core.programs import ERFC
 from jdnn.kernels.llvm.codegen.elements import clamp, from_floats, to_floats
 from jdnn.kernels.llvm.codegen.ir import Type, Value
 
@@ -143,6 +144,13 @@ def erf(x: Value) -> Value:
     size = abs(x)
     far = -_small_expm1(_polynomial((size > 4.0).select(4.0, size) - 1.0, _ERF_FAR))
     return (size < 1.0).select(x * _polynomial(x * x, _ERF_NEAR), far.intrinsic("copysign", x))
+
+
+def erfc(x: Value) -> Value:
+    """The formula of `programs`, which exact GELU spends its time in, in half the instructions."""
+    t = 1.0 / abs(x).intrinsic("fma", 0.5, 1.0)
+    tail = _polynomial(t, ERFC) * t * decay(-(x * x))
+    return (x < 0.0).select(2.0 - tail, tail)
 
 
 def logistic(x: Value) -> Value:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from jdnn.core import dtypes
 from jdnn.kernels.addressing import UNBOUNDED, IndexMap
@@ -63,7 +63,10 @@ class BfloatRows(StoredRows):
 
 @dataclass(frozen=True)
 class QuantizedRows(StoredRows):
-    """Floats, rounded to int8 as `Product.activations` lays down. `prepare` writes a row's `scales`."""
+    """Floats, rounded to int8 as `Product.activations` lays down.
+
+    `prepare` writes a row's `scales`, and their reciprocals in the second half of its room.
+    """
 
     scales: Array
     scales_per_row: int
@@ -72,13 +75,18 @@ class QuantizedRows(StoredRows):
     def transposes(self) -> bool:
         return False
 
+    @property
+    def _half(self) -> int:
+        """In bytes."""
+        return self.scales_per_row * 2
+
     def prepare(self, row: Point) -> None:
         """Sizes are compared as integers: that orders them as floats, with NaN above infinity."""
         f, k, first = self.data.f, self.data.extents["k"], self.scales.pointer(row)
         # Where K walks through padding, a stretch of it may hold values of several groups.
         run = 1 if k.limits and self.scales.maps["k"] else min(self.scales.maps["k"].constant_run, k.reach)
         lanes, slots = math.gcd(run, PACK_DEPTH), Type("i32", _SCALE_LANES)
-        with f.loop(0, self.scales_per_row * 4, _SCALE_LANES * 4) as offset:
+        with f.loop(0, self._half, _SCALE_LANES * 4) as offset:
             first.store(f.value(0, slots), offset)
         with f.loop(0, k.size, run) as start:  # a group may come as several runs, where K folds several dims
             largest = f.variable(f.value(0, Type("i32", lanes)))
@@ -88,21 +96,28 @@ class QuantizedRows(StoredRows):
                 largest.set(largest.get().intrinsic("smax", size if real is None else real.select(size, 0)))
             slot = self.scales.pointer(moved(row, "k", start))
             slot.store(vectors.largest(largest.get()).intrinsic("smax", slot.load(I32)))
-        with f.loop(0, self.scales_per_row * 4, _SCALE_LANES * 4) as offset:
+        with f.loop(0, self._half, _SCALE_LANES * 4) as offset:
             size = first.load(slots, offset)
-            first.store((size < _INFINITY).select(size.view("float") / 127.0, math.nan), offset)
+            scale = (size < _INFINITY).select(size.view("float") / 127.0, math.nan)
+            first.store(scale, offset)
+            first.store((scale >= _LEAST_NORMAL).select(1.0 / scale, 0.0), offset + self._half)
 
     def read(self, point: Point) -> Value:
-        scale = self.scales.floats(point, "k", PACK_DEPTH)
-        ratio = (scale >= _LEAST_NORMAL).select(self.data.floats(point, "k", PACK_DEPTH) / scale, 0.0)
-        return vectors.nearest_integers(ratio)
+        """A product with the reciprocal, corrected once by its remainder, is the quotient to the last bit.
+
+        See Brisebarre, Muller and Raina (2004). A division takes seven times as long.
+        """
+        reciprocals = replace(self.scales, base=self.scales.base.at(self._half))
+        x, scale, reciprocal = (array.floats(point, "k", PACK_DEPTH) for array in (self.data, self.scales, reciprocals))
+        ratio = x * reciprocal
+        return vectors.nearest_integers((-ratio).intrinsic("fma", scale, x).intrinsic("fma", reciprocal, ratio))
 
 
 def scales_per_row(gemm: Gemm, depth: int) -> int:
-    """The room for the scales of a row of `depth` values that is quantized; 0 if none is."""
+    """The room for the scales of a row of `depth` values that is quantized, and their reciprocals; 0 if none is."""
     if gemm.a_source is None or gemm.a.scale is None:
         return 0
-    return round_up(gemm.k.map(gemm.a.scale).bound(depth) + 1, _SCALE_LANES)
+    return 2 * round_up(gemm.k.map(gemm.a.scale).bound(depth) + 1, _SCALE_LANES)
 
 
 def scale_array(base: Value, gemm: Gemm, depth: int, extents: Mapping[str, Extent]) -> Array:
