@@ -6,7 +6,7 @@ import functools
 import math
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -46,9 +46,10 @@ class _Form(NamedTuple):
 
 @dataclass(eq=False)
 class _Attention(Node):
-    """In the place of the second product. It takes the query, key and value, and then what `scores` names."""
+    """In the place of the second product. It takes the query, key and value, what `scores` names, and the `gates`."""
 
     scores: Scores | None = None
+    gates: tuple[Term, ...] = ()
     form: _Form | None = None
 
     @property
@@ -84,9 +85,11 @@ def _fused(match: Match) -> _Attention | None:
     key_side = int(match.shares.key in factors[1])
     if (form := _form(match, factors[1 - key_side], factors[key_side], match.key_order[key_side])) is None:
         return None
-    inputs = [scores.product.inputs[1 - key_side], scores.product.inputs[key_side], second.inputs[1 - match.side]]
-    inputs += [source for source, _ in (*scores.factors, *scores.biases, *(term for term, _ in scores.masks))]
-    return _Attention(second.equation, tuple(inputs), second.outputs, scores=scores, form=form)
+    (query, query_scale), (key, key_scale) = match.unscaled[1 - key_side], match.unscaled[key_side]
+    scores, gates = replace(scores, scale=scores.scale * query_scale * key_scale), match.shares.gates
+    terms = (*scores.factors, *scores.biases, *(term for term, _ in scores.masks), *gates)
+    inputs = (query, key, second.inputs[1 - match.side], *(source for source, _ in terms))
+    return _Attention(second.equation, inputs, second.outputs, scores=scores, gates=gates, form=form)
 
 
 def _factors(product: Node) -> list[list[Label]]:
@@ -163,7 +166,7 @@ def _attention(run: Interpreter, node: _Attention, *arguments: Any) -> jax.Array
     for _, power in scores.factors:
         scale = scale * next(sources).reshape(()).astype(dtypes.F32) ** power
     biases = [term(bias) for bias in scores.biases]
-    masks = [term(mask) if lets_through else ~term(mask) for mask, lets_through in scores.masks]
+    masks = [(term(mask) != 0) == lets_through for mask, lets_through in scores.masks]
     arrays = [
         operand(query, form.query, form.queries, heads, _features(form.query)).astype(dtype),
         operand(key, form.key, form.keys, form.heads, _features(form.key)).astype(dtype),
@@ -180,6 +183,8 @@ def _attention(run: Interpreter, node: _Attention, *arguments: Any) -> jax.Array
     sizes = form.sizes | dict(zip(form.value, value.shape, strict=True))
     labels = [*form.leading, *form.queries, *heads, *_features(form.value)]
     out = out.reshape([sizes[label] for label in labels])
+    for gate in node.gates:
+        out = out * _arranged(next(sources), gate.labels, [[label] for label in labels], sizes).astype(out.dtype)
     return _arranged(out, labels, [[label] for label in form.result], sizes).astype(node.aval.dtype)
 
 

@@ -64,16 +64,20 @@ class Scores:
 class Stage(NamedTuple):
     """A value on the way: "scores", "largest", "shifted", "weights", "total" or "shares".
 
-    Its `axes` follow those of the first product, of which the softmax runs along `key`.
+    Its `axes` follow those of the first product, of which the softmax runs along `key`. Shares may have been
+    multiplied by `gates` that are the same for all keys, such as a mask of heads.
     """
 
     name: str
     scores: Scores
     axes: Axes
     key: int | None = None
+    gates: tuple[Term, ...] = ()
 
 
 class Conjunction(NamedTuple):
+    """True where none of the `parts` is zero."""
+
     parts: tuple[Spread, ...]
 
 
@@ -83,13 +87,16 @@ Meaning = float | Spread | Conjunction | Stage | None
 class Match(NamedTuple):
     """The second `product`, whose operand on this `side` is the `shares` and whose other is the values.
 
-    `key_order` says for each axis of each factor of the first product where it lay before any transposes.
+    Attributes:
+        key_order: For each axis of each factor of the first product, where it lay before any transposes.
+        unscaled: Each of those factors before it was multiplied by a constant, and that constant.
     """
 
     product: Node
     side: int
     shares: Stage
     key_order: tuple[Axes, Axes]
+    unscaled: tuple[tuple[Name, float], ...]
 
 
 def matches(nodes: Sequence[Node], results: Sequence[Name]) -> Iterator[Match]:
@@ -97,6 +104,7 @@ def matches(nodes: Sequence[Node], results: Sequence[Name]) -> Iterator[Match]:
     meanings: dict[int, Meaning] = {}
     found: list[tuple[Node, int, Stage]] = []
     exits: dict[Node, list[Node]] = {}
+    unscaled: dict[Name, tuple[Name, float]] = {}
 
     def meaning(name: Name, aval: Any) -> Meaning:
         if isinstance(name, Literal):
@@ -105,7 +113,9 @@ def matches(nodes: Sequence[Node], results: Sequence[Name]) -> Iterator[Match]:
 
     for node in nodes:
         given = [meaning(name, var.aval) for name, var in zip(node.inputs, node.equation.invars, strict=False)]
-        if node.name == "dot_general":
+        if scaling := _scaling(node, given):
+            unscaled[node.outputs[0]] = scaling
+        if node.name == "dot_general" and node.params["dimension_numbers"][0][0]:
             made: Meaning = Stage("scores", Scores(node), _own_axes(node.aval))
             meanings[node.outputs[0]] = made
             for side, x in enumerate(given):
@@ -124,7 +134,17 @@ def matches(nodes: Sequence[Node], results: Sequence[Name]) -> Iterator[Match]:
         if exits[first] == [node] and first not in returned:
             factors = [meaning(name, var.aval) for name, var in zip(first.inputs, first.equation.invars, strict=True)]
             lhs, rhs = (x.axes if isinstance(x, Spread | Stage) else () for x in factors)
-            yield Match(node, side, shares, (lhs, rhs))
+            sources = (unscaled.get(x, (x, 1.0)) if isinstance(x, int) else (x, 1.0) for x in first.inputs)
+            yield Match(node, side, shares, (lhs, rhs), tuple(sources))
+
+
+def _scaling(node: Node, given: Sequence[Meaning]) -> tuple[Name, float] | None:
+    """The array and the constant, if `node` is their product."""
+    for place in {"mul": (0, 1), "div": (0,)}.get(node.name, ()):
+        number, is_whole = given[1 - place], node.equation.invars[place].aval == node.aval
+        if isinstance(number, float) and is_whole and 2**-20 < abs(number) < 2**20:
+            return node.inputs[place], number if node.name == "mul" else 1 / number
+    return None
 
 
 def _number(literal: Literal) -> float | None:
@@ -145,6 +165,11 @@ def _after(equation: Any, given: Sequence[Meaning]) -> Meaning:
         return _called(equation, given)
     if name in ("broadcast_in_dim", "transpose", "squeeze", "reshape"):
         return _rearranged(equation, given[0])
+    if name == "slice" and isinstance(given[0], float):
+        return given[0]
+    is_truth = given[1:] == [0.0] if name == "ne" else equation.params.get("new_dtype") == dtypes.BOOL
+    if is_truth and isinstance(given[0], Spread):
+        return Conjunction((given[0],))
     if name == "convert_element_type":
         return _converted(equation, given[0])
     if name in _FOLDED and all(isinstance(x, float) for x in given) and equation.outvars[0].aval.dtype in dtypes.FLOATS:
@@ -156,6 +181,8 @@ def _after(equation: Any, given: Sequence[Meaning]) -> Meaning:
     stages = [x for x in given if isinstance(x, Stage)]
     if len(stages) == 1 and stages[0].name == "scores" and len(given) > 1:
         return _adjusted(equation, given, stages[0])
+    if len(stages) == 1 and stages[0].name == "shares" and name in ("mul", "dot_general"):
+        return _gated(equation, given, stages[0])
     return _softmax_step(equation, given) if stages else None
 
 
@@ -246,6 +273,25 @@ def _adjusted(equation: Any, given: Sequence[Meaning], stage: Stage) -> Meaning:
         if isinstance(other, Spread) and all(axis is None for axis in other.axes):
             return stage._replace(scores=replace(scores, factors=(*scores.factors, (other.source, power))))
     return None
+
+
+def _gated(equation: Any, given: Sequence[Meaning], stage: Stage) -> Meaning:
+    """A factor that is the same for all keys can wait for the second product. `einsum` makes it a `dot_general`."""
+    place, aval = int(given[1] is stage), equation.outvars[0].aval
+    gate, axes = given[1 - place], stage.axes
+    if aval.size != equation.invars[place].aval.size or aval.dtype not in dtypes.FLOATS:
+        return None
+    met = axes
+    if equation.primitive.name == "dot_general":
+        (summed, _), batch = equation.params["dimension_numbers"]
+        if summed or list(batch[1 - place]) != list(range(equation.invars[1 - place].aval.ndim)):
+            return None
+        met = tuple(axes[axis] for axis in batch[place])
+        axes = (*met, *(label for axis, label in enumerate(axes) if axis not in batch[place]))
+    if isinstance(gate, float):
+        return stage._replace(axes=axes) if gate == 1 else None
+    term = _term(gate, stage._replace(axes=met)) if isinstance(gate, Spread) else None
+    return None if term is None or stage.key in term.labels else stage._replace(axes=axes, gates=(*stage.gates, term))
 
 
 def _softmax_step(equation: Any, given: Sequence[Meaning]) -> Meaning:

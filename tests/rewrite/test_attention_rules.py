@@ -39,9 +39,10 @@ def equinox(q, k, v):
 
 
 def transformers(q, k, v):
-    """As its Flax models do: the mask becomes a bias, and the second product is the model's own."""
+    """As its Flax models do: the mask becomes a bias, heads have a mask, and the second product is the model's own."""
     bias = jax.lax.select(jnp.asarray(MASK), jnp.zeros(MASK.shape), jnp.full(MASK.shape, jnp.finfo(jnp.float32).min))
     weights = pytest.importorskip("flax.linen").dot_product_attention_weights(q, k, bias=bias)
+    weights = jnp.einsum("...hqk,h->...hqk", weights, jnp.ones((3, 4), int)[1])
     return jnp.einsum("...hqk,...khd->...qhd", weights, v)
 
 
@@ -50,6 +51,10 @@ WRITTEN_OUT = {
     "one query": lambda q, k, v: jax.nn.dot_product_attention(q[:, :1], k[:, :, :1], v[:, :, :1]),
     "minus infinity": lambda *x: jnp.nan_to_num(by_hand(*x, lambda s: jnp.where(MASK, s, -jnp.inf))),
     "inverted mask": lambda *x: by_hand(*x, lambda s: jnp.where(~MASK, -1e9, s + BIAS + BIAS[:, :1])),
+    "gated": lambda *x: by_hand(
+        *x, softmax=lambda s: jnp.einsum("bhqk,h->bhqk", jax.nn.softmax(s), np.arange(4)) * BIAS[..., :1]
+    ),
+    "mask of floats": lambda *x: by_hand(*x, lambda s: jnp.where(MASK * np.float32(2), s, -1e9)),
     "traced scale": lambda q, k, v: by_hand(q, k, v, lambda s: s * q[0, 0, 0, 0]),
 }
 LOOK_ALIKES = {
@@ -58,6 +63,7 @@ LOOK_ALIKES = {
     "scaled after the bias": lambda *x: by_hand(*x, lambda s: (s + BIAS) * 2),
     "along the queries": lambda *x: by_hand(*x, softmax=lambda s: jax.nn.softmax(s, -2)),
     "dropout": lambda *x: by_hand(*x, softmax=lambda s: jnp.where(MASK, jax.nn.softmax(s), 0)),
+    "gated by key": lambda *x: by_hand(*x, softmax=lambda s: jax.nn.softmax(s) * BIAS[..., :1, :]),
     "no gradient": lambda *x: by_hand(*x, jax.lax.stop_gradient),
 }
 

@@ -4,6 +4,9 @@ A kernel is ``void task(ptr buffers, i64 index, i64 worker)``. `buffers` lists t
 scratch. Tasks are claimed in order from one counter, and may wait for all tasks before a barrier. Those were claimed
 earlier, so they are running: the caller works too, and a pool that is busy elsewhere cannot deadlock it.
 
+Waking a thread takes longer than a small kernel does. So a worker that runs out of tasks takes a *seat*, and watches it
+for a moment before it goes back to the pool. The next call leaves its job there.
+
 A call names its kernel with two attributes: `key`, a hash, and `plan`, the text to build it from. When XLA loads an
 executable the handler has Python build what is missing, so executables from a cache work in a fresh process.
 """
@@ -13,7 +16,7 @@ from __future__ import annotations
 import ctypes
 
 from jdnn.kernels.llvm.codegen import vectors
-from jdnn.kernels.llvm.codegen.ir import I32, I64, PTR, VOID, Function, Module, Type, Value
+from jdnn.kernels.llvm.codegen.ir import I1, I32, I64, PTR, VOID, Function, Module, Type, Value
 
 FFI_VERSION = (0, 3)
 ACCEPTED_BY = ((0, 3), (0, 4), (0, 5), (0, 6))
@@ -43,10 +46,15 @@ _FRESH_MAPPING = 32 << 20
 """From this size on malloc maps new pages for each result, and faulting them in can cost more than the kernel."""
 _SPINS = 4096
 _MOST_CPUS = 1024
+_SEATS, _SEAT_BYTES = 256, 128
+_EMPTY, _TAKEN = 0, 1
+"""What a seat holds, unless it is a job."""
+_LOOKS, _PAUSES = int(__import__("os").environ.get("X_LOOKS", 64)), 32
+"""A seated worker yields its core after so many pauses, and leaves after so many such looks: about 0.1 ms."""
 _MISSING = "jdnn could not build a CPU kernel of this executable: it needs the jdnn and the CPU that compiled it"
 
 # A job's counters each have a cache line.
-_NEXT, _DONE, _REFERENCES, _WORKERS, _KERNEL, _CALLER_CPU, _BUFFERS = 0, 64, 128, 136, 192, 200, 208
+_NEXT, _DONE, _REFERENCES, _WORKERS, _KERNEL, _CALLER_CPU, _HELPERS, _BUFFERS = 0, 64, 128, 136, 192, 200, 208, 216
 
 
 class Kernel(ctypes.Structure):
@@ -77,6 +85,17 @@ def _add_atomic(pointer: Value, amount: int) -> Value:
 
 def _acquire(pointer: Value, type: Type = I64) -> Value:
     return pointer.f.emit(type, f"load atomic {type}, {pointer} acquire, align 8")
+
+
+def _exchange(pointer: Value, old: int, new: Value) -> Value:
+    """Whether `pointer` held `old`, which `new` has then replaced."""
+    f = pointer.f
+    pair = f.emit(Type("{ i64, i1 }"), f"cmpxchg {pointer}, i64 {old}, {new} acq_rel acquire")
+    return f.emit(I1, f"extractvalue {pair}, 1")
+
+
+def _pause(f: Function, arch: str) -> None:
+    f.call(*(("llvm.x86.sse2.pause", VOID) if arch == "x86_64" else ("llvm.aarch64.hint", VOID, f.value(1, I32))))
 
 
 def _symbol(f: Function, name: str) -> Value:
@@ -117,6 +136,30 @@ def _table(module: Module) -> None:
         cursor.set(_kernel_field(kernel, "next", PTR))
 
 
+def _seats(module: Module, arch: str) -> None:
+    """A job with so many helpers uses as many of the first seats, so no more threads spin than there are cores for."""
+    module.globals.append(f"@seats = internal global [{_SEATS * _SEAT_BYTES} x i8] zeroinitializer, align 128")
+    f = module.function("sit", PTR, PTR)
+    (job,) = f.arguments
+    with f.loop(0, f.index(job.load(I64, _HELPERS).intrinsic("smin", _SEATS))) as i:
+        seat = _symbol(f, "seats").at(i * _SEAT_BYTES)
+        with f.when(_acquire(seat) == _EMPTY), f.when(_exchange(seat, _EMPTY, f.value(_TAKEN))):
+            f.ret(seat)
+    f.ret(f.value(0, PTR))
+
+    f = module.function("watch", PTR, PTR)  # leaves the seat empty, and gives the next job or null
+    (seat,) = f.arguments
+    look = f.variable(f.value(0))
+    with f.forever():
+        with f.when((_acquire(seat) != _TAKEN) | (look.get() >= _LOOKS * _PAUSES)):
+            held = f.emit(I64, f"atomicrmw xchg {seat}, i64 {_EMPTY} acq_rel")
+            f.ret((held == _TAKEN).select(0, held).convert("inttoptr", "ptr"))
+        look.set(look.get() + 1)
+        _pause(f, arch)
+        with f.when(look.get() % _PAUSES == 0):
+            f.call("sched_yield", I32)
+
+
 def _work(module: Module, arch: str, is_linux: bool) -> None:
     f = module.function("await", VOID, PTR, I64)
     job, count = f.arguments
@@ -124,22 +167,24 @@ def _work(module: Module, arch: str, is_linux: bool) -> None:
         with f.loop(0, _SPINS):
             with f.when(_acquire(job.at(_DONE)) >= count):
                 f.ret()
-            f.call(
-                *(("llvm.x86.sse2.pause", VOID) if arch == "x86_64" else ("llvm.aarch64.hint", VOID, f.value(1, I32)))
-            )
+            _pause(f, arch)
         f.call("sched_yield", I32)
 
-    f = module.function("drain", VOID, PTR, I64)
+    f = module.function("drain", PTR, PTR, I64)  # gives a helper's seat, or null
     job, worker = f.arguments
-    kernel = job.load(PTR, _KERNEL)
+    kernel, finished = job.load(PTR, _KERNEL), f.variable(f.value(0))
     with f.forever():
-        index = _add_atomic(job.at(_NEXT), 1)
-        with f.when(index >= _kernel_field(kernel, "tasks")):
-            f.ret()
+        index, seat = _add_atomic(job.at(_NEXT), 1), f.variable(f.value(0, PTR))
+        is_over = index >= _kernel_field(kernel, "tasks")
+        with f.when(is_over & (worker > 0)):  # before its last task counts as done, or the next call could miss it
+            seat.set(f.call("sit", PTR, job))
+        f.emit(I64, f"atomicrmw add {job.at(_DONE)}, {finished.get()} acq_rel")
+        with f.when(is_over):
+            f.ret(seat.get())
         first, second = _kernel_field(kernel, "first_barrier"), _kernel_field(kernel, "second_barrier")
         f.call("await", VOID, job, (index >= second).select(second, (index >= first).select(first, 0)))
         f.call(_kernel_field(kernel, "task", PTR), VOID, job.at(_BUFFERS), index, worker)
-        _add_atomic(job.at(_DONE), 1)  # on x86 this also fences non-temporal stores
+        finished.set(f.value(1))  # on x86 the atomic additions above also fence non-temporal stores
 
     f = module.function("release", VOID, PTR)  # a worker that starts late outlives the call
     (job,) = f.arguments
@@ -147,11 +192,18 @@ def _work(module: Module, arch: str, is_linux: bool) -> None:
         f.call("free", VOID, job)
 
     f = module.function("worker", VOID, PTR)
-    (job,) = f.arguments
-    if is_linux:
-        _leave_cpu(job.load(I32, _CALLER_CPU))
-    f.call("drain", VOID, job, _add_atomic(job.at(_WORKERS), 1) + 1)
-    f.call("release", VOID, job)
+    current = f.variable(f.arguments[0])
+    with f.forever():
+        job = current.get()
+        if is_linux:
+            _leave_cpu(job.load(I32, _CALLER_CPU))
+        seat = f.call("drain", PTR, job, _add_atomic(job.at(_WORKERS), 1) + 1)
+        f.call("release", VOID, job)
+        with f.when(seat == 0):
+            f.ret()
+        current.set(f.call("watch", PTR, seat))
+        with f.when(current.get() == 0):
+            f.ret()
 
 
 def _leave_cpu(cpu: Value) -> None:
@@ -241,18 +293,23 @@ def _wake_workers(frame: Value, job: Value, wanted: Value) -> None:
     with f.when(error != 0):
         _call_api(frame, "Error_Destroy", error)
         threads.set(f.value(1))
-    with f.loop(1, f.index(threads.get().intrinsic("smin", wanted).intrinsic("smax", 1))):
+    helpers = threads.get().intrinsic("smin", wanted).intrinsic("smax", 1) - 1
+    job.store(helpers, _HELPERS)
+    with f.loop(0, f.index(helpers)) as i:
         _add_atomic(job.at(_REFERENCES), 1)
-        error = _call_api(frame, "ThreadPool_Schedule", context, _symbol(f, "worker"), job)
-        with f.when(error != 0):
-            _call_api(frame, "Error_Destroy", error)
-            _add_atomic(job.at(_REFERENCES), -1)
+        seat = _symbol(f, "seats").at(i % _SEATS * _SEAT_BYTES)
+        with f.when(_exchange(seat, _TAKEN, job.convert("ptrtoint", "i64")) ^ 1):
+            error = _call_api(frame, "ThreadPool_Schedule", context, _symbol(f, "worker"), job)
+            with f.when(error != 0):
+                _call_api(frame, "Error_Destroy", error)
+                _add_atomic(job.at(_REFERENCES), -1)
 
 
 def generate(arch: str, is_linux: bool = True) -> Module:
     """The module that exports `handler` and `publish`, and imports libc and ``build(key, text, length)``."""
     module = Module()
     _table(module)
+    _seats(module, arch)
     _work(module, arch, is_linux)
     f = module.function("handler", PTR, PTR)
     (frame,) = f.arguments
@@ -273,7 +330,7 @@ def generate(arch: str, is_linux: bool = True) -> Module:
             if is_linux:
                 job.store(f.call("sched_getcpu", I32), _CALLER_CPU)
             _wake_workers(frame, job, workers)
-        f.call("drain", VOID, job, f.value(0))
+        f.call("drain", PTR, job, f.value(0))
         f.call("await", VOID, job, _kernel_field(kernel, "tasks"))
         f.call("release", VOID, job)
     f.ret(f.value(0, PTR))
