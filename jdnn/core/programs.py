@@ -30,6 +30,9 @@ MAX_INSTRUCTIONS = 256
 ROUNDINGS = {"bfloat16": dtypes.BF16, "float16": dtypes.F16}
 """The operations that round to a 16-bit type, by its name."""
 
+REDUCTIONS = ("row_sum", "row_max")
+"""The operations that the program of a `Rowwise` has beyond those of a post-op."""
+
 XLA_ONLY = (
     *("acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "bessel_i0e", "bessel_i1e", "cbrt", "cos", "cosh"),
     *("digamma", "erf_inv", "igamma", "igammac", "lgamma", "nextafter", "polygamma", "power", "rem", "sin", "sinh"),
@@ -95,15 +98,17 @@ def run(program: Program, m: Any, inputs: Mapping[str, Any]) -> Any:
             return results[argument]
         return inputs[argument] if argument in inputs else m.where(x == x, float(argument), float(argument))
 
-    for name, *arguments in program:
-        if name == "pow":
-            results.append(m.pow(tile(arguments[0]), float(arguments[1])))
-        else:
-            results.append(_operate(m, name, [tile(argument) for argument in arguments]))
+    for instruction in program:
+        results.append(operate(instruction, m, tile))
     return results[-1]
 
 
-def _operate(m: Any, name: str, tiles: list[Any]) -> Any:
+def operate(instruction: Instruction, m: Any, tile: Callable[[Argument], Any]) -> Any:
+    """One instruction's result. `tile` gives the value of an argument."""
+    name, *arguments = instruction
+    if name == "pow":
+        return m.pow(tile(arguments[0]), float(arguments[1]))
+    tiles = [tile(argument) for argument in arguments]
     if name in _ARITHMETIC:
         return _ARITHMETIC[name](*tiles)
     if name in _COMPARISONS:

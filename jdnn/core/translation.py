@@ -86,7 +86,7 @@ class Translator:
             raise Untranslatable(f"{name}, which is not elementwise")
         return [self._primitive(name, equation, *arguments)]
 
-    def _emit(self, name: str, *arguments: Argument) -> int:
+    def emit(self, name: str, *arguments: Argument) -> int:
         if len(self.instructions) == MAX_INSTRUCTIONS:
             raise Untranslatable(f"{name} after {MAX_INSTRUCTIONS} operations, which is the limit")
         self.instructions.append((name, *arguments))
@@ -96,7 +96,7 @@ class Translator:
         if (known := _known(value)) is not None:
             with np.errstate(over="ignore"):
                 return constant(np.array(known).astype(dtype))
-        return self._emit(dtype.name, value) if dtype in ROUNDINGS.values() else value
+        return self.emit(dtype.name, value) if dtype in ROUNDINGS.values() else value
 
     def _primitive(self, name: str, equation: Any, *arguments: Argument) -> Argument:
         params, x, source = equation.params, arguments[0], equation.invars[0].aval
@@ -106,15 +106,15 @@ class Translator:
         if name == "convert_element_type":
             return self._converted(x, source.dtype, dtype)
         if name == "select_n" and source.dtype == dtypes.BOOL and len(arguments) == 3:
-            return self._emit("select", x, arguments[2], arguments[1])
+            return self.emit("select", x, arguments[2], arguments[1])
         if name in _COMPARISONS and _compares_exactly(source.dtype, arguments):
-            return self._emit(name, *arguments)
+            return self.emit(name, *arguments)
         if name in _LOGIC and dtype == dtypes.BOOL:
-            return self._emit(_LOGIC[name], *arguments)
+            return self.emit(_LOGIC[name], *arguments)
         if name == "not" and dtype == dtypes.BOOL:
-            return self._emit("eq", x, constant(0))
+            return self.emit("eq", x, constant(0))
         if name == "is_finite":
-            return self._emit("lt", self._emit("abs", x), constant(math.inf))
+            return self.emit("lt", self.emit("abs", x), constant(math.inf))
         if not (operation := _floating(name, params, arguments)):
             integral = name in (*_COMPARISONS, *_LOGIC, "not", "select_n") or name.startswith("shift_")
             raise Untranslatable(f"{name} of {source.dtype}" if integral else f"{name}, which is not elementwise")
@@ -122,7 +122,7 @@ class Translator:
             raise Untranslatable(f"{name} of {dtype}, while post-ops compute in floats")
         if params.get("accuracy") is not None:
             raise Untranslatable(f"{name} with a stated accuracy")
-        result = self._emit(*operation)
+        result = self.emit(*operation)
         return result if name in _EXACT else self.rounded(result, dtype)
 
     def _converted(self, x: Argument, old: Any, new: Any) -> Argument:
@@ -130,7 +130,7 @@ class Translator:
             return x
         if old.kind != "c":
             if new == dtypes.BOOL:
-                return self._emit("ne", x, constant(0))
+                return self.emit("ne", x, constant(0))
             if _is_float(new) or (_known(x) is not None and dtypes.is_integer(new)):
                 return self.rounded(x, new)
             if dtypes.is_integer(old) and dtypes.is_integer(new) and np.can_cast(old, new):

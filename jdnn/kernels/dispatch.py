@@ -20,7 +20,19 @@ from jdnn.core.dtypes import DType
 from jdnn.kernels import xla
 from jdnn.kernels.addressing import dim_map, product_axes
 from jdnn.kernels.convolution import Convolution
-from jdnn.kernels.problem import RESULT, Attention, Copy, Declined, Memory, Operand, Plan, Pooling, Problem, Product
+from jdnn.kernels.problem import (
+    RESULT,
+    Attention,
+    Copy,
+    Declined,
+    Memory,
+    Operand,
+    Plan,
+    Pooling,
+    Problem,
+    Product,
+    Rowwise,
+)
 from jdnn.kernels.ragged import RaggedProduct
 from jdnn.kernels.xla.narrowing import narrow
 from jdnn.kernels.xla.product import is_bare_dot
@@ -163,6 +175,8 @@ def _ask(name: str, problem: Problem, site: Site, *, warn: bool) -> Plan | Decli
         return Declined(f"it needs the platform {_PLATFORMS[name]}, and this is {site.platform}")
     if isinstance(problem, Convolution | Pooling | Attention) and name != "llvm":
         return Declined("on a GPU, convolutions, pooling and attention are left to XLA, which has cuDNN")
+    if isinstance(problem, Rowwise) and name != "llvm":
+        return Declined("on a GPU, XLA fuses elementwise operations and reductions itself")
     if site.barrier:
         return Declined(site.barrier)
     if reason := _beyond_kernels(problem):

@@ -11,9 +11,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
-from jdnn.core import codes, dtypes, storage
+from jdnn.core import codes, dtypes, programs, storage
 from jdnn.core.dtypes import DType
 from jdnn.core.epilogue import Step
+from jdnn.core.programs import Program
 from jdnn.core.windows import Window
 from jdnn.layouts import Layout, Shape
 
@@ -448,7 +449,47 @@ class Attention:
         return f"{self.query} x {self.key} x {self.value}{details} -> {results}"
 
 
-Problem = Product | Copy | Pooling | Attention
+@dataclass(frozen=True)
+class Rowwise:
+    """A `program` in float32 over `sizes`, of which the last is a row. All arrays are row-major.
+
+    Input ``i`` is ``"y{i}"`` in the program, and broadcasts along the dims that it lacks. The `programs.REDUCTIONS` give each
+    row one value, which broadcasts along it. So this is a normalization, a softmax, an activation, or their gradient.
+
+    Attributes:
+        results: Each has every dim; or all but the last, for a value that is the same all along a row; or only the
+            last, for the sum over all rows. All but the last result take the slots after the inputs.
+        registers: The instruction that gives each result.
+    """
+
+    sizes: Shape
+    inputs: tuple[Memory, ...]
+    program: Program
+    results: tuple[Memory, ...]
+    registers: tuple[int, ...]
+
+    steps: ClassVar[tuple[Step, ...]] = ()
+
+    @property
+    def memories(self) -> tuple[Memory, ...]:
+        return (*self.inputs, *self.results)
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.sizes[:-1])
+
+    def is_along_row(self, memory: Memory) -> bool:
+        return len(self.sizes) - 1 in memory.dims
+
+    def is_summed(self, result: Memory) -> bool:
+        return len(self.sizes) > 1 and 0 not in result.dims
+
+    def __str__(self) -> str:
+        inputs, results = (", ".join(map(str, memories)) for memories in (self.inputs, self.results))
+        return f"{inputs} | {' '.join(programs.operations(self.program))} -> {results}"
+
+
+Problem = Product | Copy | Pooling | Attention | Rowwise
 
 
 def result_of(problem: Problem) -> Memory:
@@ -456,7 +497,7 @@ def result_of(problem: Problem) -> Memory:
 
 
 def results_of(problem: Problem) -> tuple[Memory, ...]:
-    return problem.results if isinstance(problem, Attention) else (result_of(problem),)
+    return problem.results if isinstance(problem, Attention | Rowwise) else (result_of(problem),)
 
 
 @dataclass(frozen=True)

@@ -15,11 +15,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
-from jax.sharding import NamedSharding, PartitionSpec
 
-from jdnn.core import dtypes, meshes
+from jdnn.core import dtypes
 from jdnn.kernels.problem import LAYER, RESULT, Attention, Dims, Memory
 from jdnn.kernels.xla import attention as xla
 from jdnn.layouts import Layout
@@ -160,19 +158,10 @@ class AttendTangent(Attend):
     name = "attention_tangent"
 
 
-def _new_primitive(name: str) -> Primitive:
-    primitive = base.new_primitive(f"jdnn_{name}")
-    primitive.multiple_results = True
-
-    @primitive.def_abstract_eval
-    def _(*avals: Any, call: base.Call) -> list[Any]:
-        sharding, results = NamedSharding(meshes.mesh_of(avals), PartitionSpec()), call.problem(avals).results
-        return [avals[0].update(shape=x.shape, dtype=x.dtype, weak_type=False, sharding=sharding) for x in results]
-
-    return primitive
-
-
-PRIMITIVES = {spec.name: _new_primitive(spec.name) for spec in (Attend, AttendBackward, AttendTangent)}
+PRIMITIVES = {
+    spec.name: base.new_primitive(f"jdnn_{spec.name}", several_results=True)
+    for spec in (Attend, AttendBackward, AttendTangent)
+}
 
 
 def attend(spec: Attend, x: Operands) -> list[jax.Array]:

@@ -1,4 +1,4 @@
-"""What jdnn's primitives share. Each has one result, and one parameter: a `Call`."""
+"""What jdnn's primitives share. Each has one parameter: a `Call`."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ import jax
 from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad
-from jax.sharding import NamedSharding
+from jax.sharding import NamedSharding, PartitionSpec
 
 from jdnn.core import meshes, storage
 from jdnn.core.dtypes import DType
 from jdnn.formats import Format
-from jdnn.kernels.problem import RESULT, Dims, Memory, Operand, Problem, result_of
+from jdnn.kernels.problem import RESULT, Dims, Memory, Operand, Problem, result_of, results_of
 from jdnn.layouts import Layout, Shape
 from jdnn.tensor import Tensor
 
@@ -126,7 +126,7 @@ def varying_alike(arrays: Sequence[Any]) -> list[Any]:
     ]
 
 
-def new_primitive(name: str) -> Primitive:
+def new_primitive(name: str, *, several_results: bool = False) -> Primitive:
     """A primitive that evaluates its `Call`; other modules add its lowering and the rules of the transformations."""
     primitive = Primitive(name)
 
@@ -139,8 +139,19 @@ def new_primitive(name: str) -> Primitive:
             return compiled(call)(*args)
 
     primitive.def_impl(evaluate)
-    primitive.def_abstract_eval(_abstract_eval)
+    primitive.multiple_results = several_results
+    primitive.def_abstract_eval(_abstract_results if several_results else _abstract_eval)
     return primitive
+
+
+def _abstract_results(*avals: Any, call: Call) -> list[Any]:
+    return results_like(avals, results_of(call.problem(avals)))
+
+
+def results_like(avals: Sequence[Any], results: Sequence[Any]) -> list[Any]:
+    """The types of unsplit results of operands with these `avals`."""
+    sharding = NamedSharding(meshes.mesh_of(avals), PartitionSpec())
+    return [avals[0].update(shape=x.shape, dtype=x.dtype, weak_type=False, sharding=sharding) for x in results]
 
 
 def _abstract_eval(*avals: Any, call: Call) -> Any:

@@ -20,6 +20,7 @@ from jdnn.rewrite import (  # noqa: F401  (they register)
     pooling_rules,
     product_rules,
     ragged_rules,
+    region_rules,
     view_rules,
 )
 from jdnn.rewrite.interpreter import Interpreter

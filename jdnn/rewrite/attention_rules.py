@@ -13,8 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from jdnn import explanation
-from jdnn.core import dtypes, settings
-from jdnn.kernels.llvm.runtime import host
+from jdnn.core import dtypes
 from jdnn.ops.attention import dot_product_attention
 from jdnn.rewrite import schedules, softmaxes
 from jdnn.rewrite.chains import Name, Node
@@ -57,11 +56,6 @@ class _Attention(Node):
         return "attention"
 
 
-def _has_kernel() -> bool:
-    on_cpu = explanation.target_platform() == "cpu" and settings.resolve(None) in (None, "llvm")
-    return on_cpu and host.current() is not None
-
-
 def _with_attention(nodes: Sequence[Node], results: Sequence[Name]) -> list[Node]:
     if sum(node.name == "dot_general" for node in nodes) < 2:
         return list(nodes)
@@ -69,7 +63,7 @@ def _with_attention(nodes: Sequence[Node], results: Sequence[Name]) -> list[Node
     return [fused.get(node) or node for node in nodes]
 
 
-schedules.PATTERNS[_with_attention] = _has_kernel
+schedules.PATTERNS.append(_with_attention)
 
 
 def _fused(match: Match) -> _Attention | None:

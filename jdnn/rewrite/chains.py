@@ -23,7 +23,7 @@ _MAX_OPERATIONS = 64
 _MAX_OPERANDS = 12
 _MAX_WHOLE_OPERANDS = 3
 """Operands as large as the result must be stored for the kernel, where XLA might have computed them on the way."""
-_OPERAND_TYPES = (*dtypes.FLOATS, dtypes.BOOL, dtypes.S32, dtypes.S8, dtypes.U8, dtypes.E4M3, dtypes.E5M2)
+OPERAND_TYPES = (*dtypes.FLOATS, dtypes.BOOL, dtypes.S32, dtypes.S8, dtypes.U8, dtypes.E4M3, dtypes.E5M2)
 _SHARED = "a value that is also needed elsewhere"
 
 
@@ -45,6 +45,10 @@ class Node:
     @property
     def name(self) -> str:
         return self.equation.primitive.name
+
+    @property
+    def has_several_results(self) -> bool:
+        return self.equation.primitive.multiple_results
 
     @property
     def params(self) -> dict[str, Any]:
@@ -160,7 +164,7 @@ class _Growth:
         if value in self.registers:
             return self.registers[value]
         aval, full = var.aval, self.aval.shape
-        if not isinstance(aval, jax.core.ShapedArray) or aval.dtype not in _OPERAND_TYPES:
+        if not isinstance(aval, jax.core.ShapedArray) or aval.dtype not in OPERAND_TYPES:
             raise Untranslatable(f"{name} with an operand of {getattr(aval, 'dtype', aval)}")
         shape = (1,) * (len(full) - aval.ndim) + aval.shape
         if len(shape) > len(full) or any(n not in (1, m) for n, m in zip(shape, full, strict=True)):

@@ -1,7 +1,7 @@
 """Calls an operation with a chain as its epilogue.
 
 The call is differentiated as the function wrote it: the bare operation, and then JAX's own equations. That keeps every
-derivative rule, and saves for the backward pass what the untouched function would.
+derivative rule.
 """
 
 from __future__ import annotations
@@ -26,6 +26,7 @@ from jdnn.primitives import base
 from jdnn.rewrite.arrangements import Arrangement
 from jdnn.rewrite.chains import Chain
 from jdnn.rewrite.interpreter import replay
+from jdnn.rewrite.region_rules import in_regions
 from jdnn.rewrite.views import View
 from jdnn.tensor import Tensor
 
@@ -89,7 +90,11 @@ def _ruled(call: _Call, src: Tensor, w: View, operands: list[Any]) -> jax.Array:
     def unfused(arguments: tuple[Tensor, View, list[Any]]) -> jax.Array:
         src, w, operands = arguments
         result = operation.stages[0].of_base(_forward(operation, _Epilogue((), (), call.dtype), src, w, ()))
-        return operation.stages[-1].to_base(replay(call.chain, result, operands))
+        chained = functools.partial(replay, call.chain)
+        in_place = all(stage.moves_nothing for stage in operation.stages)  # else XLA cancels the transposes
+        return operation.stages[-1].to_base(
+            in_regions(chained, result, operands) if in_place else chained(result, operands)
+        )
 
     def jvp(primals: Any, tangents: Any) -> Any:
         (src, w, operands), (d_src, d_w, d_operands) = primals, jax.tree.map(_as_zero, tangents)

@@ -107,7 +107,7 @@ class Interpreter:
     def _step(self, node: Node, arguments: list[Any]) -> Sequence[Any]:
         answer = _RULES[node.name](self, node, *arguments) if node.name in _RULES else Left()
         if not isinstance(answer, Left):
-            return answer if node.equation.primitive.multiple_results else [answer]
+            return answer if node.has_several_results else [answer]
         count = len(node.equation.invars)
         arguments = self.as_arrays(arguments, f"{node.name}: {answer.reason}" if answer.reason else node.name)
         if node.name not in schedules.OPERATIONS:
@@ -171,8 +171,12 @@ def bind(equation: Any, arguments: Sequence[Any]) -> Sequence[Any]:
 def replay(chain: Chain, result: Any, operands: Sequence[Any]) -> Any:
     """A chain as the function wrote it, on the `result` of its product."""
     values = {chain.start: result} | {operand.value: x for operand, x in zip(chain.operands, operands, strict=True)}
-    for node in chain.nodes:
+    return evaluate(chain.nodes, values)[chain.nodes[-1].outputs[0]] if chain.nodes else result
+
+
+def evaluate(nodes: Sequence[Node], values: dict[int, Any]) -> dict[int, Any]:
+    """Adds the results of `nodes`, as they are, to `values`."""
+    for node in nodes:
         with _context(node):
-            (result,) = bind(node.equation, _read(values, node.inputs))
-        values[node.outputs[0]] = result
-    return result
+            values.update(zip(node.outputs, bind(node.equation, _read(values, node.inputs)), strict=True))
+    return values

@@ -12,17 +12,22 @@ from typing import Any
 import jax
 from jax.extend.core import Literal, jaxprs_in_params
 
+from jdnn import explanation
+from jdnn.core import settings
+from jdnn.kernels.llvm.runtime import host
 from jdnn.rewrite.chains import Graph, Name, Node, chain_after
 
 OPERATIONS: set[str] = set()
 """The primitives that jdnn's kernels may take over, each with its epilogue."""
 
 Pattern = Callable[[Sequence[Node], Sequence[Name]], list[Node]]
-PATTERNS: dict[Pattern, Callable[[], bool]] = {}
-"""What puts one node in the place of several, given the nodes and the results; each with whether it applies now."""
+PATTERNS: list[Pattern] = []
+"""What puts one node of a CPU kernel in the place of several, given the nodes and the results."""
+LATE_PATTERNS: list[Pattern] = []
+"""The same, for what is left when the operations have taken their epilogues."""
 
-_INLINED = 16
-"""A jitted function with a product and at most so many equations is inlined, so that its caller's can be fused."""
+_INLINED = 24
+"""A jitted function of at most so many equations is inlined if that lets them be fused with its caller's."""
 
 _schedules: weakref.WeakKeyDictionary[Any, dict[Any, Schedule]] = weakref.WeakKeyDictionary()
 _has_operations: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
@@ -69,23 +74,24 @@ def is_plain_jit(params: dict[str, Any]) -> bool:
 
 def cached(jaxpr: Any, fuses: bool) -> Schedule:
     known = _schedules.setdefault(jaxpr, {})
-    if (key := (fuses, _patterns())) not in known:
+    if (key := (fuses, _has_cpu_kernels())) not in known:
         known[key] = schedule(jaxpr, fuses)
     return known[key]
 
 
-def _patterns() -> tuple[Pattern, ...]:
-    return tuple(pattern for pattern, applies in PATTERNS.items() if applies())
+def _has_cpu_kernels() -> bool:
+    on_cpu = explanation.target_platform() == "cpu" and settings.resolve(None) in (None, "llvm")
+    return on_cpu and host.current() is not None
 
 
 def schedule(jaxpr: Any, fuses: bool) -> Schedule:
     count = len(opened(jaxpr).invars)
     result = Schedule({}, [], [])
     result.results = _flatten(jaxpr, range(count), result, itertools.count(count))
-    nodes = _live(result.nodes, result.results)
-    for replaced in _patterns() if fuses else ():
-        nodes = _live(replaced(nodes, result.results), result.results)
-    result.nodes = _live(_fused(nodes, result.results), result.results) if fuses else nodes
+    result.nodes = _live(result.nodes, result.results)
+    if fuses:
+        for replaced in (*PATTERNS, _fused, *LATE_PATTERNS) if _has_cpu_kernels() else (_fused,):
+            result.nodes = _live(replaced(result.nodes, result.results), result.results)
 
     _mark_images(result.nodes)
     calls = Counter(id(node.params["jaxpr"]) for node in result.nodes if node.name == "jit")
@@ -134,8 +140,8 @@ def _is_inlined(equation: Any) -> bool:
     if equation.primitive.name != "jit":
         return False
     equations = opened(equation.params["jaxpr"]).eqns
-    is_small = len(equations) <= _INLINED and any(e.primitive.name in OPERATIONS for e in equations)
-    return is_small and is_plain_jit(equation.params)
+    hides = len(equation.outvars) > 1 or any(e.primitive.name in (*OPERATIONS, "reduce_sum") for e in equations)
+    return len(equations) <= _INLINED and hides and is_plain_jit(equation.params)
 
 
 def _live(nodes: Sequence[Node], results: Sequence[Name]) -> list[Node]:

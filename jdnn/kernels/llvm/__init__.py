@@ -17,9 +17,18 @@ from jdnn.core import dtypes
 from jdnn.core.dtypes import DType
 from jdnn.kernels.convolution import Convolution
 from jdnn.kernels.llvm.codegen import arithmetic
-from jdnn.kernels.llvm.plan import attention, convolution, copy_tiling, product, ragged, stencil, stencil_tiling
+from jdnn.kernels.llvm.plan import (
+    attention,
+    convolution,
+    copy_tiling,
+    product,
+    ragged,
+    rowwise,
+    stencil,
+    stencil_tiling,
+)
 from jdnn.kernels.llvm.runtime import handler, host
-from jdnn.kernels.problem import Attention, Declined, Plan, Pooling, Problem, Product, result_of
+from jdnn.kernels.problem import Attention, Declined, Plan, Pooling, Problem, Product, Rowwise, result_of
 from jdnn.kernels.ragged import RaggedProduct
 from jdnn.kernels.trial import Trial
 from jdnn.layouts import Layout
@@ -82,13 +91,15 @@ def plan(problem: Problem) -> Plan | Declined:
         return product.plan(problem, target, host.machine(), arithmetic.choose)
     if isinstance(problem, Attention):
         return attention.plan(problem, target, host.machine(), arithmetic.choose)
+    if isinstance(problem, Rowwise):
+        return rowwise.plan(problem, target, host.machine())
     return copy_tiling.plan(problem, target, host.machine())
 
 
 def run(plan: Plan, arrays: Sequence[jax.Array]) -> Any:
     from jdnn.kernels.llvm.runtime import jit
 
-    if isinstance(plan.problem, Attention):
+    if isinstance(plan.problem, Attention | Rowwise):
         return jit.call(plan, arrays)
     (result,) = jit.call(plan, arrays)
     if isinstance(plan.tiles, copy_tiling.CopyTiles) and plan.tiles.dtype != result_of(plan.problem).dtype:

@@ -27,13 +27,13 @@ _RENAMED = {
 def apply(steps: Sequence[Step], x: jax.Array, operands: Sequence[jax.Array], *, exact: bool = False) -> jax.Array:
     """Runs an epilogue in the type of `x`. If `exact`, XLA is kept from changing how any operation rounds."""
     tiles = [operand.astype(x.dtype) for operand in operands]
-    m: Any = _Math(x.dtype)
+    m: Any = Math(x.dtype)
     if not exact:
         return epilogue.apply(steps, m, x, tiles)
     return epilogue.apply(steps, _ExactMath(m), _Exact(x), map(_Exact, tiles)).value  # type: ignore[arg-type]
 
 
-class _Math:
+class Math:
     def __init__(self, dtype: dtypes.DType) -> None:
         self.dtype = dtype
 
@@ -78,7 +78,7 @@ class _Exact:
 
 
 class _ExactMath:
-    def __init__(self, m: _Math) -> None:
+    def __init__(self, m: Math) -> None:
         self.m = m
 
     def __getattr__(self, name: str) -> Any:

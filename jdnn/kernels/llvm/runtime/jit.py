@@ -22,7 +22,7 @@ from jdnn.core.windows import Window
 from jdnn.kernels import cache, dump
 from jdnn.kernels import problem as problems
 from jdnn.kernels.convolution import Convolution
-from jdnn.kernels.llvm.codegen import attention, convolution, copy, loop_nest, ragged
+from jdnn.kernels.llvm.codegen import attention, convolution, copy, loop_nest, ragged, rowwise
 from jdnn.kernels.llvm.codegen.program import Program
 from jdnn.kernels.llvm.codegen.stencil import loop_nest as stencil_nest
 from jdnn.kernels.llvm.plan import blocking, copy_tiling, stencil_tiling
@@ -30,6 +30,7 @@ from jdnn.kernels.llvm.plan.attention import AttentionTiles, Registers
 from jdnn.kernels.llvm.plan.convolution import ConvolutionTiles, Phase
 from jdnn.kernels.llvm.plan.isa import Isa
 from jdnn.kernels.llvm.plan.ragged import RaggedTiles, Variant
+from jdnn.kernels.llvm.plan.rowwise import RowwiseTiles
 from jdnn.kernels.llvm.plan.sweeps import Progression, Sweep
 from jdnn.kernels.llvm.runtime import compiler, handler, host, systems
 from jdnn.kernels.problem import Plan, results_of
@@ -44,6 +45,7 @@ _PLAN_CLASSES = (
     *(Plan, problems.Product, problems.Copy, problems.Operand, problems.Memory, Layout, Step),
     *(Isa, blocking.Tiles, copy_tiling.CopyTiles),
     *(problems.Pooling, stencil_tiling.StencilTiles, stencil_tiling.Run),
+    *(problems.Rowwise, RowwiseTiles),
     *(problems.Attention, AttentionTiles, Registers),
 )
 
@@ -129,6 +131,8 @@ def generate(plan: Plan) -> Program:
         return loop_nest.generate(plan.problem, plan.tiles)
     if isinstance(plan.problem, problems.Attention):
         return attention.generate(plan.problem, plan.tiles)
+    if isinstance(plan.problem, problems.Rowwise):
+        return rowwise.generate(plan.problem, plan.tiles)
     return copy.generate(plan.problem, plan.tiles)
 
 

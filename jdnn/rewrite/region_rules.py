@@ -1,0 +1,147 @@
+"""The primitive `jdnn_rowwise`, which runs a `Region`.
+
+It is transformed as the region's own equations are, so every derivative rule holds, and what comes of that is searched
+for regions again. Its backward pass keeps only its inputs, and computes the rest anew.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from jdnn.core import settings
+from jdnn.core.dtypes import DType
+from jdnn.core.programs import Program
+from jdnn.kernels.problem import RESULT, Dims, Memory, Rowwise
+from jdnn.layouts import Layout, Shape
+from jdnn.primitives import base, lowering
+from jdnn.rewrite import schedules
+from jdnn.rewrite.interpreter import Interpreter, evaluate, rule
+from jdnn.rewrite.regions import Region, with_regions
+
+schedules.LATE_PATTERNS.append(with_regions)
+
+
+@dataclass(frozen=True)
+class _Spec:
+    """Regions that compute the same are equal, and so are lowered once."""
+
+    sizes: Shape
+    program: Program
+    registers: tuple[int, ...]
+    input_dims: tuple[Dims, ...]
+    outputs: tuple[tuple[Shape, DType, Dims], ...]
+    implementation: str | None
+    region: Region = field(compare=False)
+
+    name = "rowwise"
+
+    def describe(self, leaves: Sequence[base.Leaf]) -> Rowwise:
+        def memory(slot: int, shape: Shape, dtype: DType, dims: Dims) -> Memory:
+            return Memory(slot, dtype, shape, Layout.plain(len(shape)), dims, (1,) * len(shape))
+
+        inputs = [memory(i, x.shape, x.dtype, self.input_dims[i]) for i, x in enumerate(leaves)]
+        slots = [*range(len(leaves), len(leaves) + len(self.outputs) - 1), RESULT]
+        results = [memory(slot, *output) for slot, output in zip(slots, self.outputs, strict=True)]
+        return Rowwise(self.sizes, tuple(inputs), self.program, tuple(results), self.registers)
+
+    def __str__(self) -> str:
+        return " ".join(node.name for node in self.region.nodes)
+
+
+_ROWWISE = base.new_primitive("jdnn_rowwise", several_results=True)
+_TANGENT = Primitive("jdnn_rowwise_tangent")
+"""Takes a region's inputs, and then the tangents of those that are `moving`."""
+_TANGENT.multiple_results = True
+
+
+@rule("region")
+def _region(run: Interpreter, node: Region, *arguments: Any) -> list[Any]:
+    outputs = tuple((x.shape, x.dtype, dims) for x, dims in zip(node.output_avals, node.output_dims, strict=True))
+    spec = _Spec(node.sizes, node.program, node.registers, node.input_dims, outputs, settings.resolve(None), node)
+    arrays = run.as_arrays(arguments, node.nodes[0].name)
+    return _ROWWISE.bind(*arrays, call=base.Call(spec, jax.tree.structure(arrays)))
+
+
+def in_regions(fn: Callable[..., Any], *arguments: Any) -> Any:
+    """``fn(*arguments)`` on arrays, with kernels for its regions."""
+    run = Interpreter()
+    results = run.function(fn, jax.tree.map(jax.typeof, arguments), arguments)
+    return jax.tree.map(jax.numpy.asarray, results)
+
+
+def _as_written(region: Region, *arguments: Any) -> list[Any]:
+    values = evaluate(region.nodes, dict(zip(region.inputs, arguments, strict=True)))  # type: ignore[arg-type]
+    return [values[value] for value in region.outputs]
+
+
+def _of_some(function: Callable[..., Any], arguments: Sequence[Any], some: Sequence[int]) -> Callable[..., Any]:
+    """`function`, of the arguments at these positions."""
+    return lambda *given: function(*(dict(zip(some, given, strict=True)).get(i, x) for i, x in enumerate(arguments)))
+
+
+def _tangents(*arguments: Any, region: Region, moving: tuple[int, ...]) -> list[Any]:
+    primals, tangents = arguments[: len(region.inputs)], arguments[len(region.inputs) :]
+    function = _of_some(functools.partial(_as_written, region), primals, moving)
+    return jax.jvp(function, [primals[i] for i in moving], list(tangents))[1]
+
+
+def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, call: base.Call) -> tuple[Any, Any]:
+    moving = tuple(i for i, t in enumerate(tangents) if not base.is_zero(t) and t.dtype != jax.dtypes.float0)
+    moved = _TANGENT.bind(*primals, *(tangents[i] for i in moving), region=call.spec.region, moving=moving)
+    return _ROWWISE.bind(*primals, call=call), moved
+
+
+def _pulled_back(region: Region, primals: Sequence[Any], wanted: Sequence[int], cotangents: Sequence[Any]) -> Any:
+    """The gradients of the inputs at the positions `wanted`."""
+    given = {i: x for i, x in enumerate(cotangents) if not base.is_zero(x)}
+
+    def gradients(primals: Sequence[Any], given: dict[int, Any]) -> Any:
+        def outputs(*arguments: Any) -> dict[int, Any]:
+            return {i: x for i, x in enumerate(_as_written(region, *arguments)) if i in given}
+
+        return jax.vjp(_of_some(outputs, primals, wanted), *(primals[i] for i in wanted))[1](given)
+
+    return dict(zip(wanted, in_regions(gradients, list(primals), given), strict=True))
+
+
+def _transpose(cotangents: Sequence[Any], *arguments: Any, call: base.Call) -> list[Any]:
+    linear = [i for i, x in enumerate(arguments) if ad.is_undefined_primal(x)]
+    origin = [base.zeros(x.aval) if i in linear else x for i, x in enumerate(arguments)]
+    return list(map(_pulled_back(call.spec.region, origin, linear, cotangents).get, range(len(arguments))))
+
+
+def _transpose_tangent(cotangents: Sequence[Any], *arguments: Any, region: Region, moving: Sequence[int]) -> list[Any]:
+    primals, tangents = arguments[: len(region.inputs)], arguments[len(region.inputs) :]
+    wanted = [i for i, tangent in zip(moving, tangents, strict=True) if ad.is_undefined_primal(tangent)]
+    return [*[None] * len(primals), *map(_pulled_back(region, primals, wanted, cotangents).get, moving)]
+
+
+def _batched(arguments: Sequence[Any], axes: Sequence[int | None], *, call: base.Call) -> tuple[Any, Any]:
+    results = in_regions(jax.vmap(functools.partial(_as_written, call.spec.region), tuple(axes)), *arguments)
+    return results, [0] * len(results)
+
+
+def _batched_tangent(arguments: Sequence[Any], axes: Sequence[int | None], **params: Any) -> tuple[Any, Any]:
+    results = jax.vmap(functools.partial(_tangents, **params), tuple(axes))(*arguments)
+    return results, [0] * len(results)
+
+
+def _jvp_of_tangent(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> tuple[Any, Any]:
+    return base.partial_jvp(lambda arguments: _tangents(*arguments, **params), list(primals), list(tangents))
+
+
+_TANGENT.def_impl(_tangents)
+_TANGENT.def_abstract_eval(lambda *avals, region, moving: base.results_like(avals, region.output_avals))
+ad.primitive_jvps.update({_ROWWISE: _jvp, _TANGENT: _jvp_of_tangent})
+ad.primitive_transposes.update({_ROWWISE: _transpose, _TANGENT: _transpose_tangent})
+batching.primitive_batchers[_ROWWISE] = _batched
+batching.primitive_batchers[_TANGENT] = _batched_tangent
+lowering.register(_ROWWISE)
+mlir.register_lowering(_TANGENT, mlir.lower_fun(_tangents, multiple_results=True))
