@@ -100,6 +100,11 @@ SAMPLES: dict[str, dict[str, Callable[[], Sample]]] = {
         ),
         "pooling": lambda: _on_an_image(lambda x: jdnn.max_pool(x, 2)),
         "attention": _attention,
+        "rows": lambda: (
+            _with_gradients(jdnn.accelerate(lambda x, y: jax.nn.softmax(x * y))),
+            _draw(90, 53),
+            _draw(53),
+        ),
     },
     "triton": {
         **_EVERYWHERE,

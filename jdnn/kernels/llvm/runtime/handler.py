@@ -49,7 +49,7 @@ _MOST_CPUS = 1024
 _SEATS, _SEAT_BYTES = 256, 128
 _EMPTY, _TAKEN = 0, 1
 """What a seat holds, unless it is a job."""
-_LOOKS, _PAUSES = int(__import__("os").environ.get("X_LOOKS", 64)), 32
+_LOOKS, _PAUSES = 64, 32
 """A seated worker yields its core after so many pauses, and leaves after so many such looks: about 0.1 ms."""
 _MISSING = "jdnn could not build a CPU kernel of this executable: it needs the jdnn and the CPU that compiled it"
 
