@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -223,7 +224,8 @@ def _recipes(
     if not held and overrides:
         raise ValueError(f"each pattern in overrides must match a weight, and there is none, got {overrides!r}")
     wanted = {id(leaf): np.dtype(_dtype(leaf)) if dtype is None else dtype for _, leaf in weights}
-    by_default = {own: recipes.recipes(held, overrides, dtype=own, **options) for own in set(wanted.values())}
+    resolve = functools.partial(recipes.recipes, held, overrides, dtype is None, **options)
+    by_default = {own: resolve(dtype=own) for own in set(wanted.values())}
     return {key: by_default[own][key] for key, own in wanted.items() if key in by_default[own]}
 
 

@@ -66,13 +66,21 @@ class Use(NamedTuple):
     obstacle: str | None = None
 
 
-def recipes(uses: Sequence[Use], overrides: Mapping[str, Any] | None, **defaults: Any) -> dict[int, Recipe]:
-    """The recipe for each array that is to be converted, by its identity. See `jdnn.nnx.convert`."""
+def recipes(
+    uses: Sequence[Use], overrides: Mapping[str, Any] | None, is_kept: bool = False, **defaults: Any
+) -> dict[int, Recipe]:
+    """The recipe for each array that is to be converted, by its identity. See `jdnn.nnx.convert`.
+
+    If the default type `is_kept` from the arrays, and was not asked for, the other defaults may be meant for overrides.
+    """
     if overrides is not None and not (isinstance(overrides, Mapping) and all(isinstance(p, str) for p in overrides)):
         raise TypeError(f"overrides must map patterns of paths to types, got {overrides!r}")
-    if default := _recipe(defaults, "dtype"):
-        as_activations(default.activations, default.dtype)
+    default = _recipe(defaults, "dtype")
     rules = {pattern: _override(value, defaults, pattern) for pattern, value in (overrides or {}).items()}
+    if is_kept and any(rule and rule.dtype in dtypes.CODES for rule in rules.values()):
+        default = _override(defaults["dtype"], defaults, "*")
+    if default:
+        as_activations(default.activations, default.dtype)
     paths = [use.path for use in uses if use.kind != "other"]
     for pattern in rules:
         if not any(fnmatchcase(path, pattern) for path in paths):

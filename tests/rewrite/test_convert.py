@@ -81,6 +81,13 @@ def test_overrides_choose_by_path():
     assert packed["layers"].groups[0] == (16, 1, 1)
 
 
+def test_without_a_dtype_the_options_are_for_the_overrides_that_quantize():
+    f, options = (lambda p: (X @ p["a"], X @ p["b"])), {"group_size": 16, "activations": "int8"}
+    packed, _ = outlined(f, {"a": W, "b": W.copy()}, **options, overrides={"a": "int4"})
+    assert (packed["a"].groups[0], packed["a"].activations) == ((16, 1), "int8")
+    assert (packed["b"].dtype, packed["b"].activations) == (np.float32, None)
+
+
 def test_without_a_dtype_each_array_keeps_its_own():
     f = lambda p: (X @ p["a"], X @ p["b"])  # noqa: E731
     packed, _ = outlined(f, {"a": W, "b": W.astype(jnp.bfloat16)})
