@@ -20,6 +20,7 @@ from examples import llama
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = Path(__file__).parent / "data" / "gpl-3.0.txt"
+PROSE = TEXT.with_name("calibration.txt")
 
 FORMATS = {
     "f32": {"dtype": jnp.float32},
@@ -30,8 +31,8 @@ FORMATS = {
 ACTIVATIONS = {"int8": ("int8", "int4"), "bfloat16": ("f32", "int8", "int4")}
 """The `FORMATS` that each narrow type is a choice for. bf16 weights always get bfloat16 activations."""
 
-CALIBRATION_TOKENS = 8192
-_BATCH_TOKENS = 256
+CALIBRATION_TOKENS = 10240
+_BATCH_TOKENS = 512
 _FILES = ("config.json", "model.safetensors", "tokenizer.json")
 LAYER = {  # matrices that read the same input become one
     "attention_norm": ["input_layernorm"],
@@ -123,12 +124,24 @@ def packed(weights, name):
 
 
 def calibration_batches(tokenizer, count):
-    """About `count` tokens, in passages from all over the language reference that Python's `help` shows."""
-    tokens = np.array(tokenizer.encode("\n".join(dict.fromkeys(topics.values()))).ids, np.int32)
+    """About `count` tokens, as ``[sequences, length]``: passages of `PROSE` and of Python's language reference.
+
+    Every token attends to the first, whose errors therefore cost the most. So a tenth are sequences of one token.
+    """
     length = min(count, _BATCH_TOKENS)
-    return [
-        (tokens[start : start + length],) for start in np.linspace(0, len(tokens) - length, count // length, dtype=int)
-    ]
+    prose, reference = (
+        np.array(tokenizer.encode(text).ids, np.int32)
+        for text in (PROSE.read_text(encoding="utf-8"), "\n".join(dict.fromkeys(topics.values())))
+    )
+
+    def passages(tokens, number):
+        return [(tokens[None, i : i + length],) for i in np.linspace(0, len(tokens) - length, number, dtype=int)]
+
+    total = count // length
+    firsts = np.linspace(0, 1, total // 10 * length, endpoint=False) ** 2  # a vocabulary starts with its commonest
+    batches = [(tokens,) for tokens in (firsts * tokenizer.get_vocab_size()).astype(np.int32).reshape(-1, length, 1)]
+    batches += passages(prose, min((total + 1) // 2, len(prose) // length))
+    return batches + passages(reference, total - len(batches))
 
 
 def calibrated(config, weights, tokenizer, count=CALIBRATION_TOKENS):
@@ -141,7 +154,7 @@ def calibrated(config, weights, tokenizer, count=CALIBRATION_TOKENS):
         "table": _prepack(weights["table"], "int8"),
         "norm": jnp.asarray(weights["norm"]),
     }
-    forward = functools.partial(llama.hidden_states, llama.Packed(config))
+    forward = jax.vmap(functools.partial(llama.hidden_states, llama.Packed(config)), (None, 0))
     return jdnn.convert(forward, params, *batches[0], **FORMATS["int4"], calibration=batches)
 
 

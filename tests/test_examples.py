@@ -179,7 +179,7 @@ def test_calibration_keeps_the_format_and_brings_the_logits_nearer(folder):
     config, weights, tokenizer = checkpoint.load(folder)
     plain, tuned = (checkpoint.calibrated(config, weights, tokenizer, count) for count in (0, 1024))
     assert jax.tree.structure(tuned) == jax.tree.structure(plain)
-    (tokens,) = checkpoint.calibration_batches(tokenizer, 2048)[1]
+    tokens = checkpoint.calibration_batches(tokenizer, 2048)[1][0][0]
     logits, expected = jax.jit(functools.partial(llama.logits, llama.Packed(config))), numpy_logits(folder, tokens)
     assert np.linalg.norm(logits(tuned, tokens) - expected) < 0.7 * np.linalg.norm(logits(plain, tokens) - expected)
 
@@ -244,7 +244,7 @@ def test_the_accelerated_llama_writes_the_same_tokens(folder, capsys):
 
 @pytest.mark.slow
 def test_lora_lowers_the_held_out_perplexity(folder, capsys):
-    lora.main(f"--model {folder} --steps 30 --length 32 --plain dot".split())
+    lora.main(f"--model {folder} --steps 30 --length 32 --plain dot --calibration 64".split())
     before, after = re.search(r"([\d.]+) before, ([\d.]+) after", capsys.readouterr().out).groups()
     assert float(after) < float(before)
 

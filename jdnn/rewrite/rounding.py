@@ -23,7 +23,7 @@ from jdnn.core.calibration import calibrate
 from jdnn.core.dtypes import DType
 from jdnn.core.storage import WHOLE
 
-_OWN_DAMPING, _COMMON_DAMPING = 0.2, 0.3
+_OWN_DAMPING, _COMMON_DAMPING = 0.05, 0.25
 """Each `H[i, i]` grows by these shares of itself and of the median, or the codes would fit the sample too closely.
 
 GPTQ takes a share of the mean, which one huge input of a transformer can make larger than all the others.
@@ -69,7 +69,7 @@ def _in_order(power: np.ndarray, groups: np.ndarray) -> np.ndarray:
 def _damped(moments: np.ndarray, order: np.ndarray) -> np.ndarray:
     """`H` in that `order`, and of about unit size. Rows that fill up are tied to no other."""
     power = moments.diagonal()
-    typical = np.median(power[power > 0]) if power.any() else 1.0
+    typical = max(np.median(power[power > 0]), 1e-20 * power.max()) if power.any() else 1.0
     damped = np.pad(moments / np.float32(typical), (0, 1)).take(order, 0).take(order, 1)
     np.fill_diagonal(damped, damped.diagonal() * (1 + _OWN_DAMPING) + _COMMON_DAMPING)
     return damped

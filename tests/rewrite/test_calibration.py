@@ -140,7 +140,7 @@ def test_each_code_is_the_one_that_gptq_chooses(size):
 
     power = sums.diagonal()
     order = np.lexsort((-power, -np.bincount(groups, power)[groups]))
-    damped = (sums + np.diag(0.2 * power + 0.3 * np.median(power)))[np.ix_(order, order)]
+    damped = (sums + np.diag(0.05 * power + 0.25 * np.median(power)))[np.ix_(order, order)]
     root, rest = np.linalg.cholesky(np.linalg.inv(damped.astype(np.float64))).T, w[order].astype(np.float64)
     for i, row in enumerate(order):
         step, zero = scale[groups[row]], zero_point[groups[row]]
