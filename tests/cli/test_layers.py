@@ -6,6 +6,7 @@ import pytest
 
 from jdnn.cli import main
 from jdnn.cli.layers import convolution_layer
+from tests.support.programs import partly_slow
 
 
 @pytest.mark.parametrize(
@@ -35,14 +36,14 @@ def test_error(text, message):
         convolution_layer(text)
 
 
-@pytest.mark.parametrize("algorithm", ["max", "avg_np"])
+@pytest.mark.parametrize("algorithm", partly_slow(["max", "avg_np"], ["max"]))
 def test_bench_pooling(algorithm, capsys):
     main(["bench", "ic8iw300kw3sw2pw1", f"--pool={algorithm}", "--stag=nwc", "--dir=BWD_D", "--seconds=0.01", "--json"])
     report = json.loads(capsys.readouterr().out)
     assert report["decisions"][-1]["operation"] == f"{algorithm[:3]}_pool_backward" and report["error"] < 1e-6
 
 
-@pytest.mark.parametrize("direction", ["FWD_D", "BWD_W"])
+@pytest.mark.parametrize("direction", partly_slow(["FWD_D", "BWD_D", "BWD_W"], ["BWD_W"]))
 def test_bench(direction, capsys):
     main(["bench", "g2ic8iw20oc16kw3pw1", f"--dir={direction}", "--seconds=0.01", "--json"])
     report = json.loads(capsys.readouterr().out)

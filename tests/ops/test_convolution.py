@@ -14,8 +14,10 @@ from tests import fuzz
 from tests.support import llvm_hosts, problems
 from tests.support.cases import Of
 from tests.support.convolutions import Convolution, General, Geometry
+from tests.support.programs import partly_slow
 
 f32 = np.float32
+ISAS = ["avx2", "avx512_vnni", "avx512_bf16", "neon"]
 ONES = np.ones((2, 4, 6, 6), f32)
 FILTER = np.ones((6, 4, 3, 3), f32)
 
@@ -59,15 +61,21 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_case(name, on_cpu):
-    fuzz.check(CASES[name].build(np.random.default_rng(0)), on_cpu, xla=False)
+def test_case(name):
+    with jax.default_device(jax.devices("cpu")[0]):
+        fuzz.check(CASES[name].build(np.random.default_rng(0)), "llvm", xla=False)
+
+
+@pytest.mark.parametrize("name", partly_slow(CASES, ["phases", "zero points", "depthwise weights"]))
+def test_case_on_xla(name):
+    fuzz.check(CASES[name].build(np.random.default_rng(0)), "xla")
 
 
 @pytest.mark.parametrize("kind", ["convolution", "depthwise"])
-@pytest.mark.parametrize("seed, isa", list(enumerate(["avx2", "avx512_vnni", "avx512_bf16", "neon"])))
-def test_a_random_convolution_between_guard_pages(seed, isa, kind):
+@pytest.mark.parametrize("isa", partly_slow(ISAS, ISAS[:2]))
+def test_a_random_convolution_between_guard_pages(isa, kind):
     with jax.default_device(jax.devices("cpu")[0]), llvm_hosts.using(isa), llvm_hosts.guard_pages():
-        fuzz.check(problems.problem(seed, kinds=(kind,), large=0), "llvm", xla=False)
+        fuzz.check(problems.problem(ISAS.index(isa), kinds=(kind,), large=0), "llvm", xla=False)
 
 
 @pytest.mark.quick

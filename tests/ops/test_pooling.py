@@ -18,7 +18,7 @@ from tests.support import llvm_hosts, onednn, problems
 from tests.support.cases import Of
 from tests.support.onednn import pooling as onednn_pooling
 from tests.support.pooling import Pool, random_pool
-from tests.support.programs import assert_close, calls_a_kernel, collectives, normal, on_cpu
+from tests.support.programs import assert_close, calls_a_kernel, collectives, normal, on_cpu, partly_slow
 
 pytestmark = on_cpu
 
@@ -51,7 +51,7 @@ def test_table(name, implementation):
         fuzz.check(TABLE[name].build(np.random.default_rng(zlib.crc32(name.encode()))), implementation, xla=False)
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", partly_slow(range(8), [1, 2]))
 def test_random_problem_between_guard_pages(seed):
     case = random_pool(random.Random(seed), seed == 0, problems.tag).build(np.random.default_rng(seed))
     with llvm_hosts.guard_pages():
@@ -111,7 +111,7 @@ TRANSFORMATIONS = {
 
 
 @pytest.mark.quick
-@pytest.mark.parametrize("name", TRANSFORMATIONS)
+@pytest.mark.parametrize("name", partly_slow(TRANSFORMATIONS, ["vmap of grad", "jacfwd"]))
 def test_transformation(name, strict):
     with jdnn.config(implementation="llvm"):
         assert_close(*(jax.jit(TRANSFORMATIONS[name](f))(X) for f in (ours, theirs)))
@@ -124,7 +124,7 @@ def test_export_with_a_symbolic_batch():
 
 
 @pytest.mark.quick
-@pytest.mark.parametrize("how", ["explicit", "shard_map", "rows"])
+@pytest.mark.parametrize("how", partly_slow(["explicit", "shard_map", "rows"], ["explicit"]))
 def test_devices_share_images_and_channels(how):
     mesh, spec = jax.make_mesh((2, 2), ("a", "b"), (AxisType.Explicit,) * 2), jax.P("a", "b")
     expected, spec = jax.jit(gradient(theirs))(X), jax.P("a", None, "b") if how == "rows" else spec

@@ -11,6 +11,7 @@ from jax.sharding import AxisType
 from numpy.testing import assert_array_equal
 
 import jdnn
+from tests.support.programs import partly_slow
 
 rng = np.random.default_rng(0)
 X, W = (rng.integers(-1, 2, shape).astype(np.float32) for shape in ((4, 4, 6, 5), (8, 4, 3, 2)))
@@ -49,20 +50,22 @@ def check(transformed, *args):
     jax.tree.map(assert_array_equal, jax.jit(transformed(ours))(*args), jax.jit(transformed(theirs))(X, W))
 
 
-@pytest.mark.parametrize("name", TRANSFORMATIONS)
+@pytest.mark.parametrize(
+    "name", partly_slow(TRANSFORMATIONS, ["jvp", "grad of grad", "grad of vmap", "grad of groups"])
+)
 def test_on_the_kernels(name):
     with jax.default_device(jax.devices("cpu")[0]), jdnn.config(implementation="llvm"):
         check(TRANSFORMATIONS[name], X, W)
 
 
 @pytest.mark.quick
-@pytest.mark.parametrize("name", ["grad of vmap", "vmap of grad", "vmap over weights"])
+@pytest.mark.parametrize("name", partly_slow(TRANSFORMATIONS, ["vmap of grad"]))
 def test_on_xla(name, strict):
     with jdnn.config(implementation="xla"):
         check(TRANSFORMATIONS[name], X, W)
 
 
-@pytest.mark.parametrize("layout", ["nhwc", "nChw4c"])
+@pytest.mark.parametrize("layout", partly_slow(["nhwc", "nChw4c"], ["nChw4c"]))
 def test_an_epilogue_is_differentiated_in_the_layout_of_its_result(layout):
     bias, gain = np.arange(8, dtype=np.float32) - 3.5, X[:, :1, :3]
 
@@ -92,7 +95,7 @@ def test_explicit_axes(x_spec, w_spec):
 
 
 @pytest.mark.quick
-@pytest.mark.parametrize("implementation_name", ["xla", "llvm"])
+@pytest.mark.parametrize("implementation_name", partly_slow(["xla", "llvm"], ["llvm"]))
 def test_shard_map(implementation_name):
     mesh = jax.make_mesh((2,), ("i",), (AxisType.Auto,), devices=jax.devices("cpu")[:2])
     mapped = jax.shard_map(ours, mesh=mesh, in_specs=(jax.P("i"), jax.P()), out_specs=jax.P("i"))

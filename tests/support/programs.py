@@ -49,3 +49,8 @@ def collectives(compiled):
 
 def calls_a_kernel(compiled):
     return bool(re.search(r'custom_call_target="[^"]*(jdnn|triton)', compiled.as_text()))
+
+
+def partly_slow(values, fast):
+    """Parameters of a test, of which all that are not among the `fast` ones are marked as slow."""
+    return [pytest.param(value, marks=[pytest.mark.slow] * (value not in fast)) for value in values]
