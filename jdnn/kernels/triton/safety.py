@@ -103,7 +103,9 @@ def _build(plan: Plan, *, assemble: bool) -> str | None:
 
     target, run = plan.tiles.target, functools.partial(program.run, plan, launch=launch)
     try:
-        for binary in binaries.of(jax.jit(run).trace(arguments(plan)).lower(lowering_platforms=("cuda",))):
+        with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+            lowered = jax.jit(run).trace(arguments(plan)).lower(lowering_platforms=("cuda",))
+        for binary in binaries.of(lowered):
             if binary.shared_bytes > target.shared_bytes:
                 return f"its kernel takes {binary.shared_bytes} bytes of shared memory, of {target.shared_bytes}"
             if assemble:

@@ -1,5 +1,6 @@
 """What is decided about the GPU kernels without running them: plans, refusals, the launch path and the tuner."""
 
+import itertools
 import json
 import subprocess
 import sys
@@ -13,7 +14,9 @@ import pytest
 
 import jdnn
 from jdnn.kernels import triton as kernels
-from jdnn.kernels.triton import hardware, product, program, safety, tiles, tuning
+from jdnn.kernels.addressing import copy_axes
+from jdnn.kernels.problem import Copy, Memory, Operand
+from jdnn.kernels.triton import copy, hardware, product, program, safety, tiles, tuning
 from jdnn.kernels.triton.hardware import Target
 
 needs_launcher = pytest.mark.skipif(kernels.unavailable() is not None, reason=str(kernels.unavailable()))
@@ -226,3 +229,18 @@ def test_the_timed_program_makes_every_call(planned):
 
     tuning.seconds(run, problem, calls=3, rounds=1)
     assert seen == [(8, 8)] * 6
+
+
+@pytest.mark.parametrize("layout", ["abc", "acb", "aBc4b", "aBc16b", "aBc24b", "ABc4b2a8b"])
+def test_a_cut_shuffle_has_the_offsets_of_the_whole(layout):
+    cuts = 0
+    for channels, group in itertools.product((16, 32, 48, 64, 96, 116, 976), (2, 4, 8)):
+        src = Memory(0, np.dtype(np.float32), (2, channels, 3), jdnn.Layout.parse(layout), (0, 1, 2), (1, 1, 1))
+        if channels % group == 0:
+            for axis in copy_axes(Copy(src.shape, Operand(src), Operand(replace(src, slot=-1)), (1, group))):
+                if len(parts := copy._cut(axis)) == 2:
+                    index, cuts = np.arange(axis.size), cuts + 1
+                    for whole, outer, inner in zip(axis.maps, parts[0].maps, parts[1].maps, strict=True):
+                        high, low = divmod(index, parts[1].size)
+                        np.testing.assert_array_equal(outer(high) + inner(low), whole(index))
+    assert (cuts > 0) == (layout != "abc")

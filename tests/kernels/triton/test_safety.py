@@ -200,3 +200,13 @@ def test_a_launch_is_fit_for_jaxlibs_ptxas_and_for_a_cuda_graph(kind):
     assert ("cp.async.bulk.tensor" in binary.ptx) == (kind == "TMA")
     if hardware.version("jax-triton") >= (0, 4):
         assert ("output_operand_alias" in program.as_text()) == (kind == "padded result")
+
+
+@pytest.mark.quick
+def test_a_padded_result_is_lowered_for_each_device():
+    def padded(x, w):
+        return layer(x, w, out_layout="AB16a16b", implementation="triton").data
+
+    mesh, rows = jax.sharding.Mesh(jax.devices("cpu")[:2], ("x",)), jax.P("x")
+    divided = jax.shard_map(padded, mesh=mesh, in_specs=(rows, jax.P()), out_specs=rows)
+    assert len(binaries.of(lowered(divided, array(20, 16), array(16, 16)))) == 1
