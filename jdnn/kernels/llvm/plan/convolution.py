@@ -17,7 +17,7 @@ from jdnn.kernels.llvm.plan.register_tile import RegisterTile
 from jdnn.kernels.llvm.plan.sweeps import Sweep, sweeps
 from jdnn.kernels.llvm.plan.traits import Traits, b_is_ready, b_load, load_depth
 from jdnn.kernels.llvm.plan.window import WindowedGemm
-from jdnn.kernels.problem import Declined, Memory, Operand, Plan, Product
+from jdnn.kernels.problem import Declined, Memory, Plan, Product
 from jdnn.layouts import Layout, ceil_div, round_up
 
 MOST_PHASES = 32
@@ -135,14 +135,11 @@ def _as_product(problem: Convolution) -> Product:
     def memory(old: Memory) -> Memory:
         return replace(old, dims=tuple(renamed.get(dim, dim) for dim in old.dims))
 
-    def operand(old: Operand) -> Operand:
-        return replace(old, **{name: memory(x) for name, x in vars(old).items() if isinstance(x, Memory)})
-
     return replace(
         Product(**{field.name: getattr(problem, field.name) for field in fields(Product)}),
         sizes=tuple(1 if dim in renamed else size for dim, size in enumerate(problem.sizes)),
-        src=operand(problem.src),
-        weights=operand(problem.weights),
+        src=problem.src.map(memory),
+        weights=problem.weights.map(memory),
         dst=memory(problem.dst),
         extras=tuple(map(memory, problem.extras)),
     )
