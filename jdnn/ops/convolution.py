@@ -19,7 +19,7 @@ from jdnn.ops.quantization import dequantize
 from jdnn.primitives import gradients, partitioning, sharding
 from jdnn.primitives.contraction import Factors
 from jdnn.primitives.convolution import WindowedContraction
-from jdnn.tensor import Tensor, TensorLike, as_tensor, unpack
+from jdnn.tensor import Tensor, TensorLike, as_tensor, unpack, without_coding
 
 
 @eager.cached("src", "weights", "bias", "post_ops", "out_scale")
@@ -55,7 +55,7 @@ def convolution(
         dilation: The distance between the window's taps, so 1 for none.
         groups: Output channels ``g * OC / groups`` onwards read only input channels ``g * IC / groups`` onwards.
     """
-    x, w = product.as_factors(src=src, weights=weights)
+    x, w = map(without_coding, product.as_factors(src=src, weights=weights))
     spec = _checked(x.shape, w.shape, strides, padding, dilation, groups, precision, implementation)
     if bias is not None and (vector := as_tensor(bias, "bias")).ndim == 1:
         bias = _along_channels(vector, w.shape)
@@ -93,7 +93,7 @@ def convolution_backward_data(
 
     Quantized weights are read where they lie. The result is a `Tensor` if `out_layout` is given.
     """
-    dy, w = product.as_factors(diff_dst=diff_dst, weights=weights)
+    dy, w = map(without_coding, product.as_factors(diff_dst=diff_dst, weights=weights))
     shape = as_shape(src_shape, "src_shape")
     spec = _checked(shape, w.shape, strides, padding, dilation, groups, precision, implementation)
     _check_diff_dst(dy.shape, spec, shape, w.shape)
@@ -128,7 +128,7 @@ def convolution_backward_weights(
     """
     if not isinstance(with_bias, bool):
         raise TypeError(f"with_bias must be True or False, got {with_bias!r}")
-    x, dy = product.as_factors(src=src, diff_dst=diff_dst)
+    x, dy = map(without_coding, product.as_factors(src=src, diff_dst=diff_dst))
     shape = as_shape(weights_shape, "weights_shape")
     spec = _checked(x.shape, shape, strides, padding, dilation, groups, precision, implementation)
     _check_diff_dst(dy.shape, spec, x.shape, shape)
@@ -161,7 +161,7 @@ def conv_general_dilated(
     With a `Tensor`, the result's type is that of `convolution`. What is no jdnn convolution goes to JAX, a `Tensor`
     dequantized, which is an error only if `implementation` names a kernel.
     """
-    x, w = as_tensor(lhs, "lhs"), as_tensor(rhs, "rhs")
+    x, w = without_coding(as_tensor(lhs, "lhs")), without_coding(as_tensor(rhs, "rhs"))
     has_tensor = isinstance(lhs, Tensor) or isinstance(rhs, Tensor)
     options = (window_strides, padding, lhs_dilation, rhs_dilation, dimension_numbers, feature_group_count)
 

@@ -73,6 +73,8 @@ def _convolution(run: Interpreter, node: Node, lhs: Any, rhs: Any, *operands: An
         return Left(reason)
     if is_packed(rhs) and base_axes(rhs) is None:
         return Left("a reshape across the axes of the weights")
+    if is_packed(rhs) and rhs.stored.format.coding is not None:
+        return Left("only matrix products read a table, offsets or high bits")
     if is_packed(rhs) and rhs.stored.dtype not in product.FACTOR_TYPES:
         return Left(f"no kernel reads {rhs.stored.dtype}")
     # The equation of a weights' gradient has the images' axis in the place of the channels'.

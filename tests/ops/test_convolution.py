@@ -1,5 +1,7 @@
 """The values of convolutions, on XLA and on the CPU's kernels, and their errors."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,6 +10,7 @@ from jax import lax
 from numpy.testing import assert_array_equal
 
 import jdnn
+from jdnn.formats import Coding
 from jdnn.kernels import dispatch
 from jdnn.kernels.llvm.runtime import jit
 from tests import fuzz
@@ -105,6 +108,13 @@ def test_a_long_integer_sum_saturates(on_cpu):
     x, w = np.full((1, 12000, 3), 255, np.uint8), np.full((2, 12000, 3), 255, np.uint8)
     w[1] = 1
     assert_array_equal(jdnn.convolution(x, w).ravel(), [2**31 - 1, 255 * 36000])
+
+
+def test_weights_with_a_table_stand_for_its_values(on_cpu):
+    t = jdnn.as_quantized(np.arange(6, dtype=np.uint8).reshape(2, 1, 3), f32(2), dtype="uint4")
+    coding = Coding(table=tuple(float(code**2) for code in range(16)))
+    w = jdnn.Tensor(*t.leaves, *[None] * len(coding.groupings), format=dataclasses.replace(t.format, coding=coding))
+    assert_array_equal(jdnn.convolution(np.ones((1, 2, 3), f32), w, groups=2).ravel(), [10, 100])
 
 
 def test_empty_axes(on_cpu):
