@@ -66,6 +66,8 @@ def measure(
         except Exception as error:
             error.add_note(f"fn was given batch {number} of calibration")
             raise
+        for own in moments.values():
+            own.flush()
         if broken := next((m for m in moments.values() if not m.is_finite), None):
             needed = "calibration must give each product inputs whose squares are finite in float32"
             raise ValueError(f"{needed}, and batch {number} gives {broken.path!r} a NaN, an infinity or a huge value")

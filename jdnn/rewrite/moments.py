@@ -7,13 +7,14 @@ rows to the host in a callback, which works alike in every kind of loop, branch 
 
 from __future__ import annotations
 
-import functools
 import math
 import threading
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jdnn.layouts import Shape
@@ -22,6 +23,13 @@ from jdnn.rewrite.views import View
 
 LONGEST_SUM = 1 << 15
 """The greatest K that is calibrated. Its `H` takes 4 GB."""
+_PIECE = 24 * 1024
+"""The most floats in one argument of a callback.
+
+From 100 KB on, JAX copies an argument on its pool of threads, and a callback that holds the last of them waits forever.
+"""
+_SUMMED_AT_ONCE = 512
+_NO_MATRIX = -1
 
 
 class Moments:
@@ -39,6 +47,7 @@ class Moments:
         self.stack = tuple(a for a in range(len(shape)) if a not in (*use.contracted, *use.outputs))
         self.sums: dict[int, np.ndarray] = {}
         self.is_finite = True
+        self._waiting: defaultdict[int, list[np.ndarray]] = defaultdict(list)
         self._lock = threading.Lock()
 
     def size(self, axes: Sequence[int]) -> int:
@@ -57,26 +66,53 @@ class Moments:
         is_whole &= not indexed or len(view.stored) == self.size(indexed)
         if not (is_alike and is_whole) or self.size(contracted) > LONGEST_SUM:
             return
-        if sizes is None:
-            rows = [axis for axis, a in enumerate(along) if a is None]
-            src = src.transpose([*map(along.index, batch), *rows, *map(along.index, contracted)])
-            src = src.reshape(self.size(batch), -1, self.size(contracted))
+        if jax.typeof(src).sharding.mesh.explicit_axes:
+            src = jax.reshard(src, jax.typeof(src).sharding.update(spec=jax.P()))
+        free = [axis for axis, a in enumerate(along) if a is None]
+        rows = src.transpose([*map(along.index, batch), *free, *map(along.index, contracted)])
+        rows = rows.reshape(-1, self.size(contracted)).astype(np.float32)
         numbers = np.arange(self.size(self.stack)).reshape([n if a in self.stack else 1 for a, n in enumerate(shape)])
         numbers = np.moveaxis(numbers, (*indexed, *batch), range(len(indexed) + len(batch)))
-        add = functools.partial(self._add, numbers.reshape(-1, self.size(batch)))
-        jax.debug.callback(add, view.position if indexed else 0, src, sizes)
+        own = jnp.asarray(numbers.reshape(-1, self.size(batch)), np.int32)[view.position if indexed else 0]
+        if sizes is None:
+            self._send(rows, own.repeat(len(rows) // len(own)))
+        else:
+            groups = jnp.searchsorted(sizes.clip(0).cumsum(), jnp.arange(len(rows)), "right", method="compare_all")
+            self._send(rows, jnp.append(own, _NO_MATRIX)[groups])
 
-    def _add(self, numbers: np.ndarray, position: Any, src: Any, sizes: Any) -> None:
-        src = np.asarray(src, np.float32)
-        parts = src if sizes is None else np.split(src, np.asarray(sizes).clip(0).cumsum())[:-1]
-        for number, rows in zip(numbers[int(position)].tolist(), parts, strict=True):
-            if not rows.any():
-                continue
-            with self._lock, np.errstate(all="ignore"):
+    def _send(self, rows: jax.Array, numbers: jax.Array) -> None:
+        """Hands `rows` to the host in pieces, each with the number of its matrix."""
+        width = rows.shape[1]
+        height = min(len(rows), max(1, _PIECE // width))
+        padding = (0, -len(rows) % height)
+        rows = jnp.pad(rows, (padding, (0, 0))).reshape(-1, height, width)
+        numbers = jnp.pad(numbers, padding, constant_values=_NO_MATRIX).reshape(-1, height)
+
+        def send(piece: Any) -> None:
+            jax.debug.callback(self._receive, piece[0], *jnp.split(piece[1], np.arange(_PIECE, width, _PIECE), 1))
+
+        jax.lax.map(send, (numbers, rows))
+
+    def _receive(self, numbers: Any, *columns: Any) -> None:
+        numbers, rows = np.asarray(numbers), np.hstack([np.asarray(part) for part in columns])
+        with self._lock:
+            for number in set(numbers.tolist()) - {_NO_MATRIX}:
+                self._waiting[number].append(rows[numbers == number])
+                if sum(map(len, self._waiting[number])) >= _SUMMED_AT_ONCE:
+                    self._add(number)
+
+    def flush(self) -> None:
+        """Adds the rows that are waiting."""
+        for number in list(self._waiting):
+            self._add(number)
+
+    def _add(self, number: int) -> None:
+        if (rows := np.concatenate(self._waiting.pop(number))).any():
+            with np.errstate(all="ignore"):
                 total = rows.T @ rows
                 total += self.sums.get(number, 0.0)
-                self.sums[number] = total
-                self.is_finite &= bool(np.isfinite(total.diagonal()).all())
+            self.sums[number] = total
+            self.is_finite &= bool(np.isfinite(total.diagonal()).all())
 
     def take(self) -> tuple[int, np.ndarray]:
         """Removes one matrix's number and `H`. To other uses every error costs alike, and they count as much."""

@@ -1,5 +1,8 @@
 """`convert(..., calibration=...)`: what it measures, how it rounds, and what it refuses."""
 
+import os
+import subprocess
+import sys
 import weakref
 
 import jax
@@ -90,6 +93,27 @@ def test_einsums_ties_branches_and_experts_are_measured(measured):
     assert_sums(found["experts"], {0: X[[0, 1, 0]], 2: X[2:5]})
     assert_sums(found["first"], {0: np.concatenate([twice, 2 * X, 3 * X])})
     assert_sums(found["taken"], {0: X})
+
+
+def test_rows_arrive_whole_however_they_are_cut(measured, monkeypatch):
+    x = correlated(11)
+    monkeypatch.setattr(moments, "_SUMMED_AT_ONCE", 4)
+    for piece in (K - 5, 3 * K):
+        monkeypatch.setattr(moments, "_PIECE", piece)
+        assert_sums(measured(lambda w, x: x @ w, W, (x,))[""], {0: x})
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs Linux's affinities")
+def test_large_batches_do_not_hang_on_one_core():
+    script = """
+import os
+os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+import jdnn, numpy as np
+x = np.ones((8192, 128), "f")
+jdnn.convert(lambda w, x: x @ w, x[:128], x, dtype="int8", calibration=[(x,)] * 3)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=300, env=os.environ | {"XLA_FLAGS": ""})
 
 
 def test_a_filter_is_measured_on_its_windows(measured):
