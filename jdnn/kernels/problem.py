@@ -118,7 +118,7 @@ class Operand:
     @property
     def high_dim(self) -> int | None:
         """The dim along which they lie."""
-        return self.high_bits and self.data.dims[self.high_bits.groups.index(self.per_word)]
+        return self.data.dims[self.high_bits.groups.index(self.per_word)] if self.high_bits else None
 
     @property
     def code_bits(self) -> int:

@@ -19,7 +19,7 @@ _IQ4_NL = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 
 def _fields(data: np.ndarray, bits: int, run: int) -> np.ndarray:
     """The codes of each row. Of each `run` of bytes come the lowest `bits` of all, then the next, and so on."""
     runs = np.ascontiguousarray(data).reshape(len(data), -1, 1, run)
-    return (runs >> np.arange(0, 8, bits, np.uint8)[:, None] & (1 << bits) - 1).reshape(len(data), -1)
+    return (runs >> np.arange(0, 8, bits, dtype=np.uint8)[:, None] & (1 << bits) - 1).reshape(len(data), -1)
 
 
 def _legacy(shape: Shape, blocks: np.ndarray) -> Quantized:

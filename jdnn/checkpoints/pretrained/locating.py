@@ -21,7 +21,7 @@ class Model(NamedTuple):
     paths: list[Path]
     folder: Path
     is_gguf: bool = False
-    index: dict[str, Path] | None = None
+    places: dict[str, Path] | None = None
 
 
 def locate(path: Path) -> Model:
@@ -113,4 +113,4 @@ def _of_index(index: Path) -> Model:
     holders = {path: tensor for tensor, path in reversed(places.items())}
     for path, tensor in sorted(holders.items()):
         first_bytes(path, f"{index.name} for the tensor {tensor!r:.200}")
-    return Model(sorted(holders), index.parent, index=places)
+    return Model(sorted(holders), index.parent, places=places)

@@ -49,12 +49,12 @@ def tensors(model: Model) -> dict[str, Stored]:
     """Where a tensor occurs twice, an index decides."""
     found: dict[str, Stored] = {}
     for stored in (stored for path in model.paths for stored in _of_file(path)):
-        if stored.name in found and not (model.index and stored.name in model.index):
+        if stored.name in found and not (model.places and stored.name in model.places):
             with blaming(stored.path, stored.name):
                 raise ValueError(f"it must occur once, got another in {found[stored.name].path.name}")
-        if not model.index or model.index.get(stored.name, stored.path) == stored.path:
+        if not model.places or model.places.get(stored.name, stored.path) == stored.path:
             found[stored.name] = stored
-    for name, path in (model.index or {}).items():
+    for name, path in (model.places or {}).items():
         if name not in found:
             with blaming(path, name):
                 raise ValueError("the index says that it lies in this file, and it does not")
