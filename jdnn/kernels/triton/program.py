@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 import jax
 
 from jdnn.kernels import dump
-from jdnn.kernels.problem import Copy, Declined, Plan, Problem
+from jdnn.kernels.problem import Copy, Declined, Plan, Problem, Product
 from jdnn.kernels.ragged import RaggedProduct
 from jdnn.kernels.triton import copy, product, ragged, tiles
 from jdnn.kernels.triton.hardware import Target
@@ -42,6 +42,7 @@ def plan(problem: Problem, target: Target) -> Plan | Declined:
             return Declined(reason)
         made = Plan(problem, ragged.choose(problem, target))
     else:
+        assert isinstance(problem, Product)  # dispatch keeps the other operations from the GPU kernels
         problem = tiles.with_fast_layouts(problem, target)
         made = Plan(problem, tiles.choose(problem, target))
     if (programs := max(kernel.programs for kernel in kernels(made))) > _MOST_PROGRAMS:
@@ -56,6 +57,7 @@ def kernels(plan: Plan) -> tuple[Kernel, ...]:
         return copy.kernels(plan.problem, plan.tiles)
     if isinstance(plan.problem, RaggedProduct):
         return ragged.kernels(plan.problem, plan.tiles)
+    assert isinstance(plan.problem, Product)
     return product.kernels(plan.problem, plan.tiles)
 
 

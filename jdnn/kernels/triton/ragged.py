@@ -23,7 +23,6 @@ from jdnn.kernels.triton.hardware import Target
 from jdnn.kernels.triton.product import Place, Writer
 from jdnn.kernels.triton.source import Kernel, Value
 from jdnn.kernels.triton.tiles import Tiles
-from jdnn.layouts import ceil_div
 
 _FEW_ROWS = 64
 
@@ -61,7 +60,7 @@ def table(problem: RaggedProduct, tile: Tiles, sizes: jax.Array) -> jax.Array:
     if problem.sums_rows:
         return jnp.stack([index, group_starts(ends), ends - group_starts(ends)], axis=1)
     ends = jnp.pad(ends, (0, 1), constant_values=length)
-    tile_ends = jnp.cumsum(ceil_div(ends - group_starts(ends), tile.m))
+    tile_ends = jnp.cumsum(-((group_starts(ends) - ends) // tile.m))
     group = jnp.minimum(group_of(index, tile_ends), problem.group_count)
     first = group_starts(ends)[group] + (jnp.minimum(index, tile_ends[-1]) - group_starts(tile_ends)[group]) * tile.m
     return jnp.stack([group, first, ends[group] - first], axis=1)
