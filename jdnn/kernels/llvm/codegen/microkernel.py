@@ -41,15 +41,20 @@ def microkernel(
     column: Index,
     k_range: tuple[Index, Index],
     prefetch: Callable[[Index], None] = lambda k: None,
+    initial: Callable[[int], Value] | None = None,
 ) -> Accumulators:
     """Multiplies `rows` rows of A by the NR columns of B from `column` on, over `k_range` of the block.
 
     ``a_word(row, k)`` gives a word of A in every lane. Python's ``for`` unrolls, and ``f.loop`` is a loop in the code.
+    ``initial(row)`` is what a row's sums start from, if that is not zero.
     """
     cells = [(row, vector) for row in range(rows) for vector in range(tiles.vectors)]
     columns = [column + vector * tiles.isa.lanes for vector in range(tiles.vectors)]
     sets = 2 if arithmetic.is_latency_bound and len(cells) <= tiles.isa.registers // 8 else 1
     accumulators = [{cell: f.variable(f.value(0, arithmetic.accumulator_type)) for cell in cells} for _ in range(sets)]
+    if initial is not None:
+        for (row, _), variable in accumulators[0].items():
+            variable.set(initial(row))
 
     def step(readers: Sequence[OperandB], k: Index) -> None:
         prefetch(k)

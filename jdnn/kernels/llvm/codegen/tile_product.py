@@ -126,7 +126,8 @@ class TileProduct:
         tiles, k_range = self.grid.tiles, self._range(block, start)
         lookahead.before_group(self.grid, self.groups.prefetched, moved(tile.point, "k", start))
         prefetch = functools.partial(lookahead.before_step, self.grid, block, tile)
-        return microkernel(self.f, self.arithmetic, tiles, tile.rows, a_word, b, tile.column, k_range, prefetch)
+        initial = functools.partial(self._row_sum, a, tile, start) if self.arithmetic.starts_corrected else None
+        return microkernel(self.f, self.arithmetic, tiles, tile.rows, a_word, b, tile.column, k_range, prefetch, initial)
 
     def _read(self, array: Array, how: Callable[..., Value], tile: Tile, start: Index, cell: Cell) -> Value:
         """A scale or zero point for one accumulator. Those that share it share the load."""
@@ -141,7 +142,7 @@ class TileProduct:
             column_sum = self.scratch.column_sums(tile.column + vector * value.type.lanes, start).load(value.type)
             a_zero_point = self._read(groups.a_zero_point, Array.integers, tile, start, cell)
             value = self.arithmetic.less_a_zero_point(value, column_sum, a_zero_point)
-        if self.arithmetic.needs_row_sums:
+        if self.arithmetic.needs_row_sums and not self.arithmetic.starts_corrected:
             row_sum = self._row_sum(a, tile, start, row)
             array = groups.b_zero_point
             b_zero_point = None if array is None else self._read(array, Array.integers, tile, start, cell)

@@ -95,6 +95,11 @@ class Arithmetic(Traits):
 
     # Corrections, of one group's sums. They are asked only of an arithmetic that `corrects`.
 
+    @property
+    def starts_corrected(self) -> bool:
+        """Whether `row_sum` is all that B's zero point takes from a row's sums, so that they can start from it."""
+        return self.needs_row_sums and not (self.gemm.b.zero_point or self.gemm.b.offset)
+
     def less_a_zero_point(self, total: Value, column_sum: Value, zero_point: Value) -> Value:
         """`column_sum` is the product of B with a row of ones."""
         raise NotImplementedError
@@ -104,5 +109,5 @@ class Arithmetic(Traits):
         raise NotImplementedError
 
     def less_b_zero_point(self, total: Value, row_sum: Value, zero_point: Value | None) -> Value:
-        """`row_sum` is in every lane."""
+        """`row_sum` is in every lane. Not asked of one that `starts_corrected`."""
         raise NotImplementedError

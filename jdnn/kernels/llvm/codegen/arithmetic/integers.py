@@ -124,13 +124,10 @@ class _Bytes(_Integer):
         return total - zero_point * column_sum
 
     def row_sum(self, total: Value) -> Value:
-        """Where the bias is all of B's zero point, it is multiplied in here, once for all columns."""
-        return total if self.gemm.b.zero_point or self.gemm.b.offset else total * self._bias
+        return total * -self._bias if self.starts_corrected else total
 
     def less_b_zero_point(self, total: Value, row_sum: Value, zero_point: Value | None) -> Value:
-        if zero_point is None and self.gemm.b.offset:
-            return total - row_sum * self._bias if self._bias else total
-        return total - (row_sum if zero_point is None else (zero_point + self._bias) * row_sum)
+        return total - row_sum * (self._bias if zero_point is None else zero_point + self._bias)
 
 
 class ByteDots(_Bytes):
