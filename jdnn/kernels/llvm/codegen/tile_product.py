@@ -127,7 +127,9 @@ class TileProduct:
         lookahead.before_group(self.grid, self.groups.prefetched, moved(tile.point, "k", start))
         prefetch = functools.partial(lookahead.before_step, self.grid, block, tile)
         initial = functools.partial(self._row_sum, a, tile, start) if self.arithmetic.starts_corrected else None
-        return microkernel(self.f, self.arithmetic, tiles, tile.rows, a_word, b, tile.column, k_range, prefetch, initial)
+        return microkernel(
+            self.f, self.arithmetic, tiles, tile.rows, a_word, b, tile.column, k_range, prefetch, initial
+        )
 
     def _read(self, array: Array, how: Callable[..., Value], tile: Tile, start: Index, cell: Cell) -> Value:
         """A scale or zero point for one accumulator. Those that share it share the load."""
