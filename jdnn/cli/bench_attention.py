@@ -32,9 +32,10 @@ def prepare(args: argparse.Namespace) -> trial.Trial:
 
     rng = np.random.default_rng(0)
     arrays = tuple(trial.random(rng, shape, dtype).data for shape in (query, key, key, query))
-    ours = functools.partial(jdnn.dot_product_attention, implementation=args.implementation)
-    ours, plain = (jax.jit(as_pass(f, args.causal, backward)) for f in (ours, jax.nn.dot_product_attention))
-    exact = one_head(*(x[-1, :, -1] for x in arrays), args.causal)[backward]
+    forced = functools.partial(jdnn.dot_product_attention, implementation=args.implementation)
+    ours, plain = (jax.jit(as_pass(f, args.causal, backward)) for f in (forced, jax.nn.dot_product_attention))
+    q, k, v, d_out = (x[-1, :, -1] for x in arrays)
+    exact = one_head(q, k, v, d_out, args.causal)[backward]
     error = trial.checked_error(ours(*arrays)[0][-1, :, -1], exact)
     seen = np.minimum(np.arange(query[1]) + 1, key[1]).sum() if args.causal else query[1] * key[1]
     operations = (7 if backward else 2) * 2 * query[0] * query[2] * query[3] * int(seen)

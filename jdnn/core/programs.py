@@ -117,7 +117,7 @@ def operate(instruction: Instruction, m: Any, tile: Callable[[Argument], Any]) -
         return m.narrow(tiles[0], ROUNDINGS[name])
     if name == "select":
         return m.where(tiles[0] != 0.0, *tiles[1:])
-    own = getattr(m, _IN_MATH.get(name, name), None)
+    own = getattr(m, _IN_MATH.get(name) or name, None)
     return own(*tiles) if own else _DERIVED[name](m, *tiles)
 
 

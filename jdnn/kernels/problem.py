@@ -453,8 +453,8 @@ class Attention:
 class Rowwise:
     """A `program` in float32 over `sizes`, of which the last is a row. All arrays are row-major.
 
-    Input ``i`` is ``"y{i}"`` in the program, and broadcasts along the dims that it lacks. The `programs.REDUCTIONS` give each
-    row one value, which broadcasts along it. So this is a normalization, a softmax, an activation, or their gradient.
+    Input ``i`` is ``"y{i}"`` in the program, and broadcasts along the dims that it lacks. `programs.REDUCTIONS` give
+    each row one value, which broadcasts along it. So this is a normalization, a softmax, an activation, or a gradient.
 
     Attributes:
         results: Each has every dim; or all but the last, for a value that is the same all along a row; or only the

@@ -55,7 +55,8 @@ def dot_product_attention(
         return_residual: Whether to return also ``[B, T, N]``, the logarithm of each softmax's denominator.
     """
     if isinstance(implementation, str) and implementation == "cudnn":
-        return jax.nn.dot_product_attention(
+        theirs: Any = jax.nn.dot_product_attention
+        return theirs(
             *(_values(x, name) for x, name in ((query, "query"), (key, "key"), (value, "value"))),
             *(bias, mask),
             scale=scale,
@@ -217,9 +218,12 @@ def _on_shards(spec: Attend, x: Operands, mesh: AbstractMesh) -> list[jax.Array]
 
     in_specs = Operands(
         split(x.query, entries, (), heads, ()),
-        *map(cached, (x.key, x.value), (x.key_layer, x.value_layer), spec.heads_first),
-        *(split(array, entries, heads, (), ()) for array in (x.bias, x.mask)),
-        *(split(array, entries) for array in (x.query_lengths, x.key_lengths)),
+        cached(x.key, x.key_layer, spec.heads_first[0]),
+        cached(x.value, x.value_layer, spec.heads_first[1]),
+        split(x.bias, entries, heads, (), ()),
+        split(x.mask, entries, heads, (), ()),
+        split(x.query_lengths, entries),
+        split(x.key_lengths, entries),
         *(split(layer) for layer in (x.key_layer, x.value_layer)),
     )
 

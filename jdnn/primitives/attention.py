@@ -130,9 +130,13 @@ class Attend:
             made = results(*own, *([(wide, (heads, *x.bias.shape[-2:]), scores, True)] if self.more_results else []))
         return Attention(
             sizes,
-            *map(memory, x[:3], (query, key, value)),
-            *(memory(leaf, scores, broadcasts=True) for leaf in (x.bias, x.mask)),
-            *(memory(leaf, ()) for leaf in (x.query_lengths, x.key_lengths)),
+            query=memory(x.query, query),
+            key=memory(x.key, key),
+            value=memory(x.value, value),
+            bias=memory(x.bias, scores, broadcasts=True),
+            mask=memory(x.mask, scores, broadcasts=True),
+            query_lengths=memory(x.query_lengths, ()),
+            key_lengths=memory(x.key_lengths, ()),
             scale=self.scale,
             window=self.window,
             results=made,
@@ -193,6 +197,7 @@ def _plain(spec: Attend, x: Operands) -> Operands:
 
 def _in_plain_jax(call: base.Call, args: Sequence[jax.Array]) -> list[jax.Array]:
     x, problem = call.operands(args), call.problem(args)
+    assert isinstance(problem, Attention)
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
         results = xla.tangent(problem, args, x.tangents) if x.tangents else xla.attention(problem, args)
     return base.varying_alike([*results, args[0]])[:-1]

@@ -128,13 +128,13 @@ def _form(match: Match, query: Labels, key: Labels, key_order: softmaxes.Axes) -
     return _Form(query, key, value, result, leading, heads, group, queries, [along], sizes)
 
 
-def _features(labels: Labels) -> list[Label]:
+def _features(labels: Labels) -> Labels:
     return sorted(label for label in labels if isinstance(label, str))
 
 
 def _arranged(x: jax.Array, labels: Labels, axes: Sequence[Labels], sizes: dict[Label, Any]) -> jax.Array:
     """`x` with an axis for each group of labels. That has length 1 if `x` has none of them."""
-    own = {label: n for label, n in zip(labels, x.shape, strict=False) if label is not None}
+    own: dict[Label, Any] = {label: n for label, n in zip(labels, x.shape, strict=False) if label is not None}
     order = [label for group in axes for label in group]
     x = x.reshape(tuple(own.values())).transpose([list(own).index(label) for label in order if label in own])
     lengths = [[own.get(label, sizes.get(label)) if own.keys() & group else 1 for label in group] for group in axes]

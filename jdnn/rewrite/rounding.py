@@ -136,7 +136,7 @@ def _cost(w: jax.Array, feedback: jax.Array, weights: jax.Array, dtype: DType, s
 
     def add(total: jax.Array, block: Any) -> tuple[jax.Array, None]:
         own, within, d = block
-        errors, _ = _in_turn(jnp.tile(own, len(scale)), within, jnp.zeros_like(d), *flat, dtype)
+        errors, _ = _in_turn(jnp.tile(own, len(scale)), within, jnp.zeros_like(d), flat[0], flat[1], dtype)
         residuals = (within @ errors).reshape(len(d), *scale.shape) / unit
         return total + jnp.tensordot(d, jnp.square(residuals), 1), None
 

@@ -26,7 +26,13 @@ _HIDING = -1e9
 """A score that is replaced by this or less is hidden. So is one replaced by its type's lowest number."""
 _LARGEST_CALL = 32
 """The equations of a jitted function that is looked into."""
-_FOLDED = {"sqrt": np.sqrt, "rsqrt": lambda x: x**-0.5, "neg": np.negative, "mul": np.multiply, "div": np.divide}
+_FOLDED: dict[str, Any] = {
+    "sqrt": np.sqrt,
+    "rsqrt": lambda x: x**-0.5,
+    "neg": np.negative,
+    "mul": np.multiply,
+    "div": np.divide,
+}
 
 
 class Spread(NamedTuple):
@@ -174,7 +180,7 @@ def _after(equation: Any, given: Sequence[Meaning]) -> Meaning:
         return _converted(equation, given[0])
     if name in _FOLDED and all(isinstance(x, float) for x in given) and equation.outvars[0].aval.dtype in dtypes.FLOATS:
         with np.errstate(all="ignore"):
-            return float(np.asarray(_FOLDED[name](*map(np.float64, given))).astype(equation.outvars[0].aval.dtype))  # type: ignore[operator]
+            return float(np.asarray(_FOLDED[name](*np.array(given, float))).astype(equation.outvars[0].aval.dtype))
     if name == "and" and equation.outvars[0].aval.dtype == dtypes.BOOL:
         parts = [_conjuncts(x) for x in given]
         return None if None in parts else Conjunction(sum(parts, ()))  # type: ignore[arg-type]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ from jdnn.core.programs import Argument
 from jdnn.kernels.problem import Memory, Rowwise
 from jdnn.kernels.xla.math import Math
 
-_REDUCTIONS = {"row_sum": jnp.sum, "row_max": jnp.max}
+_REDUCTIONS: dict[str, Callable[..., jax.Array]] = {"row_sum": jnp.sum, "row_max": jnp.max}
 
 
 def rowwise(problem: Rowwise, arrays: Sequence[jax.Array]) -> list[jax.Array]:

@@ -42,7 +42,7 @@ def generate(problem: RaggedProduct, tiles: RaggedTiles | Tiles) -> Program:
         outline = _summing_parts(Task(len(problem.inputs) + 1), problem, tiles, _NO_GROUP)
         pieces, scratch_bytes = outline.grid.tasks, outline.scratch.nbytes
         stage = functools.partial(_sum_groups, task, problem, tiles)
-    phases = [loop_nest.zeroing(task, problem.dst)], [(pieces, stage)], []
+    phases: list[list[loop_nest.Stage]] = [[loop_nest.zeroing(task, problem.dst)], [(pieces, stage)], []]
     return loop_nest.in_phases(task, phases, tiles.workers, scratch_bytes)
 
 

@@ -86,8 +86,8 @@ def scores_gemm(problem: Attention) -> Gemm:
     """The product of one head's queries and keys, which the arithmetic is chosen for."""
     axes = ((), (Attention.QUERY,), (Attention.KEY,), (Attention.FEATURE,))
     leaders = (problem.query, problem.query, problem.key, problem.key)
-    folded = (fold(dims, problem.sizes, leader) for dims, leader in zip(axes, leaders, strict=True))
-    return Gemm(Operand(problem.query), Operand(problem.key), *folded)
+    batch, m, n, k = (fold(dims, problem.sizes, leader) for dims, leader in zip(axes, leaders, strict=True))
+    return Gemm(Operand(problem.query), Operand(problem.key), batch, m, n, k)
 
 
 def plan(problem: Attention, isa: Isa, machine: Machine, arithmetic_for: ArithmeticFor) -> Plan:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 from jdnn.kernels.addressing import IndexMap
 from jdnn.kernels.llvm.plan import blocking, register_tile
@@ -74,7 +75,7 @@ def plan(problem: RaggedProduct, isa: Isa, machine: Machine, arithmetic_for: Ari
     return Plan(problem, RaggedTiles(isa, tuple(variants), tasks, workers))
 
 
-_WHOLE = {"m_tasks": 1, "n_tasks": 1, "split_k": 1}
+_WHOLE: dict[str, Any] = {"m_tasks": 1, "n_tasks": 1, "split_k": 1}
 
 
 def _serves(tiles: Tiles, fewer: Variant) -> bool:

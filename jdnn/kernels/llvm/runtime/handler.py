@@ -197,11 +197,11 @@ def _work(module: Module, arch: str, is_linux: bool) -> None:
         job = current.get()
         if is_linux:
             _leave_cpu(job.load(I32, _CALLER_CPU))
-        seat = f.call("drain", PTR, job, _add_atomic(job.at(_WORKERS), 1) + 1)
+        taken = f.call("drain", PTR, job, _add_atomic(job.at(_WORKERS), 1) + 1)
         f.call("release", VOID, job)
-        with f.when(seat == 0):
+        with f.when(taken == 0):
             f.ret()
-        current.set(f.call("watch", PTR, seat))
+        current.set(f.call("watch", PTR, taken))
         with f.when(current.get() == 0):
             f.ret()
 

@@ -159,7 +159,7 @@ def _build(plan: Plan, description: str) -> _Build:
                 program = generate(plan)
                 if dump.is_on():
                     _dump(plan, program, key)
-                launch = _Launch(*itertools.accumulate(program.phases), program.workers, program.scratch_bytes)
+                launch = _Launch._make([*itertools.accumulate(program.phases), program.workers, program.scratch_bytes])
                 optimized = compiler.optimize(program.module, target)
 
                 def finish() -> None:

@@ -227,12 +227,11 @@ def _space(room: Room, problem: Attention, tiles: AttentionTiles, arithmetic: Ar
 
     features = problem.sizes[FEATURE]
     keys, values = map(side, (features, problem.sizes[VALUE_FEATURE]), sums)
-    return Space(
-        *(arithmetic, keys, values, room.panels(tiles.mixing, features, tiles.keys)),
-        keys.strip if arithmetic.kr == 1 else room.operand(tiles.strip, tiles.keys),
-        *(room.floats(tiles.rows, columns) for columns in (features, 1, 1, 1)),
-        room.floats(problem.group, round_up(problem.sizes[KEY], tiles.scoring.nr)) if problem.sums_d_bias else None,
-    )
+    packed_keys = room.panels(tiles.mixing, features, tiles.keys)
+    d_scores = keys.strip if arithmetic.kr == 1 else room.operand(tiles.strip, tiles.keys)
+    d_query, largest, share, mean = (room.floats(tiles.rows, columns) for columns in (features, 1, 1, 1))
+    d_bias = room.floats(problem.group, round_up(problem.sizes[KEY], tiles.scoring.nr)) if problem.sums_d_bias else None
+    return Space(arithmetic, keys, values, packed_keys, d_scores, d_query, largest, share, mean, d_bias)
 
 
 def generate(problem: Attention, tiles: AttentionTiles) -> Program:

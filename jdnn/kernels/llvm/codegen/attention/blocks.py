@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -152,9 +153,9 @@ class Multiplier:
             ready = _ReadyB(b, self.arithmetic.kr, min(tile.vectors, 4))
             with f.loop(start, end, tile.nr) as column, f.loop(*rows, tile.mr) as row:
                 sums = microkernel(
-                    *(f, self.arithmetic, tile, tile.mr, lambda i, k, row=row: a(row + i, k), ready, column),
+                    *(f, self.arithmetic, tile, tile.mr, functools.partial(_from_row, a, row), ready, column),
                     k_range=(first, last),
-                    prefetch=lambda k, column=column: prefetch(column, k),
+                    prefetch=functools.partial(prefetch, column),
                 )
                 for i, vector in sums[0]:
                     c(row + i, column + vector * lanes, total(sums, (i, vector)))
@@ -177,3 +178,7 @@ def for_vectors(f: Function, width: int, lanes: int, body: Callable[[Index], Non
             body(first + offset)
     for column in range(whole, width, lanes):
         body(Index.of(column))
+
+
+def _from_row(a: Callable[[Index, Index], Value], top: Index, row: int, k: Index) -> Value:
+    return a(top + row, k)
