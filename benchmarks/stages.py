@@ -161,7 +161,9 @@ class Remote:
 def _serve(pipe, module, clock):
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends it
     # Unbound, two of OpenMP's threads can share a core, and each barrier then takes a time slice.
-    os.environ.setdefault("OMP_PROC_BIND", "true")
+    # ONNX Runtime has its own threads, which would all inherit the core of a thread that an export had bound.
+    if not module.endswith("onnx_runtime"):
+        os.environ.setdefault("OMP_PROC_BIND", "true")
 
     def answer(fn, *args):
         try:

@@ -16,9 +16,11 @@ from jdnn import explanation
 from jdnn.core import dtypes
 from jdnn.ops.attention import dot_product_attention
 from jdnn.rewrite import schedules, softmaxes
+from jdnn.rewrite.arrangements import Arrangement
 from jdnn.rewrite.chains import Name, Node
 from jdnn.rewrite.interpreter import Interpreter, rule
 from jdnn.rewrite.softmaxes import Match, Scores, Term
+from jdnn.rewrite.views import View
 
 Label = int | str | None
 """An axis of the first product's result; a name for one of features; None for an axis of length 1."""
@@ -143,7 +145,7 @@ def _arranged(x: jax.Array, labels: Labels, axes: Sequence[Labels], sizes: dict[
 
 
 @rule("attention")
-def _attention(run: Interpreter, node: _Attention, *arguments: Any) -> jax.Array:
+def _attention(run: Interpreter, node: _Attention, *arguments: Any) -> View:
     scores, form = node.scores, node.form
     assert scores is not None and form is not None
     query, key, value, *rest = map(jnp.asarray, run.as_arrays(arguments, "attention"))
@@ -179,7 +181,10 @@ def _attention(run: Interpreter, node: _Attention, *arguments: Any) -> jax.Array
     out = out.reshape([sizes[label] for label in labels])
     for gate in node.gates:
         out = out * _arranged(next(sources), gate.labels, [[label] for label in labels], sizes).astype(out.dtype)
-    return _arranged(out, labels, [[label] for label in form.result], sizes).astype(node.aval.dtype)
+    own = [label for label in labels if label in form.result]
+    out = _arranged(out, labels, [[label] for label in own], sizes).astype(node.aval.dtype)
+    arrangement = Arrangement.of(out.shape).transposed([own.index(label) for label in form.result if label in own])
+    return replace(View.of(out), arrangement=arrangement.reshaped(node.aval.shape))  # the next product reads it so
 
 
 def _mapped(function: Any, arrays: Sequence[Any], count: int) -> jax.Array:

@@ -42,8 +42,9 @@ OFFSETS = {
 _METADATA_EXTENSION, _INSTANTIATE, _FAILED_PRECONDITION = 1, 0, 9
 _BUCKETS = 4096
 _MADV_HUGEPAGE, _HUGE_PAGE = 14, 2 << 20
-_FRESH_MAPPING = 32 << 20
-"""From this size on malloc maps new pages for each result, and faulting them in can cost more than the kernel."""
+_FRESH_MAPPING = 1 << 20
+"""A result of this size often lies in pages that malloc has just mapped: XLA allocates its temporaries anew for each run.
+Faulting them in 4 KB at a time can cost more than the kernel."""
 _SPINS = 4096
 _MOST_CPUS = 1024
 _SEATS, _SEAT_BYTES = 256, 128
@@ -282,7 +283,7 @@ def _ask_for_huge_pages(frame: Value, job: Value, kernel: Value) -> None:
     arguments = f.index(_member(frame, "CallFrame.args Args.size", I64))
     with f.when(size >= _FRESH_MAPPING):
         start = job.load(I64, arguments * 8 + _BUFFERS)
-        first_page, end = start + (_HUGE_PAGE - 1) & -_HUGE_PAGE, start + size & -_HUGE_PAGE
+        first_page, end = start & -_HUGE_PAGE, start + size + (_HUGE_PAGE - 1) & -_HUGE_PAGE
         f.call("madvise", I32, first_page, end - first_page, f.value(_MADV_HUGEPAGE, I32))
 
 
