@@ -16,6 +16,8 @@ _BURST = 8 * prefetch.LINE
 """A tile's share of a prefetch is issued at once up to this size, and else step by step."""
 _GROUPS_AHEAD = 256
 """How many values along K ahead of a stream its scales and zero points are fetched."""
+_STREAMS, _FEW_TILES = 4, 8
+"""Where so few row tiles use a block, memory sets the pace, and serves the next block faster as so many streams."""
 _CACHED_RESULT = 512 << 10
 
 
@@ -29,18 +31,22 @@ def for_block(
         return []
     width = min(panel_width, tiles.nc) if tile_count == 1 else tiles.nc
     # The hardware alone keeps up with four streams, or one of 32-bit values, and a prefetch would only slow it.
-    followed = tiles.nc >= 4 * width or (grid.m <= 2 and b.bits == 32)
+    leads = tiles.leads_streams and tile_count == 1
+    followed = not leads and (tiles.nc >= 4 * width or (grid.m <= 2 and b.bits == 32))
     if grid.k_blocks * grid.n_blocks == 1 or (followed and tiles.b_load != "transposed"):
         return []
     if tile_count == 1 and (panel := Footprint.of(b, {"k": depth, "n": width})) and panel.count == 1:
         ahead = prefetch.DISTANCE if panel.size >= 4 * prefetch.DISTANCE else panel.size * tiles.nc // width
-        return [Prefetcher(b.pointer(moved(corner, "n", n)).at(ahead), panel, 1) for n in range(0, tiles.nc, width)]
+        ahead, level = (prefetch.LEAD, 1) if leads and ahead == prefetch.DISTANCE else (ahead, 2)
+        starts = (b.pointer(moved(corner, "n", n)).at(ahead) for n in range(0, tiles.nc, width))
+        return [Prefetcher(start, panel, 1, level) for start in starts]
     footprint = Footprint.of(b, {"k": depth, "n": tiles.nc})
     if footprint is None or (grid.row_tiles == 1 and footprint.count > 1):  # the hardware follows long rows
         return []
     following = k_block + 1
     k, n = following % grid.k_blocks * tiles.kc, (n_block + following // grid.k_blocks) * tiles.nc
-    return [Prefetcher(b.pointer({**corner, "k": k, "n": n}), footprint, tile_count)]
+    streams = _STREAMS if tiles.leads_streams and grid.row_tiles <= _FEW_TILES else 1
+    return [Prefetcher(b.pointer({**corner, "k": k, "n": n}), footprint, tile_count, streams=streams)]
 
 
 def next_rows_of_a(grid: Grid, a: Array, point: Point, column: Index) -> None:

@@ -17,6 +17,8 @@ MOST_AT_ONCE = 32
 """More prefetches in a row than a core has line buffers would only stall it."""
 DISTANCE = 2048
 """How many bytes ahead a stream that is read once is fetched: about the memory's latency times its bandwidth."""
+LEAD = 1024
+"""The same into L1, where the hardware fetches into L2 further ahead."""
 
 
 @dataclass(frozen=True)
@@ -53,12 +55,16 @@ class Footprint:
 
 @dataclass(frozen=True)
 class Prefetcher:
-    """Fetches a footprint that begins at `start` into the cache of that `level`, in so many equal `shares`."""
+    """Fetches a footprint that begins at `start` into the cache of that `level`, in so many equal `shares`.
+
+    If it is one segment, the shares take turns among so many `streams`.
+    """
 
     start: Value
     footprint: Footprint
     shares: int
     level: int = 2
+    streams: int = 1
 
     @property
     def pace(self) -> int:
@@ -71,6 +77,9 @@ class Prefetcher:
             pace = round_up(pace, size) if pace > size else ceil_div(size, size // pace)
             size = size if pace > size else size // self.pace * pace
         position = Index.of(share) * pace
+        if count == 1 and self.streams > 1 and self.shares >= self.streams:
+            share = Index.of(share)
+            position = (share % self.streams * ceil_div(self.shares, self.streams) + share // self.streams) * pace
         pointer = self.start.at(position if count == 1 else position // size * stride + position % size)
         offsets = (
             range(0, pace, LINE)

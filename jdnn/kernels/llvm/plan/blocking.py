@@ -64,6 +64,7 @@ class Tiles(RegisterTile):
         width: The columns that the tiles cover. If they are no whole number of blocks of one tile each, the last
             tile starts early, which spares guarding every load.
         m_tasks, n_tasks, split_k: Into how many tasks the row tiles, the blocks along N and those along K are divided.
+        leads_streams: See `Machine`.
     """
 
     isa: Isa
@@ -77,6 +78,7 @@ class Tiles(RegisterTile):
     n_tasks: int
     split_k: int
     workers: int
+    leads_streams: bool
 
     @property
     def nr(self) -> int:
@@ -276,4 +278,5 @@ def choose(gemm: Gemm, arithmetic: Traits, tile: RegisterTile, isa: Isa, machine
         n_tasks=n_tasks,
         split_k=split_k,
         workers=workers,
+        leads_streams=machine.leads_streams,
     )

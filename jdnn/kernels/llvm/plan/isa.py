@@ -51,8 +51,14 @@ ALL = {
 
 @dataclass(frozen=True)
 class Machine:
-    """What tile sizes depend on beyond the instruction set. Cache sizes are bytes for one core."""
+    """What tile sizes depend on beyond the instruction set. Cache sizes are bytes for one core.
+
+    Attributes:
+        leads_streams: Whether memory is read fastest with software prefetch into L1 just ahead of each stream, as on
+            Intel's cores. AMD's hardware does as well alone.
+    """
 
     threads: int
     l1: int = 32 << 10
     l2: int = 512 << 10
+    leads_streams: bool = False

@@ -1,8 +1,9 @@
 """The one XLA FFI handler behind all kernels, which runs a kernel's tasks on XLA's thread pool.
 
 A kernel is ``void task(ptr buffers, i64 index, i64 worker)``. `buffers` lists the arguments, the result and the
-scratch. Tasks are claimed in order from one counter, and may wait for all tasks before a barrier. Those were claimed
-earlier, so they are running: the caller works too, and a pool that is busy elsewhere cannot deadlock it.
+scratch. The tasks of a phase are cut into a range for each worker, so that its data is where the last call left it and
+what it prefetches is its own. It claims them in order, and then those that others have left. It may wait for the phase
+before, whose tasks were all claimed and so are running: the caller works too, and a busy pool cannot deadlock it.
 
 Waking a thread takes longer than a small kernel does. So a worker that runs out of tasks takes a *seat*, and watches it
 for a moment before it goes back to the pool. The next call leaves its job there.
@@ -14,6 +15,7 @@ executable the handler has Python build what is missing, so executables from a c
 from __future__ import annotations
 
 import ctypes
+import itertools
 
 from jdnn.kernels.llvm.codegen import vectors
 from jdnn.kernels.llvm.codegen.ir import I1, I32, I64, PTR, VOID, Function, Module, Type, Value
@@ -47,15 +49,17 @@ _FRESH_MAPPING = 1 << 20
 Faulting them in 4 KB at a time can cost more than the kernel."""
 _SPINS = 4096
 _MOST_CPUS = 1024
-_SEATS, _SEAT_BYTES = 256, 128
+_APART = 128
+"""The bytes between values that different threads write."""
+_SEATS = 256
 _EMPTY, _TAKEN = 0, 1
 """What a seat holds, unless it is a job."""
 _LOOKS, _PAUSES = 64, 32
 """A seated worker yields its core after so many pauses, and leaves after so many such looks: about 0.1 ms."""
 _MISSING = "jdnn could not build a CPU kernel of this executable: it needs the jdnn and the CPU that compiled it"
 
-# A job's counters each have a cache line.
-_NEXT, _DONE, _REFERENCES, _WORKERS, _KERNEL, _CALLER_CPU, _HELPERS, _BUFFERS = 0, 64, 128, 136, 192, 200, 208, 216
+# A job: what threads write, and after that what they only read. Each range's three counters follow the buffers.
+_DONE, _REFERENCES, _WORKERS, _KERNEL, _CALLER_CPU, _HELPERS, _COUNTERS, _BUFFERS = 0, 64, 72, 144, 152, 160, 168, 176
 
 
 class Kernel(ctypes.Structure):
@@ -139,11 +143,11 @@ def _table(module: Module) -> None:
 
 def _seats(module: Module, arch: str) -> None:
     """A job with so many helpers uses as many of the first seats, so no more threads spin than there are cores for."""
-    module.globals.append(f"@seats = internal global [{_SEATS * _SEAT_BYTES} x i8] zeroinitializer, align 128")
+    module.globals.append(f"@seats = internal global [{_SEATS * _APART} x i8] zeroinitializer, align 128")
     f = module.function("sit", PTR, PTR)
     (job,) = f.arguments
     with f.loop(0, f.index(job.load(I64, _HELPERS).intrinsic("smin", _SEATS))) as i:
-        seat = _symbol(f, "seats").at(i * _SEAT_BYTES)
+        seat = _symbol(f, "seats").at(i * _APART)
         with f.when(_acquire(seat) == _EMPTY), f.when(_exchange(seat, _EMPTY, f.value(_TAKEN))):
             f.ret(seat)
     f.ret(f.value(0, PTR))
@@ -171,21 +175,41 @@ def _work(module: Module, arch: str, is_linux: bool) -> None:
             _pause(f, arch)
         f.call("sched_yield", I32)
 
+    f = module.function("run", I64, PTR, I64, PTR, I64, I64, I64)  # claims what is left of a range; gives its count
+    job, worker, counter, first, end, barrier = f.arguments
+    finished = f.variable(f.value(0))
+    with f.forever():
+        with f.when(first + _acquire(counter) >= end):  # a look is cheaper than a claim that fails
+            f.ret(finished.get())
+        with f.when((index := first + _add_atomic(counter, 1)) < end):
+            with f.when(finished.get() == 0):
+                f.call("await", VOID, job, barrier)
+            f.call(_kernel_field(job.load(PTR, _KERNEL), "task", PTR), VOID, job.at(_BUFFERS), index, worker)
+            finished.set(finished.get() + 1)
+
     f = module.function("drain", PTR, PTR, I64)  # gives a helper's seat, or null
     job, worker = f.arguments
-    kernel, finished = job.load(PTR, _KERNEL), f.variable(f.value(0))
-    with f.forever():
-        index, seat = _add_atomic(job.at(_NEXT), 1), f.variable(f.value(0, PTR))
-        is_over = index >= _kernel_field(kernel, "tasks")
-        with f.when(is_over & (worker > 0)):  # before its last task counts as done, or the next call could miss it
-            seat.set(f.call("sit", PTR, job))
-        f.emit(I64, f"atomicrmw add {job.at(_DONE)}, {finished.get()} acq_rel")
-        with f.when(is_over):
-            f.ret(seat.get())
-        first, second = _kernel_field(kernel, "first_barrier"), _kernel_field(kernel, "second_barrier")
-        f.call("await", VOID, job, (index >= second).select(second, (index >= first).select(first, 0)))
-        f.call(_kernel_field(kernel, "task", PTR), VOID, job.at(_BUFFERS), index, worker)
-        finished.set(f.value(1))  # on x86 the atomic additions above also fence non-temporal stores
+    kernel, ranges = job.load(PTR, _KERNEL), job.load(I64, _HELPERS) + 1
+    finished, seat = f.variable(f.value(0)), f.variable(f.value(0, PTR))
+
+    def report() -> None:
+        with f.when(finished.get() > 0):  # on x86 this also fences non-temporal stores
+            f.emit(I64, f"atomicrmw add {job.at(_DONE)}, {finished.get()} acq_rel")
+        finished.set(f.value(0))
+
+    ends = [f.value(0), *(_kernel_field(kernel, name) for name in ("first_barrier", "second_barrier", "tasks"))]
+    for phase, (start, end) in enumerate(itertools.pairwise(ends)):
+        with f.when(start < end):
+            report()
+            with f.loop(0, f.index(ranges)) as turn:
+                owner = (worker + f.value(turn)) % ranges
+                counter = job.load(PTR, _COUNTERS).at(f.index(owner) * _APART + 8 * phase)
+                bounds = (start + (end - start) * i // ranges for i in (owner, owner + 1))
+                finished.set(finished.get() + f.call("run", I64, job, worker, counter, *bounds, start))
+    with f.when(worker > 0):  # before its last tasks count as done, or the next call could miss it
+        seat.set(f.call("sit", PTR, job))
+    report()
+    f.ret(seat.get())
 
     f = module.function("release", VOID, PTR)  # a worker that starts late outlives the call
     (job,) = f.arguments
@@ -267,9 +291,11 @@ def _new_job(frame: Value, kernel: Value) -> Value:
     f = frame.f
     arguments = f.index(_member(frame, "CallFrame.args Args.size", I64))
     results = f.index(_member(frame, "CallFrame.rets Rets.size", I64))
-    job = f.call("calloc", PTR, f.value(1), f.value((arguments + results) * 8 + _BUFFERS))
+    counters, ranges = (arguments + results) * 8 + _BUFFERS + _APART, f.index(_kernel_field(kernel, "workers"))
+    job = f.call("calloc", PTR, f.value(1), f.value(counters + (ranges + 1) * _APART))
     _fail_unless(frame, job != 0, "jdnn ran out of memory")
     job.store(kernel, _KERNEL)
+    job.store(job.at(counters), _COUNTERS)
     job.store(f.value(1), _REFERENCES)
     for path, count, first in (("args Args.args", arguments, 0), ("rets Rets.rets", results, arguments)):
         with f.loop(0, count) as i:
@@ -298,7 +324,7 @@ def _wake_workers(frame: Value, job: Value, wanted: Value) -> None:
     job.store(helpers, _HELPERS)
     with f.loop(0, f.index(helpers)) as i:
         _add_atomic(job.at(_REFERENCES), 1)
-        seat = _symbol(f, "seats").at(i % _SEATS * _SEAT_BYTES)
+        seat = _symbol(f, "seats").at(i % _SEATS * _APART)
         with f.when(_exchange(seat, _TAKEN, job.convert("ptrtoint", "i64")) ^ 1):
             error = _call_api(frame, "ThreadPool_Schedule", context, _symbol(f, "worker"), job)
             with f.when(error != 0):

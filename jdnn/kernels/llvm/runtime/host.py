@@ -43,6 +43,15 @@ def native() -> tuple[Isa, ...]:
     return tuple(isa for isa in ALL.values() if isa.arch == arch() and all(map(features.get, isa.features)))
 
 
+def _is_intel() -> bool:
+    """Of the x86-64 processors with AVX2, only AMD's have SSE4a."""
+    if arch() != "x86_64" or not native():
+        return False
+    from llvmlite import binding
+
+    return not binding.get_host_cpu_features().get("sse4a")
+
+
 def is_proven() -> bool:
     """Whether kernels have run inside XLA on real machines of this kind. Others go through a `trial` first."""
     return (sys.platform, arch()) == ("linux", "x86_64")
@@ -81,4 +90,4 @@ def machine() -> Machine:
     if (system := systems.current()) is None:
         return Machine(1)
     sizes = {f"l{level}": min(max(size, 16 << 10), 2 << 20) for level, size in system.caches().items() if level <= 2}
-    return Machine(system.cores(), **sizes)
+    return Machine(system.cores(), sizes.get("l1", Machine.l1), sizes.get("l2", Machine.l2), _is_intel())
