@@ -107,6 +107,7 @@ class QuantizedRows(StoredRows):
 
         See Brisebarre, Muller and Raina (2004). A division takes seven times as long.
         """
+        vectors.prefetch(self.data.pointer(moved(point, "m", 2)))  # or `prepare` would wait for memory
         reciprocals = replace(self.scales, base=self.scales.base.at(self._half))
         x, scale, reciprocal = (array.floats(point, "k", PACK_DEPTH) for array in (self.data, self.scales, reciprocals))
         ratio = x * reciprocal

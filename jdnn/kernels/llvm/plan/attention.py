@@ -115,14 +115,23 @@ def _parts_of_keys(problem: Attention, tasks: int, workers: int) -> int:
     return max(1, min(workers // math.gcd(tasks, workers), problem.sizes[Attention.KEY] // _SHORTEST_PART))
 
 
+def _parts_to_follow_memory(problem: Attention, workers: int) -> int:
+    """Where a key's heads lie side by side, a worker takes all heads of a few keys, while their pages are at hand."""
+    dims, keys = problem.key.dims, problem.sizes[Attention.KEY]
+    interleaved = dims.index(Attention.KEY) < dims.index(Attention.HEAD) and problem.sizes[Attention.HEAD] > problem.group
+    if not interleaved or keys < 2 * _SHORTEST_PART:
+        return 1
+    return min(round_up(keys // (2 * _SHORTEST_PART), workers), keys // _SHORTEST_PART, 32)
+
+
 def _streamed(problem: Attention, isa: Isa, workers: int) -> AttentionTiles:
-    """Keys are transposed in registers, four words of each at a time, and that leaves half the registers for sums."""
+    """Scores are dot products with four keys at a time, so each row of a tile has four sums."""
     rows, bits, width = problem.rows, dtypes.bits(problem.key.dtype), problem.sizes[Attention.VALUE_FEATURE]
-    scoring = Registers(isa, rows, 1, step=4 * 32 // bits, unroll=1)
+    scoring = Registers(isa, _even(rows, (isa.registers - 5) // 4), 1, step=isa.lanes, unroll=1)
     mr = _even(rows, isa.mr)
     vectors = min(_even(ceil_div(width, isa.lanes), isa.mr * isa.vectors // mr), 8)
     keys = round_up(max(_STREAMED_BYTES * 8 // (bits * problem.sizes[Attention.FEATURE]), 32), 32)
-    parts = _parts_of_keys(problem, problem.key_heads, workers)
+    parts = max(_parts_of_keys(problem, problem.key_heads, workers), _parts_to_follow_memory(problem, workers))
     mixing = Registers(isa, mr, vectors, step=1, unroll=2)
     return AttentionTiles(isa, "fma", True, scoring, mixing, rows, rows, min(keys, 256), parts, workers)
 

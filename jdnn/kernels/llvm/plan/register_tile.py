@@ -16,7 +16,7 @@ from jdnn.kernels.problem import EXACT_TERMS
 from jdnn.layouts import ceil_div
 
 _DECODED_AGAIN = 12
-"""The most rows for which `decode_in_each_tile` pays."""
+"""The most rows for which `decode_in_each_tile` pays, unless two tiles hold more."""
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ def decode_in_one_tile(tile: _Shape, gemm: Gemm, arithmetic: Traits, isa: Isa) -
 def decode_in_each_tile(tile: _Shape, gemm: Gemm, arithmetic: Traits, isa: Isa) -> _Shape:
     """For two or three tiles, decoding words of B anew from L1 is quicker than storing and loading a packed block."""
     cheap = arithmetic.decodes_cheaply and b_load(gemm, arithmetic, isa) == "words"
-    if tile.is_shared and cheap and tile.mr < gemm.m.size <= _DECODED_AGAIN:
+    if tile.is_shared and cheap and tile.mr < gemm.m.size <= max(_DECODED_AGAIN, isa.registers // 2):
         return _Shape(isa.registers // 4, 2, is_shared=False)
     return tile
 

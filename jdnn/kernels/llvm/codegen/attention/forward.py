@@ -22,7 +22,7 @@ from jdnn.kernels.llvm.codegen.attention import blocks
 from jdnn.kernels.llvm.codegen.attention.blocks import Matrix, Multiplier, Panels, Room
 from jdnn.kernels.llvm.codegen.attention.head import FEATURE, KEY, VALUE_FEATURE, Head, arithmetic_of, arrays_of
 from jdnn.kernels.llvm.codegen.index import Index, maximum, minimum, share
-from jdnn.kernels.llvm.codegen.ir import I1, Type, Value
+from jdnn.kernels.llvm.codegen.ir import I1, Type, Value, Variable
 from jdnn.kernels.llvm.codegen.panels import Words
 from jdnn.kernels.llvm.codegen.prefetch import LINE, MOST_AT_ONCE
 from jdnn.kernels.llvm.codegen.program import Program, Task
@@ -83,15 +83,18 @@ def attend(
 
     with f.loop(*keys, tiles.keys) as block:  # a block of keys and values, for L2
         depth = minimum(keys[1] - block, tiles.keys)
-        key, value = _packed(head, space, block, depth) if space.packed else _in_place(head, block)
-        with_keys, with_values = (functools.partial(fetch, head, block) for fetch in (_fetch_values, _fetch_keys))
+        key, value = _packed(head, space, block, depth) if space.packed else (None, _values_in_place(head, block))
+        with_values = functools.partial(_fetch_keys, head, block)
 
         with f.loop(0, count, tiles.strip) as row:  # a strip of rows, whose scores fit L1
             rows = minimum(count - row, tiles.strip)
             start, end = head.visited_in_block(top + row, rows, block, depth, everything)
             with f.when(f.less(start, end)):
                 state, queries = space.state.starting(row), space.queries.starting(row)
-                score(space.scores.store, queries.word, key, (0, rows), (start, end), features, with_keys)
+                if key is None:
+                    _score_in_place(head, space, block, start, end)
+                else:
+                    score(space.scores.store, queries.word, key, (0, rows), (start, end), features)
                 with f.loop(0, rows) as i:
                     scale = 1.0 if kr == 1 else head.problem.scale  # float32 queries were scaled as they were packed
                     head.finish_scores(space.scores.starting(i), top + row + i, block, start, end, scale)
@@ -146,18 +149,32 @@ def _packed(head: Head, space: Space, block: Index, depth: Index) -> tuple[Opera
     return keys.words, values.words
 
 
-def _in_place(head: Head, block: Index) -> tuple[Operand, Operand]:
-    problem, count = head.problem, head.problem.sizes[KEY]
-    keys = head.transposed(problem.key, 1, block, count - 1 if count % head.tiles.scoring.nr else None)
-    return keys, lambda column, k: lambda number: head.read(problem.value, block + k + number, column).view("i32")
+def _values_in_place(head: Head, block: Index) -> Operand:
+    return lambda column, k: lambda number: head.read(head.problem.value, block + k + number, column).view("i32")
 
 
-def _fetch_values(head: Head, block: Index, column: Index, k: Index) -> None:
-    """At each step through a tile of keys in place, an equal share of their values is fetched."""
-    problem, tile = head.problem, head.tiles.scoring
-    share = ceil_div(tile.nr, ceil_div(problem.sizes[FEATURE], tile.step))
-    for i in range(share if head.tiles.streams else 0):
-        head.prefetch(problem.value, block + column + k // tile.step * share + i)
+def _score_in_place(head: Head, space: Space, block: Index, start: Index, end: Index) -> None:
+    """Few rows by four keys at a time, as dot products along the features. Meanwhile their values are fetched."""
+    f, problem, tiles, lanes = head.f, head.problem, head.tiles, head.tiles.isa.lanes
+    count, zero = problem.sizes[KEY], f.value(0, space.scores.type)
+
+    def add(sums: dict[int, list[Variable]], keys: list[Index], feature: Index) -> None:
+        stored = [head.read(problem.key, key, feature) for key in keys]
+        for row, four in sums.items():
+            query = space.queries.load(row, feature)
+            for total, x in zip(four, stored, strict=True):
+                total.set(query.intrinsic("fma", x, total.get()))
+
+    with f.loop(start, (end + (lanes - 1)) // lanes * lanes, 4) as column:
+        keys = [minimum(block + column + i, count - 1) if count % lanes else block + column + i for i in range(4)]
+        for key in keys:
+            head.prefetch(problem.value, key)
+        for top in range(0, tiles.rows, tiles.scoring.mr):
+            rows = range(top, min(top + tiles.scoring.mr, tiles.rows))
+            sums = {row: [f.variable(zero) for _ in keys] for row in rows}
+            blocks.for_vectors(f, problem.sizes[FEATURE], lanes, functools.partial(add, sums, keys))
+            for row, four in sums.items():
+                space.scores.store(row, column, vectors.totals_of_four([total.get() for total in four]))
 
 
 def _fetch_keys(head: Head, block: Index, column: Index, k: Index) -> None:
