@@ -55,9 +55,9 @@ def test_a_loop_that_xla_compiles_whole_has_a_row():
     assert any("sine" in row.operation for row in profile)
 
 
-def test_overlapping_operations_share_their_time():
+def test_overlapping_operations_count_once():
     spans = [("a", 0, 10), ("b", 4, 14), ("a", 20, 22), ("instant", 21, 21)]
-    assert timeline.shares(timeline.Span(*span) for span in spans) == {"a": 4 + 3 + 2, "b": 3 + 4}
+    assert timeline.shares(timeline.Span(*span) for span in spans) == {"a": 4 + 2, "b": 10, "instant": 0}
 
 
 def test_the_table_sums_up_what_it_leaves_out():

@@ -29,7 +29,8 @@ def runner(fn, *args, supply=None):
     """
     args = jax.device_put(args)
     arguments = (lambda: args) if supply is None else (lambda: (*args, next(supply)))
-    traced = jax.jit(fn).trace(*arguments())
+    example = arguments()
+    traced = jax.jit(fn).trace(*example)
     if sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(traced.out_info)) < 2**20:
         compiled = traced.lower().compile()
 
@@ -38,7 +39,7 @@ def runner(fn, *args, supply=None):
     else:
         last = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), traced.out_info)
         reusing = jax.jit(lambda _, *args: fn(*args), donate_argnums=0, keep_unused=True)
-        compiled = reusing.lower(last, *arguments()).compile()
+        compiled = reusing.lower(last, *example).compile()
 
         def call():
             nonlocal last

@@ -21,7 +21,7 @@ class Timing:
         tiles: The kernel's own choices; empty for XLA.
         scopes: Where in the source it comes from, by the names of `jax.named_scope`.
         calls: How often it ran. Each step of a loop counts.
-        seconds: For all those calls. Operations that run at once share that time equally.
+        seconds: For all those calls. Of operations that overlap, the one that began last gets the time.
     """
 
     implementation: str

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import tempfile
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -58,16 +58,17 @@ def _spans(data: Any) -> list[Span]:
 
 
 def shares(spans: Iterable[Span]) -> dict[str, float]:
-    """The nanoseconds of each name. Spans that overlap share that time equally, so none of it counts twice."""
-    edges = sorted(edge for span in spans for edge in ((span.start, 1, span.name), (span.end, -1, span.name)))
+    """The nanoseconds of each name. Where spans overlap, the time goes to the one that began last.
+
+    The span of an operation that XLA spreads over its threads lasts until the last of them is free for it.
+    """
+    edges = sorted(edge for span in spans for edge in ((span.start, False, span), (span.end, True, span)))
     totals: dict[str, float] = defaultdict(float)
-    running: Counter[str] = Counter()
+    running: list[Span] = []
     before = 0.0
-    for time, change, name in edges:
-        if time > before:
-            running = +running
-            for other, count in running.items():
-                totals[other] += (time - before) * count / running.total()
-        running[name] += change
+    for time, is_end, span in edges:
+        if running:
+            totals[running[-1].name] += time - before
+        running.remove(span) if is_end else running.append(span)
         before = time
     return totals

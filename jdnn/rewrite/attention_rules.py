@@ -21,6 +21,7 @@ from jdnn.rewrite.chains import Name, Node
 from jdnn.rewrite.interpreter import Interpreter, rule
 from jdnn.rewrite.softmaxes import Match, Scores, Term
 from jdnn.rewrite.views import View
+from jdnn.tensor import Tensor
 
 Label = int | str | None
 """An axis of the first product's result; a name for one of features; None for an axis of length 1."""
@@ -146,14 +147,26 @@ def _arranged(x: jax.Array, labels: Labels, axes: Sequence[Labels], sizes: dict[
 
 @rule("attention")
 def _attention(run: Interpreter, node: _Attention, *arguments: Any) -> View:
-    scores, form = node.scores, node.form
-    assert scores is not None and form is not None
-    query, key, value, *rest = map(jnp.asarray, run.as_arrays(arguments, "attention"))
+    scores = node.scores
+    assert scores is not None and node.form is not None
+    query, *rest = map(jnp.asarray, run.as_arrays([arguments[0], *arguments[3:]], "attention"))
+    key, value = (x if isinstance(x, View) else jnp.asarray(x) for x in arguments[1:3])
     dtype, sources = dtypes.promote(query.dtype, key.dtype, value.dtype, node.aval.dtype), iter(rest)
+    form, stored = _in_place(node.form, key, value, dtype)
     leading, heads = [[label] for label in form.leading], [*form.heads, *form.group]
 
     def operand(x: jax.Array, labels: Labels, *axes: Labels) -> jax.Array:
         return _arranged(x, labels, [*leading, *axes], form.sizes)
+
+    def cached(x: Any, labels: Labels) -> jax.Array:
+        if stored is not None:
+            return x.stored.data
+        return operand(run.as_array(x, "attention"), labels, form.keys, form.heads, _features(labels)).astype(dtype)
+
+    def layer(stack: jax.Array, view: Any) -> Tensor:
+        assert stored is not None
+        t = Tensor(stack)[view.position]
+        return t if stored[-3] in form.keys else t.transpose((*range(t.ndim - 3), t.ndim - 2, t.ndim - 3, t.ndim - 1))
 
     def term(term: Term) -> jax.Array:
         return operand(next(sources), term.labels, heads, form.queries, form.keys)
@@ -165,17 +178,19 @@ def _attention(run: Interpreter, node: _Attention, *arguments: Any) -> View:
     masks = [(term(mask) != 0) == lets_through for mask, lets_through in scores.masks]
     arrays = [
         operand(query, form.query, form.queries, heads, _features(form.query)).astype(dtype),
-        operand(key, form.key, form.keys, form.heads, _features(form.key)).astype(dtype),
-        operand(value, form.value, form.keys, form.heads, _features(form.value)).astype(dtype),
+        cached(key, form.key),
+        cached(value, form.value),
         sum(x.astype(dtypes.F32) for x in biases) if len(biases) > 1 else biases[0] if biases else None,
         functools.reduce(operator.and_, masks) if masks else None,
     ]
 
-    def attend(query: Any, key: Any, value: Any, bias: Any, mask: Any) -> jax.Array:
-        out = dot_product_attention(query, key, value, bias, mask, scale=scale)
+    def attend(q: Any, k: Any, v: Any, bias: Any, mask: Any) -> jax.Array:
+        k, v = (k, v) if stored is None else (layer(k, key), layer(v, value))
+        out = dot_product_attention(q[None] if k.ndim == 4 else q, k, v, bias, mask, scale=scale)
+        out = out[0] if k.ndim == 4 else out
         return jnp.where(mask.any(-1).T[..., None], out, jnp.nan) if scores.hides_fully and masks else out
 
-    out = _mapped(attend, arrays, len(leading))
+    out = _mapped(attend, arrays, [0, *[int(stored is not None)] * 2, 0, 0], len(leading))
     sizes = form.sizes | dict(zip(form.value, value.shape, strict=True))
     labels = [*form.leading, *form.queries, *heads, *_features(form.value)]
     out = out.reshape([sizes[label] for label in labels])
@@ -187,10 +202,39 @@ def _attention(run: Interpreter, node: _Attention, *arguments: Any) -> View:
     return replace(View.of(out), arrangement=arrangement.reshaped(node.aval.shape))  # the next product reads it so
 
 
-def _mapped(function: Any, arrays: Sequence[Any], count: int) -> jax.Array:
-    """`function` over the first `count` axes, which broadcast."""
+def _stored_labels(x: Any, labels: Labels, dtype: Any) -> list[Label] | None:
+    """If `x` is a layer of a plain stack, such as a cache: the labels of its axes in memory, all features alike."""
+    if not isinstance(x, View) or x.position is None or x.is_packed or x.twin is not None:
+        return None
+    if not (x.stored.layout.is_plain and x.dtype == x.stored.dtype == dtype and x.arrangement.is_permutation):
+        return None
+    by_axis = {digits[0].axis: label for digits, label in zip(x.arrangement.axes, labels, strict=True) if digits}
+    return ["features" if isinstance(label, str) else label for label in map(by_axis.get, range(x.stored.ndim - 1))]
+
+
+def _in_place(form: _Form, key: Any, value: Any, dtype: Any) -> tuple[_Form, list[Label] | None]:
+    """The form in which the kernel reads both from their stacks, and their `_stored_labels`; else `form` and None.
+
+    The stacks must fit as they are: XLA would fuse even a reshape with a cache's update, and then copy all of it.
+    """
+    stored = _stored_labels(key, form.key, dtype)
+    if stored is None or stored != _stored_labels(value, form.value, dtype) or len(stored) < 3:
+        return form, None
+    *outer, first, second, last = stored
+    if last != "features" or stored.count(last) > 1 or form.keys[0] not in (first, second):
+        return form, None
+    if None in outer and len(outer) > 1:
+        return form, None
+    heads = [label for label in (first, second) if label not in (None, *form.keys)]
+    return form._replace(leading=[label for label in outer if label is not None], heads=heads), stored
+
+
+def _mapped(function: Any, arrays: Sequence[Any], firsts: Sequence[int], count: int) -> jax.Array:
+    """`function` over `count` axes of each array, from its first on. They broadcast."""
     if not count:
         return function(*arrays)
-    axes = [None if x is None or len(x) == 1 else 0 for x in arrays]
-    arrays = [x[0] if x is not None and axis is None else x for x, axis in zip(arrays, axes, strict=True)]
-    return jax.vmap(lambda *arrays: _mapped(function, arrays, count - 1), axes)(*arrays)
+    axes = [None if x is None or x.shape[first] == 1 else first for x, first in zip(arrays, firsts, strict=True)]
+    arrays = [
+        x.squeeze(i) if x is not None and axis is None else x for x, i, axis in zip(arrays, firsts, axes, strict=True)
+    ]
+    return jax.vmap(lambda *arrays: _mapped(function, arrays, firsts, count - 1), axes)(*arrays)

@@ -20,10 +20,11 @@ from jdnn.core.dtypes import DType
 from jdnn.core.programs import Program
 from jdnn.kernels.problem import RESULT, Dims, Memory, Rowwise
 from jdnn.layouts import Layout, Shape
-from jdnn.primitives import base, lowering
+from jdnn.primitives import base, gradients, lowering
 from jdnn.rewrite import schedules
 from jdnn.rewrite.interpreter import Interpreter, evaluate, rule
-from jdnn.rewrite.regions import Region, with_regions
+from jdnn.rewrite.regions import Region, is_large, with_regions
+from jdnn.rewrite.views import is_view
 
 schedules.LATE_PATTERNS.append(with_regions)
 
@@ -71,9 +72,12 @@ def _region(run: Interpreter, node: Region, *arguments: Any) -> list[Any]:
 
 def in_regions(fn: Callable[..., Any], *arguments: Any) -> Any:
     """``fn(*arguments)`` on arrays, with kernels for its regions."""
+    avals = jax.tree.map(jax.typeof, arguments)
+    if not any(map(is_large, jax.tree.leaves(avals))):
+        return fn(*arguments)
     run = Interpreter()
-    results = run.function(fn, jax.tree.map(jax.typeof, arguments), arguments)
-    return jax.tree.map(jax.numpy.asarray, results)
+    results = run.function(fn, avals, arguments)
+    return jax.tree.map(lambda x: jax.numpy.asarray(run.as_array(x, "a result")), results, is_leaf=is_view)
 
 
 def _as_written(region: Region, *arguments: Any) -> list[Any]:
@@ -102,13 +106,13 @@ def _pulled_back(region: Region, primals: Sequence[Any], wanted: Sequence[int], 
     """The gradients of the inputs at the positions `wanted`."""
     given = {i: x for i, x in enumerate(cotangents) if not base.is_zero(x)}
 
-    def gradients(primals: Sequence[Any], given: dict[int, Any]) -> Any:
+    def pull_back(primals: Sequence[Any], given: dict[int, Any]) -> Any:
         def outputs(*arguments: Any) -> dict[int, Any]:
             return {i: x for i, x in enumerate(_as_written(region, *arguments)) if i in given}
 
         return jax.vjp(_of_some(outputs, primals, wanted), *(primals[i] for i in wanted))[1](given)
 
-    return dict(zip(wanted, in_regions(gradients, list(primals), given), strict=True))
+    return dict(zip(wanted, in_regions(pull_back, list(primals), given), strict=True))
 
 
 def _transpose(cotangents: Sequence[Any], *arguments: Any, call: base.Call) -> list[Any]:
@@ -143,5 +147,6 @@ ad.primitive_jvps.update({_ROWWISE: _jvp, _TANGENT: _jvp_of_tangent})
 ad.primitive_transposes.update({_ROWWISE: _transpose, _TANGENT: _transpose_tangent})
 batching.primitive_batchers[_ROWWISE] = _batched
 batching.primitive_batchers[_TANGENT] = _batched_tangent
+gradients.in_regions = in_regions  # type: ignore[assignment]
 lowering.register(_ROWWISE)
 mlir.register_lowering(_TANGENT, mlir.lower_fun(_tangents, multiple_results=True))

@@ -96,6 +96,11 @@ def _is_plain(aval: Any) -> bool:
     return is_fixed and not aval.sharding.mesh.explicit_axes and not explanation.is_partitioned(aval)
 
 
+def is_large(aval: Any) -> bool:
+    """Whether a region could have a value of this type as its input."""
+    return _is_plain(aval) and aval.size >= _SMALLEST
+
+
 def _place(node: Node, places: dict[int, _Place]) -> _Place | None:
     """None if the node cannot be put off."""
     equation = node.equation

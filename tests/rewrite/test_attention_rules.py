@@ -110,3 +110,21 @@ def test_bfloat16_stays_bfloat16():
     for fn in (jax_nn, flax):
         (decision,) = jdnn.explain(jdnn.accelerate(fn), *narrow)
         assert decision.operation == "attention" and decision.problem.startswith("bfloat16")
+
+
+@pytest.mark.parametrize("cache", ["hsd", "bshd", "1hsd"])
+def test_a_layer_of_a_cache_is_read_where_it_lies(cache):
+    axes, rng = cache.replace("1", "b"), np.random.default_rng(0)
+    sizes = {"1": 1, "b": 2, "h": 3, "s": 20, "d": 16}
+    q = rng.standard_normal([5 if axis == "s" else sizes[axis] for axis in cache], np.float32)
+    keys, values = rng.standard_normal((2, 7, *map(sizes.get, cache)), np.float32)
+
+    def fn(q, keys, values, i):
+        query, scores = axes.replace("s", "t"), axes.replace("s", "").replace("d", "ts")
+        weights = jax.nn.softmax(jnp.einsum(f"{query},{axes}->{scores}", q, keys[i]))
+        return jnp.einsum(f"{scores},{axes}->{query}", weights, values[i])
+
+    compiled = jax.jit(jdnn.accelerate(fn)).lower(q, keys, values, 4).compile()
+    makers = [line for line in compiled.as_text().splitlines() if "= f32[7," in line or "dynamic-slice(" in line]
+    assert all(" parameter(" in line for line in makers)
+    assert_close(compiled(q, keys, values, 4), np.asarray(fn(q, keys, values, 4)))

@@ -11,7 +11,7 @@ from tests.support.programs import assert_close, unpacked
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 
-WEIGHTS = {"linen": 7, "nnx": 6, "equinox": 7, "haiku": 3, "bert": 6, "gpt2": 4, "vit": 6, "resnet": 5, "whisper": 8}
+WEIGHTS = {"linen": 7, "nnx": 6, "equinox": 7, "haiku": 3, "bert": 6, "gpt2": 4, "vit": 7, "resnet": 5, "whisper": 8}
 """How many matrices each model multiplies by."""
 MARKS = {"linen": pytest.mark.quick, "whisper": pytest.mark.slow}
 

@@ -118,7 +118,9 @@ def _parts_of_keys(problem: Attention, tasks: int, workers: int) -> int:
 def _parts_to_follow_memory(problem: Attention, workers: int) -> int:
     """Where a key's heads lie side by side, a worker takes all heads of a few keys, while their pages are at hand."""
     dims, keys = problem.key.dims, problem.sizes[Attention.KEY]
-    interleaved = dims.index(Attention.KEY) < dims.index(Attention.HEAD) and problem.sizes[Attention.HEAD] > problem.group
+    interleaved = (
+        dims.index(Attention.KEY) < dims.index(Attention.HEAD) and problem.sizes[Attention.HEAD] > problem.group
+    )
     if not interleaved or keys < 2 * _SHORTEST_PART:
         return 1
     return min(round_up(keys // (2 * _SHORTEST_PART), workers), keys // _SHORTEST_PART, 32)

@@ -110,11 +110,16 @@ def _bytes(rule: str, machine: Machine) -> tuple[int, int]:
 def follow_rows_of_b(gemm: Gemm, value_bytes: int, nr: int, one_tile: bool, machine: Machine) -> _Block:
     """Few rows by a row-major B: the hardware prefetches along a page, so blocks are shallow and wide.
 
-    One tile follows 16 rows of B at once, about as many streams as a core tracks. Several share a block in L2.
+    One tile follows 16 rows of B at once, about as many streams as a core tracks. Several share a block in L2, which
+    is of whole pages where software must lead the streams.
     """
     page = round_up(_PAGE * 8 // dtypes.bits(gemm.b.data.dtype), nr)
     _, size = _bytes(rule := follow_rows_of_b.__name__, machine)
-    return _Block(rule, 16, 4 * page) if one_tile else _Block(rule, size // (page * value_bytes), page // 4)
+    if one_tile:
+        return _Block(rule, 16, 4 * page)
+    if machine.leads_streams:
+        return _Block(rule, 128 // value_bytes, page)
+    return _Block(rule, size // (page * value_bytes), page // 4)
 
 
 def follow_columns_of_b(nr: int, one_tile: bool, machine: Machine) -> _Block:
