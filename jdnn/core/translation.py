@@ -46,11 +46,13 @@ class Translator:
 
     Attributes:
         rules: The kinds of derivative rule, "jvp" and "vjp", that the equations had and the instructions lack.
+        is_wide: Whether any of them, also inside a call, computes in float64.
     """
 
     def __init__(self) -> None:
         self.instructions: list[Instruction] = []
         self.rules: set[str] = set()
+        self.is_wide = False
 
     def program(self, result: Argument) -> Program:
         """The instructions that `result` needs, renumbered."""
@@ -101,6 +103,7 @@ class Translator:
     def _primitive(self, name: str, equation: Any, *arguments: Argument) -> Argument:
         params, x, source = equation.params, arguments[0], equation.invars[0].aval
         dtype = equation.outvars[0].aval.dtype
+        self.is_wide |= dtype in dtypes.WIDE and not equation.outvars[0].aval.weak_type
         if name in _IDENTITIES or (name == "broadcast_in_dim" and _only_broadcasts(source.shape, **params)):
             return x
         if name == "convert_element_type":

@@ -33,7 +33,7 @@ _ADDITIVE = ("bias", "add", "sub", "sum", "out_zero_point")
 
 
 def in_regions(fn: Callable[[Any], jax.Array], operands: Any) -> jax.Array:
-    """``fn(operands)``, for an epilogue that is parted from its product. `rewrite` puts its kernels in the place of this."""
+    """``fn(operands)``, for an epilogue that is parted from its product. `rewrite` replaces this with its kernel."""
     return fn(operands)
 
 

@@ -147,8 +147,8 @@ class _Growth:
             raise Untranslatable(f"{operation}, which no kernel has")
         if not _placed_alike(node.aval, self.aval):
             raise Untranslatable(f"{node.name}, whose result has another sharding")
-        if node.aval.dtype in dtypes.WIDE:
-            raise Untranslatable(f"{node.name} of {node.aval.dtype}")
+        if node.aval.dtype in dtypes.WIDE or self.translator.is_wide:
+            raise Untranslatable(f"{node.name} of {node.aval.dtype if node.aval.dtype in dtypes.WIDE else 'float64'}")
         if (len(self.operands) > operands and self._has_too_many_operands()) or self.operations > _MAX_OPERATIONS:
             raise Untranslatable(f"{node.name}, with which it would have too many operations or operands")
         self.registers[node.outputs[0]] = result

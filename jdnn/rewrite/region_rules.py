@@ -7,13 +7,13 @@ for regions again. Its backward pass keeps only its inputs, and computes the res
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import jax
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching, mlir, partial_eval
 
 from jdnn.core import settings
 from jdnn.core.dtypes import DType
@@ -58,7 +58,7 @@ class _Spec:
 
 _ROWWISE = base.new_primitive("jdnn_rowwise", several_results=True)
 _TANGENT = Primitive("jdnn_rowwise_tangent")
-"""Takes a region's inputs, and then the tangents of those that are `moving`."""
+"""Takes a region's inputs, and then the tangents of those that are `moving`. Gives those of the outputs that are `moved`."""
 _TANGENT.multiple_results = True
 
 
@@ -90,21 +90,33 @@ def _of_some(function: Callable[..., Any], arguments: Sequence[Any], some: Seque
     return lambda *given: function(*(dict(zip(some, given, strict=True)).get(i, x) for i, x in enumerate(arguments)))
 
 
-def _tangents(*arguments: Any, region: Region, moving: tuple[int, ...]) -> list[Any]:
+def _tangents(*arguments: Any, region: Region, moving: Sequence[int], moved: Sequence[int]) -> list[Any]:
     primals, tangents = arguments[: len(region.inputs)], arguments[len(region.inputs) :]
     function = _of_some(functools.partial(_as_written, region), primals, moving)
-    return jax.jvp(function, [primals[i] for i in moving], list(tangents))[1]
+    results = jax.jvp(function, [primals[i] for i in moving], list(tangents))[1]
+    return [results[i] for i in moved]
+
+
+def _moved(region: Region, avals: Sequence[Any], moving: Sequence[int]) -> tuple[int, ...]:
+    """The outputs whose tangents are more than a symbolic zero. A real zero would meet infinities, and loops."""
+    every = range(len(region.outputs))
+    traced = jax.make_jaxpr(functools.partial(_tangents, region=region, moving=moving, moved=every))
+    jaxpr = traced(*avals, *(avals[i] for i in moving)).jaxpr
+    return tuple(i for i in every if any(partial_eval.dce_jaxpr(jaxpr, [j == i for j in every])[1][len(avals) :]))
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, call: base.Call) -> tuple[Any, Any]:
     moving = tuple(i for i, t in enumerate(tangents) if not base.is_zero(t) and t.dtype != jax.dtypes.float0)
-    moved = _TANGENT.bind(*primals, *(tangents[i] for i in moving), region=call.spec.region, moving=moving)
-    return _ROWWISE.bind(*primals, call=call), moved
+    region, results = call.spec.region, _ROWWISE.bind(*primals, call=call)
+    moved = _moved(region, list(map(jax.typeof, primals)), moving)
+    arguments = (*primals, *(tangents[i] for i in moving))
+    found = _TANGENT.bind(*arguments, region=region, moving=moving, moved=moved) if moved else ()
+    return results, [found[moved.index(i)] if i in moved else base.zero_tangent(x) for i, x in enumerate(results)]
 
 
-def _pulled_back(region: Region, primals: Sequence[Any], wanted: Sequence[int], cotangents: Sequence[Any]) -> Any:
-    """The gradients of the inputs at the positions `wanted`."""
-    given = {i: x for i, x in enumerate(cotangents) if not base.is_zero(x)}
+def _pulled_back(region: Region, primals: Sequence[Any], wanted: Sequence[int], cotangents: Iterable[Any]) -> Any:
+    """The gradients of the inputs at the positions `wanted`. Each cotangent comes with its output's position."""
+    given = {i: x for i, x in cotangents if not base.is_zero(x)}
 
     def pull_back(primals: Sequence[Any], given: dict[int, Any]) -> Any:
         def outputs(*arguments: Any) -> dict[int, Any]:
@@ -118,23 +130,38 @@ def _pulled_back(region: Region, primals: Sequence[Any], wanted: Sequence[int], 
 def _transpose(cotangents: Sequence[Any], *arguments: Any, call: base.Call) -> list[Any]:
     linear = [i for i, x in enumerate(arguments) if ad.is_undefined_primal(x)]
     origin = [base.zeros(x.aval) if i in linear else x for i, x in enumerate(arguments)]
-    return list(map(_pulled_back(call.spec.region, origin, linear, cotangents).get, range(len(arguments))))
+    return list(map(_pulled_back(call.spec.region, origin, linear, enumerate(cotangents)).get, range(len(arguments))))
 
 
-def _transpose_tangent(cotangents: Sequence[Any], *arguments: Any, region: Region, moving: Sequence[int]) -> list[Any]:
+def _transpose_tangent(
+    cotangents: Sequence[Any], *arguments: Any, region: Region, moving: Sequence[int], moved: Sequence[int]
+) -> list[Any]:
     primals, tangents = arguments[: len(region.inputs)], arguments[len(region.inputs) :]
     wanted = [i for i, tangent in zip(moving, tangents, strict=True) if ad.is_undefined_primal(tangent)]
-    return [*[None] * len(primals), *map(_pulled_back(region, primals, wanted, cotangents).get, moving)]
+    gradients = _pulled_back(region, primals, wanted, zip(moved, cotangents, strict=True))
+    return [*[None] * len(primals), *map(gradients.get, moving)]
+
+
+def _out_axes(region: Region, axes: Iterable[tuple[int, int | None]]) -> list[int | None]:
+    """0 for each output that a mapped input reaches. Each axis comes with its input's position."""
+    reached = {region.inputs[i] for i, axis in axes if axis is not None}
+    for node in region.nodes:
+        if any(isinstance(value, int) and value in reached for value in node.inputs):
+            reached.update(node.outputs)
+    return [0 if value in reached else None for value in region.outputs]
 
 
 def _batched(arguments: Sequence[Any], axes: Sequence[int | None], *, call: base.Call) -> tuple[Any, Any]:
-    results = in_regions(jax.vmap(functools.partial(_as_written, call.spec.region), tuple(axes)), *arguments)
-    return results, [0] * len(results)
+    out_axes = _out_axes(call.spec.region, enumerate(axes))
+    mapped = jax.vmap(functools.partial(_as_written, call.spec.region), tuple(axes), out_axes)
+    return in_regions(mapped, *arguments), out_axes
 
 
 def _batched_tangent(arguments: Sequence[Any], axes: Sequence[int | None], **params: Any) -> tuple[Any, Any]:
-    results = jax.vmap(functools.partial(_tangents, **params), tuple(axes))(*arguments)
-    return results, [0] * len(results)
+    positions = (*range(len(params["region"].inputs)), *params["moving"])
+    every = _out_axes(params["region"], zip(positions, axes, strict=True))
+    out_axes = [every[i] for i in params["moved"]]
+    return jax.vmap(functools.partial(_tangents, **params), tuple(axes), out_axes)(*arguments), out_axes
 
 
 def _jvp_of_tangent(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> tuple[Any, Any]:
@@ -142,7 +169,9 @@ def _jvp_of_tangent(primals: Sequence[Any], tangents: Sequence[Any], **params: A
 
 
 _TANGENT.def_impl(_tangents)
-_TANGENT.def_abstract_eval(lambda *avals, region, moving: base.results_like(avals, region.output_avals))
+_TANGENT.def_abstract_eval(
+    lambda *avals, region, moving, moved: base.results_like(avals, [region.output_avals[i] for i in moved])
+)
 ad.primitive_jvps.update({_ROWWISE: _jvp, _TANGENT: _jvp_of_tangent})
 ad.primitive_transposes.update({_ROWWISE: _transpose, _TANGENT: _transpose_tangent})
 batching.primitive_batchers[_ROWWISE] = _batched

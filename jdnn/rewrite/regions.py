@@ -8,6 +8,7 @@ which costs less than storing it.
 
 from __future__ import annotations
 
+import bisect
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -25,10 +26,13 @@ from jdnn.kernels.problem import Dims
 from jdnn.layouts import Shape
 from jdnn.rewrite.chains import OPERAND_TYPES, Name, Node
 
-_SHORTEST_ROW = 16
+_SHORTEST_ROW, _LONGEST_ROW = 16, 1 << 18
+"""A row runs on one thread, and is passed over while it is in cache."""
 _SMALLEST = 1 << 12
 """Below so many values XLA's loops beat a call."""
 _MOST_NODES, _MOST_WHOLE_INPUTS, _MOST_RESULTS = 64, 4, 6
+_NEIGHBOURS = 12
+"""Of the other cones that read an array, the next so many may join a region."""
 
 _REDUCTIONS = {"reduce_sum": "row_sum", "reduce_max": "row_max"}
 _RESHAPING = ("reshape", "squeeze", "broadcast_in_dim")
@@ -114,7 +118,7 @@ def _place(node: Node, places: dict[int, _Place]) -> _Place | None:
         if earlier and len(earlier.sizes) - 1 not in earlier.dims and sizes == earlier.sizes[:-1]:
             sizes = sizes if node.name in _REDUCTIONS else earlier.sizes  # one value for each row
             break
-    if not sizes or not all(isinstance(n, int) for n in sizes) or sizes[-1] < _SHORTEST_ROW:
+    if not sizes or not all(isinstance(n, int) for n in sizes) or not _SHORTEST_ROW <= sizes[-1] <= _LONGEST_ROW:
         return None
     if math.prod(sizes) < _SMALLEST or not all(_is_plain(var.aval) for var in (*equation.invars, *equation.outvars)):
         return None
@@ -152,7 +156,13 @@ def _is_elementwise(node: Node) -> bool:
         translator.equation(node.equation, [literal(x) if isinstance(x, Literal) else "y" for x in node.inputs])
     except Untranslatable:
         return False
-    return node.name != "pvary" and not programs.beyond_kernels(tuple(translator.instructions))
+    arrays = (var.aval for var in node.equation.invars if not isinstance(var, Literal))
+    if any(aval.manual_axis_type != node.aval.manual_axis_type for aval in arrays):
+        return False
+    # A `custom_vjp` is differentiated again through its own forward function, which a region has not kept.
+    return not (
+        translator.is_wide or "vjp" in translator.rules or programs.beyond_kernels(tuple(translator.instructions))
+    )
 
 
 class _Graph:
@@ -229,10 +239,14 @@ def with_regions(nodes: Sequence[Node], results: Sequence[Name]) -> list[Node]:
     graph = _Graph(nodes, results)
     cones = {value: graph.cone(value) for value in graph.places if value in graph.needed}
     cones = {v: cone for v, cone in cones.items() if _is_storable(graph.maker(v).aval)}
-    readers = defaultdict(list)
+    readers: dict[int, list[int]] = defaultdict(list)
     for value, cone in cones.items():
         for source in graph.whole_inputs(cone):
             readers[source].append(value)
+
+    def following(source: int, position: int) -> list[int]:
+        start = bisect.bisect(readers[source], position, key=graph.positions.__getitem__)
+        return readers[source][start : start + _NEIGHBOURS]
 
     placed: list[Node | None] = list(nodes)
     done: set[int] = set()
@@ -240,9 +254,9 @@ def with_regions(nodes: Sequence[Node], results: Sequence[Name]) -> list[Node]:
         if first in done:
             continue
         position, outputs, values = graph.positions[first], [first], cone
-        for other in sorted({v for source in (first, *graph.whole_inputs(cone)) for v in readers[source]} - done):
-            if other == first or graph.positions[other] < position or len(outputs) == _MOST_RESULTS:
-                continue
+        for other in sorted({v for x in (first, *graph.whole_inputs(cone)) for v in following(x, position)} - done):
+            if len(outputs) == _MOST_RESULTS:
+                break
             joined = values | cones[other]
             is_ready = all(v in done or graph.positions.get(v, -1) < position for v, _ in graph.inputs(joined))
             if is_ready and graph.places[other].sizes == graph.places[first].sizes and len(joined) <= 2 * _MOST_NODES:

@@ -167,6 +167,8 @@ def _after(equation: Any, given: Sequence[Meaning]) -> Meaning:
     name = equation.primitive.name
     if len(equation.outvars) != 1 or equation.effects or any(x is None for x in given):
         return None
+    if name in ("and", "ne"):  # they broadcast a scalar
+        given = [_with_rank(x, equation.outvars[0].aval.ndim) for x in given]
     if name == "jit":
         return _called(equation, given)
     if name in ("broadcast_in_dim", "transpose", "squeeze", "reshape"):
@@ -190,6 +192,12 @@ def _after(equation: Any, given: Sequence[Meaning]) -> Meaning:
     if len(stages) == 1 and stages[0].name == "shares" and name in ("mul", "dot_general"):
         return _gated(equation, given, stages[0])
     return _softmax_step(equation, given) if stages else None
+
+
+def _with_rank(x: Meaning, rank: int) -> Meaning:
+    if isinstance(x, Conjunction):
+        return Conjunction(tuple(part._replace(axes=part.axes or (None,) * rank) for part in x.parts))
+    return x._replace(axes=x.axes or (None,) * rank) if isinstance(x, Spread) else x
 
 
 def _called(equation: Any, given: Sequence[Meaning]) -> Meaning:

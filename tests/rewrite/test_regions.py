@@ -134,3 +134,61 @@ def test_what_xla_fuses_with_its_neighbours_or_updates_in_place_is_left():
         return jnp.concatenate([first * gain, second], 2), x - 0.1 * x / jnp.sqrt(x * x + 1)
 
     assert not kernels(jdnn.accelerate(fn), X, GAIN)
+
+
+SQUARE = RNG.standard_normal((70, 70), np.float32)
+
+
+@jax.custom_vjp
+def odd_tanh(x):
+    return jnp.tanh(x)
+
+
+odd_tanh.defvjp(lambda x: (jnp.tanh(x), x), lambda x, t: (t * x,))
+
+
+def through_a_loop(x):
+    sums = jax.lax.stop_gradient((x * x).sum(-1))
+    return (x * jax.lax.while_loop(lambda s: s[0] > 1, lambda s: s / 2, sums)).sum()
+
+
+def sharded(fn):
+    mesh, spec = jax.make_mesh((2,), ("i",), (jax.sharding.AxisType.Auto,)), jax.sharding.PartitionSpec
+    mapped = jax.shard_map(fn, mesh=mesh, in_specs=(spec("i"), spec()), out_specs=spec("i"))
+    return jax.grad(lambda x: jnp.square(mapped(jnp.tile(x, (2, 1)), SQUARE[0])).sum())
+
+
+CORNERS = {
+    "a stopped value in a loop": (through_a_loop, jax.grad),
+    "a still output under an infinite slope": (
+        lambda x, m: (x * m).sum(-1).sum() + jnp.linalg.norm(m.sum(-1)),
+        lambda fn: lambda x: jax.jvp(lambda y: fn(y, jnp.zeros_like(x)), (x,), (x,)),
+    ),
+    "inputs that vary over other mesh axes": (lambda x, v: jax.nn.softmax(jnp.where(v > 0, x, 0.0)), sharded),
+    "custom_vjp twice": (lambda x: odd_tanh(x).sum(-1), lambda fn: jax.grad(loss(jax.grad(loss(fn))))),
+    "an output that is not mapped": (
+        lambda x, v: ((x * v).sum(-1), (x * x).sum(-1)),
+        lambda fn: lambda x: jax.vmap(fn, (None, 0), (0, None))(x, x[:2]),
+    ),
+    "a scalar in a mask": (lambda x: jnp.where(((x > 0) & (x[0, 0] > -9))[None], x @ x @ x, 0), lambda fn: fn),
+}
+
+
+@pytest.mark.parametrize("name", CORNERS)
+def test_corners_are_as_in_the_untouched_function(name):
+    fn, transformed = CORNERS[name]
+    got, expected = (jax.jit(transformed(each))(SQUARE) for each in (jdnn.accelerate(fn), fn))
+    assert_close(got, jax.tree.map(np.asarray, expected), 1e-4)
+
+
+def test_a_long_row_is_summed_as_well_as_a_short_one():
+    x, fn = np.full((2, 250_001), 0.1, np.float32), jdnn.accelerate(lambda x: x.mean(-1))
+    assert kernels(fn, x)
+    assert_close(jax.jit(fn)(x), np.full(2, 0.1), 4e-6)
+
+
+def test_float64_inside_a_jitted_function_stays_float64():
+    wide = jax.jit(lambda x: (x.astype(jnp.float64) + 1e9 - jnp.float64(1e9) * (x == x)).astype(jnp.float32))
+    with jax.enable_x64():
+        got = jax.jit(jdnn.accelerate(lambda x: (wide(x).sum(-1), wide(x @ x))))(SQUARE)
+    assert_close(got, (SQUARE.astype(float).sum(-1), SQUARE.astype(float) @ SQUARE))

@@ -27,6 +27,8 @@ from jdnn.layouts import Layout, round_up
 _COMBINED = {"row_sum": (0.0, operator.add), "row_max": (-float("inf"), math.maximum)}
 _SIDE_BY_SIDE = 2
 """So many vectors go through the program together, so that one's latency hides the other's."""
+_RUN = 1024
+"""A long row is summed so many values at a time, or the rounding errors would grow with its length."""
 
 Tile = Callable[[Argument], Value]
 
@@ -90,10 +92,18 @@ class _Row:
     def reduce(self, numbers: Sequence[int]) -> None:
         """One pass, for reductions of one depth."""
         f, program, wide = self.f, self.problem.program, Type("float", self.lanes * _SIDE_BY_SIDE)
-        totals = {number: f.variable(f.value(_COMBINED[program[number][0]][0], wide)) for number in numbers}
+        totals, earlier = (
+            {i: f.variable(f.value(_COMBINED[program[i][0]][0], wide)) for i in numbers} for _ in range(2)
+        )
 
         def add(column: Index, lanes: int, extent: Extent) -> None:
             tile, real = self.tiles(column, lanes, extent), extent.real(f, column, lanes)
+            if self.problem.sizes[-1] > _RUN:
+                with f.when(f.less(column % _RUN, 1)):
+                    for number, total in totals.items():
+                        neutral, combine = _COMBINED[program[number][0]]
+                        earlier[number].set(combine(earlier[number].get(), total.get()))
+                        total.set(f.value(neutral, wide))
             for number, total in totals.items():
                 (neutral, combine), x = _COMBINED[program[number][0]], tile(program[number][1])
                 x = x if real is None else real.select(x, neutral)
@@ -102,7 +112,8 @@ class _Row:
         _along_row(f, self.problem.sizes[-1], self.lanes, add)
         for number, total in totals.items():
             combine = _COMBINED[program[number][0]][1]
-            parts = (total.get().shuffle(range(i, i + self.lanes)) for i in range(0, wide.lanes, self.lanes))
+            whole = combine(earlier[number].get(), total.get()) if self.problem.sizes[-1] > _RUN else total.get()
+            parts = (whole.shuffle(range(i, i + self.lanes)) for i in range(0, wide.lanes, self.lanes))
             self.uniform[number] = vectors.across(functools.reduce(combine, parts), combine)
 
 

@@ -10,7 +10,7 @@ from jdnn.layouts import ceil_div
 
 _VALUES_PER_THREAD = 1 << 13
 _TASKS_PER_WORKER = 4
-_LONGEST_SUM = 4096
+_LONGEST_SUM = 1024
 """A task adds up at most so many rows, one after the other, which bounds the rounding error."""
 
 
