@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import os
 import tempfile
 import zlib
@@ -15,6 +16,7 @@ from jdnn.kernels.llvm.runtime import host
 from jdnn.kernels.triton import interpret
 
 jax.config.update("jax_num_cpu_devices", 4)
+gc.set_threshold(200_000)  # JAX's caches fill the heap, which each collection would walk
 
 
 @functools.cache
@@ -28,6 +30,7 @@ def pytest_configure(config):
         folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
         config.add_cleanup(folder.cleanup)
         os.environ["JDNN_CACHE"] = folder.name
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # the tests' processes already fill the cores
 
 
 def _implementation_of(item):
@@ -59,6 +62,20 @@ def pytest_collection_modifyitems(config, items):
     dropped = {*_without_a_turn(config, items), *_without_a_gpu(items)}
     config.hook.pytest_deselected(items=list(dropped))
     items[:] = [item for item in items if item not in dropped]
+
+
+_ABOVE_THE_KERNELS = {
+    *("checkpoints", "cli", "frameworks", "primitives", "rewrite"),
+    *(f"test_{name}" for name in ("docs", "equinox", "errors", "examples", "nnx", "optax", "shufflenet", "tensor")),
+    *(f"test_{name}" for name in ("benchmarks", "einsum", "released", "ragged_dot", "attention", "pooling")),
+}
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _quick_compilation(request):
+    """XLA's last pass, LLVM, takes a third of these tests' time. The tests of how XLA rounds keep it."""
+    is_quick = not _ABOVE_THE_KERNELS.isdisjoint(request.path.with_suffix("").parts[-2:])
+    jax.config.update("jax_disable_most_optimizations", is_quick and request.config.getoption("markexpr") == "not slow")
 
 
 @pytest.fixture

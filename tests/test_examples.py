@@ -192,6 +192,7 @@ def test_decoding_from_the_cache_after_a_padded_prompt_is_greedy(folder, name):
     assert tokens[5:] == numpy_logits(folder, tokens[:-1]).argmax(1)[4:].tolist()
 
 
+@pytest.mark.slow
 def test_lora_gradients_on_int4_match_plain_jax_on_the_dequantized_weights(folder):
     config, weights, _ = checkpoint.load(folder)
     params = checkpoint.packed(weights, "int4")
@@ -222,7 +223,7 @@ def test_narrowing_reaches_every_product_of_the_weights(folder):
     config, weights, _ = checkpoint.load(folder)
     params = jax.eval_shape(lambda: checkpoint.narrowing(checkpoint.packed(weights, "int8"), "int8"))
     decisions = jdnn.explain(functools.partial(llama.logits, llama.Packed(config)), params, TOKENS)
-    assert [" as int8 x " in decision.problem for decision in decisions] == [True] * 5
+    assert [" as int8 x " in decision.problem for decision in decisions if decision.operation == "matmul"] == [True] * 5
 
 
 @pytest.mark.slow

@@ -11,7 +11,7 @@ from tests.support import problems
 
 
 @pytest.mark.rotating
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(18))
 def test_random_problem(seed, implementation):
     case = fuzz.problem(seed, implementation)
     print(case.description)

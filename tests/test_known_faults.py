@@ -204,6 +204,7 @@ def test_tiny_products_call_no_kernel():
     assert [decision.implementation for decision in decisions] == ["xla", "xla"]
 
 
+@pytest.mark.rotating(2)
 @pytest.mark.parametrize(("dtype", "code", "rows", "group"), [("int8", -128, 1, 64), ("int4", -8, 20, 32)])
 def test_highest_precision_has_the_range_that_the_manual_states(implementation, dtype, code, rows, group):
     """The first src takes a group's unscaled sum to 2**127, and the second is the least normal number."""

@@ -9,7 +9,7 @@ import pytest
 from flax import serialization
 
 import jdnn
-from tests.support.models import INIT, filled, linear, nnx, normal
+from tests.support.layers import INIT, filled, linear, nnx, normal
 
 ADAFACTOR = optax.adafactor(0.1, min_dim_size_to_factor=2)
 

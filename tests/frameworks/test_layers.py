@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jdnn
-from tests.support.models import INIT, embed, filled, linear, lora, nnx, normal
+from tests.support.layers import INIT, embed, filled, linear, lora, nnx, normal
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import jdnn
-from tests.support.models import abstract, embed, filled, linear, nnx, normal
+from tests.support.layers import abstract, embed, filled, linear, nnx, normal
 
 EVERY_LAYER = {"embed", "head", "blocks.0.head", "blocks.1.head", "extras.a"}
 

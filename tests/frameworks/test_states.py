@@ -12,7 +12,7 @@ import pytest
 from flax import serialization
 
 import jdnn
-from tests.support.models import INIT, filled, linear, lora, nnx, normal
+from tests.support.layers import INIT, filled, linear, lora, nnx, normal
 
 X = normal(16)
 CHOICES = {"group_size": 8, "activations": "int8", "overrides": {"*0": "float32"}}

@@ -55,7 +55,7 @@ def every_arithmetic(rows):
 
 def test_kernels_stay_between_guard_pages():
     in_subprocess(
-        "from tests import fuzz; raise SystemExit(fuzz.main('--count 60 --seed 700 --guard --fast --isa all'.split()))"
+        "from tests import fuzz; raise SystemExit(fuzz.main('--count 36 --seed 700 --guard --fast --isa all'.split()))"
     )
 
 

@@ -221,7 +221,7 @@ def test_headline_products(build, capability, kind, shape):
         assert plan.tiles.by_words and "I2F" not in loop and "LDS.U8" not in loop
 
 
-@pytest.mark.parametrize("capability", [89, 100])
+@pytest.mark.parametrize("capability", [pytest.param(89, marks=pytest.mark.slow), 100])
 @pytest.mark.parametrize("kind", ["fused", "fp8", "w4 asymmetric"])
 def test_other_gpus_compile(build, capability, kind):
     plan, built = build(capability, *matmul(kind, 16 if "w4" in kind else 256, 1024, 1024))

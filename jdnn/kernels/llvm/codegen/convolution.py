@@ -125,7 +125,7 @@ def _packer(task: Task, problem: Convolution, window: WindowedGemm, parts: Parts
     elif narrow.scale is None:
         source = rows.BfloatRows(stored)
     else:
-        source = _ScaledRows(stored, buffers.array(narrow.scale), 0)
+        source = _ScaledRows(stored, buffers.array(narrow.scale), narrow.scale.layout.blocks[0][1])
     scales = Scales.of(window.problem, window.gemm, arithmetic, parts.grid.tiles)
     codes = decoder(buffers, narrow, scales, arithmetic)
     zero_point = buffers.optional(narrow.zero_point if arithmetic.corrects else None)

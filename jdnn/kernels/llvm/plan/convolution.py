@@ -101,7 +101,7 @@ def plan(problem: Convolution, isa: Isa, machine: Machine, arithmetic_for: produ
 
 
 def narrowed(problem: Convolution) -> Convolution:
-    """As the GEMMs see it. The scales of each image are padded to whole vectors, for `rows.QuantizedRows` to write."""
+    """As the GEMMs see it. The scales of each image have the room that `rows.QuantizedRows` writes."""
     result = problem.narrowed()
     assert isinstance(result, Convolution)
     if problem.activations != "int8" or (scale := result.src.scale) is None:
@@ -109,7 +109,7 @@ def narrowed(problem: Convolution) -> Convolution:
     axis = len(scale.shape) - len(problem.windows) - 1
     reach = round_up(problem.src.data.layout.padded_shape(problem.src.data.shape)[axis], PACK_DEPTH)
     count = 1 if scale.dims[axis] is None else ceil_div(reach, scale.groups[axis])
-    layout = Layout(scale.layout.outer, ((axis, round_up(count, 8)),))
+    layout = Layout(scale.layout.outer, ((axis, 2 * round_up(count, 8)),))
     return replace(result, src=replace(result.src, scale=replace(scale, layout=layout)))
 
 
