@@ -10,6 +10,7 @@ run: $(VENV)/installed-examples
 	$(BIN)/python -m examples.encoder
 
 test: $(VENV)/installed-test
+	$(BIN)/python -m compileall -q jdnn tests benchmarks examples
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 
 test-slow: $(VENV)/installed-test

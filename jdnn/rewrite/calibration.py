@@ -9,19 +9,16 @@ from typing import Any
 
 import jax
 import numpy as np
-from tqdm.auto import tqdm
 
 from jdnn import layouts
 from jdnn.core import storage
+from jdnn.core.progress import progress
 from jdnn.rewrite.accelerate import is_array, is_tensor, rewritten
 from jdnn.rewrite.interpreter import Interpreter
 from jdnn.rewrite.moments import Moments
 from jdnn.rewrite.rounding import Grid, rounded
 from jdnn.rewrite.views import View
 from jdnn.tensor import Tensor, logical_values
-
-progress = functools.partial(tqdm, leave=False, disable=None, delay=1)
-"""A bar for work that takes over a second, on a terminal or in a notebook."""
 
 
 def check_batches(batches: Any, params: Sequence[Any]) -> None:

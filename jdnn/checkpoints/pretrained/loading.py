@@ -7,11 +7,11 @@ from typing import Any
 
 import jax
 import numpy as np
-from tqdm.auto import tqdm
 
 from jdnn.checkpoints import files
 from jdnn.checkpoints.pretrained import locating, matrices, schemes
 from jdnn.checkpoints.pretrained.sources import Source, blaming
+from jdnn.core.progress import progress
 from jdnn.formats import as_activations
 from jdnn.ops.prepack import as_platform
 
@@ -40,11 +40,11 @@ def load_pretrained(
     model = locating.locate(files.as_path(path))
     sources = _gguf_sources(model) if model.is_gguf else schemes.sources(model)
     total, loaded = sum(source.nbytes for source in sources), {}
-    with tqdm(desc="loading", total=total, unit="B", unit_scale=True, delay=_QUIET_SECONDS, disable=None) as progress:
+    with progress(desc="loading", total=total, unit="B", unit_scale=True, delay=_QUIET_SECONDS, leave=True) as bar:
         for source in sources:
             with blaming(source.path, source.name):
                 loaded[source.name] = _loaded(source, activations, platform)
-            progress.update(source.nbytes)
+            bar.update(source.nbytes)
     return loaded
 
 
