@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -170,7 +171,9 @@ def _after(equation: Any, given: Sequence[Meaning]) -> Meaning:
     if name in ("and", "ne"):  # they broadcast a scalar
         given = [_with_rank(x, equation.outvars[0].aval.ndim) for x in given]
     if name == "jit":
-        return _called(equation, given)
+        return _called(opened(equation.params["jaxpr"]), given) if is_plain_jit(equation.params) else None
+    if name == "custom_jvp_call" and _is_jaxs_softmax(jaxpr := opened(equation.params["call_jaxpr"])):
+        return _called(jaxpr, given)
     if name in ("broadcast_in_dim", "transpose", "squeeze", "reshape"):
         return _rearranged(equation, given[0])
     if name == "slice" and isinstance(given[0], float):
@@ -200,9 +203,14 @@ def _with_rank(x: Meaning, rank: int) -> Meaning:
     return x._replace(axes=x.axes or (None,) * rank) if isinstance(x, Spread) else x
 
 
-def _called(equation: Any, given: Sequence[Meaning]) -> Meaning:
-    jaxpr = opened(equation.params["jaxpr"])
-    if len(jaxpr.eqns) > _LARGEST_CALL or not is_plain_jit(equation.params):
+def _is_jaxs_softmax(jaxpr: Any) -> bool:
+    """Newer versions of JAX give it a rule, which is the true derivative. Anyone else's rule may not be."""
+    info = jaxpr.debug_info
+    return info.func_name == "_softmax" and Path(info.func_filename or "").is_relative_to(Path(jax.__file__).parent)
+
+
+def _called(jaxpr: Any, given: Sequence[Meaning]) -> Meaning:
+    if len(jaxpr.eqns) > _LARGEST_CALL:
         return None
     known = dict(zip(jaxpr.invars, given, strict=True))
 

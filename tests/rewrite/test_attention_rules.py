@@ -46,8 +46,13 @@ def transformers(q, k, v):
     return jnp.einsum("...hqk,...khd->...qhd", weights, v)
 
 
+def ruled_softmax(q, k, v):
+    with jax.softmax_custom_jvp(True):
+        return by_hand(q, k, v)
+
+
 WRITTEN_OUT = {
-    **{fn.__name__: fn for fn in (jax_nn, flax, equinox, transformers, by_hand)},
+    **{fn.__name__: fn for fn in (jax_nn, flax, equinox, transformers, by_hand, ruled_softmax)},
     "one query": lambda q, k, v: jax.nn.dot_product_attention(q[:, :1], k[:, :, :1], v[:, :, :1]),
     "minus infinity": lambda *x: jnp.nan_to_num(by_hand(*x, lambda s: jnp.where(MASK, s, -jnp.inf))),
     "inverted mask": lambda *x: by_hand(*x, lambda s: jnp.where(~MASK, -1e9, s + BIAS + BIAS[:, :1])),

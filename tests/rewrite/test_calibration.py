@@ -12,7 +12,8 @@ import pytest
 from jax import lax
 
 import jdnn
-from jdnn.rewrite import calibration, moments, rounding
+from jdnn.core import progress
+from jdnn.rewrite import moments, rounding
 from tests.support import models
 from tests.support.programs import normal, on_cpu, unpacked
 
@@ -265,7 +266,7 @@ def test_too_long_a_sum_is_rounded_plainly(measured, monkeypatch):
 
 def test_progress_counts_the_batches_and_the_weights(monkeypatch, capsys):
     for name, value in {"disable": False, "delay": 0, "leave": True}.items():
-        monkeypatch.setitem(calibration.progress.keywords, name, value)
+        monkeypatch.setitem(progress.DEFAULTS, name, value)
     jdnn.convert(lambda w, x: x @ w, W, X, dtype="int8", calibration=[(X,)] * 3)
     shown = capsys.readouterr().err
     assert "calibrating: 100%" in shown and "3/3" in shown and "rounding: 100%" in shown and "128/128" in shown
