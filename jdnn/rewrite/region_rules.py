@@ -58,7 +58,7 @@ class _Spec:
 
 _ROWWISE = base.new_primitive("jdnn_rowwise", several_results=True)
 _TANGENT = Primitive("jdnn_rowwise_tangent")
-"""Takes a region's inputs, and then the tangents of those that are `moving`. Gives those of the outputs that are `moved`."""
+"""From a region's inputs and the tangents of those that are `moving`, to those of the outputs that are `moved`."""
 _TANGENT.multiple_results = True
 
 
