@@ -224,7 +224,8 @@ def _on_shards(spec: Attend, x: Operands, mesh: AbstractMesh) -> list[jax.Array]
         split(x.mask, entries, heads, (), ()),
         split(x.query_lengths, entries),
         split(x.key_lengths, entries),
-        *(split(layer) for layer in (x.key_layer, x.value_layer)),
+        split(x.key_layer),
+        split(x.value_layer),
     )
 
     def local(x: Operands) -> list[jax.Array]:

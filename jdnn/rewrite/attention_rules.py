@@ -199,7 +199,9 @@ def _attention(run: Interpreter, node: _Attention, *arguments: Any) -> View:
     own = [label for label in labels if label in form.result]
     out = _arranged(out, labels, [[label] for label in own], sizes).astype(node.aval.dtype)
     arrangement = Arrangement.of(out.shape).transposed([own.index(label) for label in form.result if label in own])
-    return replace(View.of(out), arrangement=arrangement.reshaped(node.aval.shape))  # the next product reads it so
+    with_units = arrangement.reshaped(node.aval.shape)
+    assert with_units is not None
+    return replace(View.of(out), arrangement=with_units)  # the next product reads it so
 
 
 def _stored_labels(x: Any, labels: Labels, dtype: Any) -> list[Label] | None:
