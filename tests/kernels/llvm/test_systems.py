@@ -98,7 +98,8 @@ def check_windows(system, module, name, folder):
     for function in re.split(r"\n[0-9a-f]+ <.*>:\n", text)[1:]:
         assert all(int(size, 0) < 4096 for size in re.findall(r"subq\s+\$(\w+), %rsp", function)), "it skips a page"
         assert ("__chkstk" in function) == bool(re.search(r"subq\s+%rax, %rsp", function))
-        assert not re.search(r"-\w+\(%rsp\)", function), "Windows has no red zone"
+        accesses = re.sub(r"\tleaq\t.*", "", function)  # a base that an index is added to may lie anywhere
+        assert not re.search(r"-\w+\(%rsp\)", accesses), "Windows has no red zone"
         for register in {int(n) for n in re.findall(r"%[xyz]mm(\d+)", function)} & set(range(6, 16)):
             assert re.search(rf"mov\w+\s+%xmm{register}, \S*\(%r[sb]p\)", function), "the caller's value is lost"
 
