@@ -147,7 +147,8 @@ class Layout:
 
     def with_rank(self, rank: int) -> Layout:
         """This layout under as many leading plain axes as make `rank`."""
-        extra = rank - self.rank
+        if not (extra := rank - self.rank):
+            return self
         outer = (*range(extra), *(axis + extra for axis in self.outer))
         return Layout(outer, tuple((axis + extra, size) for axis, size in self.blocks))
 

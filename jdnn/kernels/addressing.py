@@ -7,6 +7,7 @@ offset. Offsets count elements, also for 4-bit types.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -124,6 +125,7 @@ def _composed(outer: IndexMap, inner: IndexMap) -> list[Term] | None:
     return terms
 
 
+@functools.lru_cache(maxsize=1024)
 def dim_map(memory: Memory, dim: int) -> IndexMap:
     """From the index along one dim to its share of the offset in `memory`."""
     if dim not in memory.dims:

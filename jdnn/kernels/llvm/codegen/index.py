@@ -19,9 +19,13 @@ class Atom(NamedTuple):
     operands: tuple[Index, ...] = ()
 
 
+Terms: TypeAlias = tuple[tuple[Atom, int], ...]
+"""Atoms and their factors, the outermost first."""
+
+
 @dataclass(frozen=True, slots=True)
 class Index:
-    terms: tuple[tuple[Atom, int], ...] = ()
+    terms: Terms = ()
     constant: int = 0
 
     @staticmethod

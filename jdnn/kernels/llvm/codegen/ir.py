@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from jdnn.kernels.llvm.codegen.index import Atom, Index, IndexLike
+from jdnn.kernels.llvm.codegen.index import Atom, Index, IndexLike, Terms
 
 T = TypeVar("T")
 
@@ -125,11 +125,20 @@ class Value:
         return self.f.emit(x.type, f"select {self}, {x}, {y}")
 
     def at(self, offset: IndexLike) -> Value:
-        """This pointer, `offset` bytes on. Outer loops' shares are added first, so that they can be hoisted."""
-        offset, pointer = Index.of(offset), self
-        for _, terms in itertools.groupby(offset.terms, key=lambda term: term[0].depth):
-            pointer = self.f.pure(PTR, f"getelementptr i8, {pointer}, {self.f.value(Index(tuple(terms)))}")
-        return self.f.pure(PTR, f"getelementptr i8, {pointer}, i64 {offset.constant}") if offset.constant else pointer
+        """This pointer, `offset` bytes on."""
+        offset, f = Index.of(offset), self.f
+        pointer = f.once((self.text, offset.terms), lambda: self._moved(offset.terms)) if offset.terms else self
+        return f.pure(PTR, f"getelementptr i8, {pointer}, i64 {offset.constant}") if offset.constant else pointer
+
+    def _moved(self, terms: Terms) -> Value:
+        """The outer loops' share is one opaque number.
+
+        LLVM's strength reduction would try each way to regroup its terms, which takes longer than all its other passes.
+        """
+        f, pointer, depth = self.f, self, terms[-1][0].depth
+        if outer := tuple(term for term in terms if term[0].depth < depth):
+            pointer = f.pure(PTR, f"getelementptr i8, {pointer}, {f.opaque(Index(outer))}")
+        return f.pure(PTR, f"getelementptr i8, {pointer}, {f.value(Index(terms[len(outer) :]))}")
 
     def load(self, type: Type, offset: IndexLike = 0, *, volatile: bool = False) -> Value:
         return self.f.emit(type, f"load {'volatile ' * volatile}{type}, {self.at(offset)}, align 1")
@@ -234,6 +243,11 @@ class Function:
                 total = term if total is None else self.pure(I64, f"add {total}, {term.text}")
         assert total is not None
         return self.pure(I64, f"add {total}, {index.constant}") if index.constant else total
+
+    def opaque(self, index: Index) -> Value:
+        """`index` in a register, of which LLVM knows nothing. It is computed in the outermost scope that can."""
+        with self._within(self._scopes[: index.terms[-1][0].depth]):
+            return self.pure(I64, f'call i64 asm "", "=r,0"({self.value(index)}) memory(none) nounwind willreturn')
 
     def _atom(self, atom: Atom) -> Value:
         if not atom.operands:
