@@ -12,7 +12,7 @@ from benchmarks.first_call import FirstCall
 from benchmarks.language_model import LanguageModel
 from benchmarks.models.pretrained import Pretrained
 from benchmarks.models.training import LoraStep, MobileNetStep, TransformerStep
-from benchmarks.models.unchanged import PlainLlama, Small
+from benchmarks.models.unchanged import PlainLlama, Small, Tracing
 from benchmarks.workloads import FLOAT_WEIGHTS, Build, Copy, InnerProduct, Matmul, Mlp, Workload
 
 PEERS = ("jax", "onednn", "torch", "onnxruntime", "llama.cpp", "copy")
@@ -137,6 +137,7 @@ def _whole_models():
     llamas = [PlainLlama(phase, weights=name) for name in ("f32", "int4") for phase in ("prefill", "decoding")]
     return {
         "floats": Part([Small(name, *size) for name in frameworks for size in ((32, 8), (256, 128))], ("jax",)),
+        "tracing": Part([Tracing(name, 256, 128) for name in frameworks], ()),
         "pretrained": Part(pretrained, ("jax", "torch", "onnxruntime")),
         "pretrained_int8": Part([Pretrained("minilm", batch, "a8w8") for batch in (1, 32)], ("jax", "onnxruntime")),
         "training": Part([TransformerStep(), MobileNetStep()], ("jax", "torch")),

@@ -9,6 +9,7 @@ import time
 import jdnn
 from benchmarks import contenders, machine, parts, report, roofline, targets
 from benchmarks.first_call import FirstCall
+from benchmarks.models.unchanged import Tracing
 from benchmarks.referee import Entry, Referee, failed
 from benchmarks.stages import Failure, Remote, Stage, described
 from benchmarks.timing import device_clock, host_clock, peer_of
@@ -68,11 +69,11 @@ def measure(workload, stages, peers, referee):
         except Exception as error:
             row["absent"]["jdnn"] = failed(error)
         return workload.facts | row
-    if isinstance(workload, FirstCall):
+    if isinstance(workload, FirstCall | Tracing):
         row = {"seconds": {}, "details": {}, "absent": {}, "disturbed": ""}
         try:
             row["seconds"] = workload.times(referee.rounds)
-        except Failure as error:
+        except (Failure, ImportError) as error:
             row["absent"]["jdnn"] = failed(error)
         return workload.facts | row
     if workload.turn > referee.turn:
@@ -123,7 +124,8 @@ def profile(chosen, explain=False):
     ours = Stage(contenders.module_of("jdnn"), host_clock)
     for workload in (workload for part in chosen.values() for workload in part.workloads):
         ours.begin(workload)
-        forms = {} if isinstance(workload, Build | FirstCall) else getattr(ours.module, workload.op)(workload)
+        compiles = isinstance(workload, Build | FirstCall | Tracing)
+        forms = {} if compiles else getattr(ours.module, workload.op)(workload)
         for form, build in forms.items():
             runner = build()
             print(f"\n{workload.name} {form}", flush=True)

@@ -250,8 +250,8 @@ def _model_targets():
     def cosine(row, _):
         return row["details"].get("jdnn", {}).get("cosine")
 
-    def warm_share(row, ours):
-        return best(row, "cold") and ours / best(row, "cold")
+    def over(part, label):
+        return Figures([part], (), _each(lambda row, ours: best(row, label) and ours / best(row, label)))
 
     others = _against(["pretrained"], ["torch", "onnxruntime"], lambda row: row["model"] != "minilm")
     worst = [
@@ -275,10 +275,11 @@ def _model_targets():
         ("floats", "Every framework's model in floats, against itself untouched", round(1 / 1.05, 3),
          _against(["floats"], ["jax"])),
     ]  # fmt: skip
-    warm = Figures(["first_call"], (), _each(warm_share))
+    warm, tracing = over("first_call", "cold"), over("tracing", "untouched")
     return [
         *(Target(*fields, summary=min) for fields in worst),
         Target("first_call", "A first call with warm caches, over one with cold ones", 0.2, warm, at_most=True),
+        Target("tracing", "Tracing and rewriting, over the untouched trace: the worst model", 2, tracing, max, True),
     ]
 
 

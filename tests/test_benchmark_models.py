@@ -8,7 +8,7 @@ from benchmarks.experts import Experts
 from benchmarks.first_call import FirstCall
 from benchmarks.models.pretrained import Pretrained
 from benchmarks.models.training import LoraStep, MobileNetStep, TransformerStep
-from benchmarks.models.unchanged import PlainLlama, Small
+from benchmarks.models.unchanged import PlainLlama, Small, Tracing
 from benchmarks.referee import Referee
 from tests.support.faulty_peer import one_call
 from tests.support.programs import on_cpu
@@ -61,6 +61,7 @@ def test_minilm_in_int8_keeps_its_embeddings():
         (Experts(12, 4, 1024, 512, "f32w4", "skewed", "ragged_dot"), "dense"),
         (Experts(12, 4, 1024, 512, "f32", "even", "vmap"), "dense"),
         (FirstCall(2), "cold"),
+        (Tracing("nnx", 32, 8), "untouched"),
     ],
     ids=lambda x: getattr(x, "name", x),
 )
