@@ -49,9 +49,11 @@ class Assembled:
         """For each of the kernel's parameters, the bytes of its narrowest access. PTX names each one's source line."""
         source = linecache.cache[re.search(r"jdnn-\w+\.py", self.ptx)[0]][2]
         roots = dict(re.findall(r"(\w+) = (?:tl\.cast\()?(\w+)", "".join(source)))
-        widths, line = {}, 0
+        widths, line, in_assembly = {}, 0, False
         for text in self.ptx.split("\n"):
-            if location := re.match(r"\s*\.loc\s+1 (\d+)", text):
+            if "inline asm" in text:  # Triton 3.9 numbers these lines on from that of their statement
+                in_assembly = "begin" in text
+            elif (location := re.match(r"\s*\.loc\s+1 (\d+)", text)) and not in_assembly:
                 line = int(location[1])
             elif access := re.search(
                 r"cp\.async\.c[ag].*\], \[.*\], (\w+)|(?:ld|st)\.global\S*?(?:\.v(\d))?\.[a-z](\d+)\s", text
