@@ -31,7 +31,7 @@ FORMATS = {
 ACTIVATIONS = {"int8": ("int8", "int4"), "bfloat16": ("f32", "int8", "int4")}
 """The `FORMATS` that each narrow type is a choice for. bf16 weights always get bfloat16 activations."""
 
-CALIBRATION_TOKENS = 10240
+CALIBRATION_TOKENS = 32768
 _BATCH_TOKENS = 512
 _FILES = ("config.json", "model.safetensors", "tokenizer.json")
 LAYER = {  # matrices that read the same input become one
@@ -124,10 +124,7 @@ def packed(weights, name):
 
 
 def calibration_batches(tokenizer, count):
-    """About `count` tokens, as ``[sequences, length]``: passages of `PROSE` and of Python's language reference.
-
-    Every token attends to the first, whose errors therefore cost the most. So a tenth are sequences of one token.
-    """
+    """About `count` tokens, in passages of `PROSE` and of Python's language reference."""
     length = min(count, _BATCH_TOKENS)
     prose, reference = (
         np.array(tokenizer.encode(text).ids, np.int32)
@@ -135,12 +132,10 @@ def calibration_batches(tokenizer, count):
     )
 
     def passages(tokens, number):
-        return [(tokens[None, i : i + length],) for i in np.linspace(0, len(tokens) - length, number, dtype=int)]
+        return [(tokens[i : i + length],) for i in np.linspace(0, len(tokens) - length, number, dtype=int)]
 
     total = count // length
-    firsts = np.linspace(0, 1, total // 10 * length, endpoint=False) ** 2  # a vocabulary starts with its commonest
-    batches = [(tokens,) for tokens in (firsts * tokenizer.get_vocab_size()).astype(np.int32).reshape(-1, length, 1)]
-    batches += passages(prose, min((total + 1) // 2, len(prose) // length))
+    batches = passages(prose, min((total + 1) // 2, len(prose) // length))
     return batches + passages(reference, total - len(batches))
 
 
@@ -154,8 +149,12 @@ def calibrated(config, weights, tokenizer, count=CALIBRATION_TOKENS):
         "table": _prepack(weights["table"], "int8"),
         "norm": jnp.asarray(weights["norm"]),
     }
-    forward = jax.vmap(functools.partial(llama.hidden_states, llama.Packed(config)), (None, 0))
-    return jdnn.convert(forward, params, *batches[0], **FORMATS["int4"], calibration=batches)
+
+    def amplitudes(params, tokens):
+        """The roots of the probabilities, whose squared error is about half the Kullback-Leibler divergence."""
+        return jnp.exp(jax.nn.log_softmax(llama.logits(llama.Packed(config), params, tokens)) / 2)
+
+    return jdnn.convert(amplitudes, params, *batches[0], **FORMATS["int4"], calibration=batches)
 
 
 def narrowing(params, activations):

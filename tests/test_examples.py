@@ -179,7 +179,7 @@ def test_calibration_keeps_the_format_and_brings_the_logits_nearer(folder):
     config, weights, tokenizer = checkpoint.load(folder)
     plain, tuned = (checkpoint.calibrated(config, weights, tokenizer, count) for count in (0, 1024))
     assert jax.tree.structure(tuned) == jax.tree.structure(plain)
-    tokens = checkpoint.calibration_batches(tokenizer, 2048)[1][0][0]
+    tokens = checkpoint.calibration_batches(tokenizer, 2048)[1][0]
     logits, expected = jax.jit(functools.partial(llama.logits, llama.Packed(config))), numpy_logits(folder, tokens)
     assert np.linalg.norm(logits(tuned, tokens) - expected) < 0.7 * np.linalg.norm(logits(plain, tokens) - expected)
 

@@ -8,13 +8,14 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jdnn import layouts
 from jdnn.core import storage
 from jdnn.core.progress import progress
 from jdnn.rewrite.accelerate import is_array, is_tensor, rewritten
-from jdnn.rewrite.interpreter import Interpreter
+from jdnn.rewrite.interpreter import Interpreter, Meeting
 from jdnn.rewrite.moments import Moments
 from jdnn.rewrite.rounding import Grid, rounded
 from jdnn.rewrite.views import View
@@ -36,40 +37,86 @@ def measure(
     leaves, tree = jax.tree.flatten(params, is_leaf=is_tensor)
     first = {id(x): i for i, x in reversed(list(enumerate(leaves)))}
     arrays = {i: jax.device_put(leaves[i]) for i in first.values() if _is_traced(leaves[i])}
-    outlines: list[Any] = []  # of the batches: their trees, and the leaves that are no arrays, which need no hash
 
-    def observe(view: View, *arguments: Any) -> None:
-        moments[int(view.name or "")].observe(view, *arguments)
-
-    @functools.partial(jax.jit, static_argnums=0)
-    def run(outline: int, arrays: dict[int, Any], given: dict[int, Any]) -> None:
-        batch_tree, others = outlines[outline]
+    def results(outline: Any, observer: Any, taps: bool, arrays: dict[int, Any], given: dict[int, Any]) -> Any:
+        batch_tree, others = outline
         own = [_seen(arrays.get(first[id(x)], x), str(id(x)) * (id(x) in moments)) for x in leaves]
 
-        def call(values: Sequence[Any]) -> Any:  # XLA drops what only the result needs
+        def call(values: Sequence[Any]) -> Any:
             return fn(jax.tree.unflatten(tree, values[: len(own)]), *jax.tree.unflatten(batch_tree, values[len(own) :]))
 
-        values = [*own, *(_seen(given.get(i, x), "") for i, x in enumerate(others))]
-        rewritten(Interpreter(fuses=False, uses=[], observer=observe), call, values)
+        def observe(meeting: Meeting, result: jax.Array) -> jax.Array:
+            return observer(moments[int(meeting.view.name or "")], meeting, result)
 
+        values = [*own, *(_seen(given.get(i, x), "") for i, x in enumerate(others))]
+        return rewritten(Interpreter(fuses=False, uses=[], observer=observe, taps=taps), call, values)
+
+    known: list[tuple[Any, list[Callable[..., None]]]] = []  # by outline, whose leaves need no hash
     number = -1
     for number, batch in enumerate(progress(batches, "calibrating", unit="batch")):
         values, batch_tree = jax.tree.flatten(_as_batch(batch, number, arity), is_leaf=is_tensor)
-        if (outline := (batch_tree, [None if _is_traced(x) else x for x in values])) not in outlines:
-            outlines.append(outline)
+        given = {i: x for i, x in enumerate(values) if _is_traced(x)}
+        outline = batch_tree, [None if _is_traced(x) else x for x in values]
+        kind = outline, jax.tree.map(lambda x: (x.shape, x.dtype), given)
         try:
-            run(outlines.index(outline), arrays, {i: x for i, x in enumerate(values) if _is_traced(x)})
+            if not (passes := next((passes for other, passes in known if other == kind), None)):
+                passes = _passes(functools.partial(results, outline), {*moments.values()}, number, arrays, given)
+                known.append((kind, passes))
+            for run in passes:
+                run(number, arrays, given)
             jax.effects_barrier()
         except Exception as error:
             error.add_note(f"fn was given batch {number} of calibration")
             raise
         for own in moments.values():
             own.flush()
-        if broken := next((m for m in moments.values() if not m.is_finite), None):
+        if broken := next((m for m in moments.values() if not m.inputs.is_finite), None):
             needed = "calibration must give each product inputs whose squares are finite in float32"
             raise ValueError(f"{needed}, and batch {number} gives {broken.path!r} a NaN, an infinity or a huge value")
     if number < 0:
         raise ValueError("calibration must have a batch, got none: an iterator can be used only once")
+
+
+def _passes(results: Callable[..., Any], wanted: set[Moments], *arguments: Any) -> list[Callable[..., None]]:
+    """What to run on such `arguments`: a backward pass, and a plain one for the weights that no gradient reaches."""
+    reached: set[Moments] = set()
+
+    @jax.jit
+    def backward(seed: int, *inputs: Any) -> None:
+        def probed(source: jax.Array) -> jax.Array:
+            return _probe(results(lambda own, *met: own.tapped(*met, source, reached), True, *inputs), seed)
+
+        jax.grad(probed)(0.0)
+
+    @jax.jit
+    def forward(seed: int, *inputs: Any) -> None:
+        def observe(own: Moments, meeting: Meeting, result: jax.Array) -> jax.Array:
+            if own not in reached:
+                own.observe(meeting)
+            return result
+
+        results(observe, False, *inputs)  # XLA drops what only the results need
+
+    try:
+        backward.trace(*arguments)
+    except Exception:  # JAX has no one error for what it cannot differentiate. A fault of `fn` comes again in `forward`
+        reached.clear()
+    return [backward] * bool(reached) + [forward] * (reached != wanted)
+
+
+def _probe(results: Any, seed: int) -> jax.Array:
+    """A sum of the results with random signs, whose gradient has on average the moments of their squared error.
+
+    Each array counts by its relative error.
+    """
+    total = jnp.zeros((), np.float32)
+    for i, x in enumerate(jax.tree.leaves(results)):
+        if isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jnp.floating):
+            x = jnp.where(jnp.isfinite(x), x, 0).astype(np.float32)
+            signs = jax.random.rademacher(jax.random.fold_in(jax.random.key(seed), i), x.shape, np.float32)
+            norm = jax.lax.stop_gradient(jnp.sqrt(jnp.square(x).sum()))
+            total += (x * signs).sum() / jnp.where(norm > 0, norm, 1.0)
+    return total
 
 
 def _is_traced(x: Any) -> bool:
@@ -106,11 +153,12 @@ def refined(x: Any, t: Tensor, moments: Moments, symmetric: bool, advance: Calla
     grid = Grid(t.dtype, symmetric, scale.dtype, t.logical_dtype)
 
     source, results = np.asarray(x), jax.tree.map(np.array, (logical_values(t), t.scale, t.zero_point))
-    while moments.sums:
-        number, sums = moments.take()
+    while moments.inputs.totals:
+        number, inputs, outputs = moments.take()
         index = np.unravel_index(number, stack)
         matrix = source.transpose(order)[index].reshape(math.prod(k), math.prod(n))
-        for result, part in zip(*map(jax.tree.leaves, (results, rounded(matrix, sums, numbers, grid))), strict=True):
+        parts = rounded(matrix, inputs, numbers, grid, outputs)
+        for result, part in zip(*map(jax.tree.leaves, (results, parts)), strict=True):
             place = result.transpose(order)[index]
             place[...] = part.reshape(place.shape)
         advance(matrix.size)

@@ -89,7 +89,7 @@ def convert(
         overrides: From patterns of paths, such as ``"*.head.*"``, to a type, a dict of these options, or None to
             leave the array. The first that matches counts. A table that is only looked up is left unless one does.
         calibration: Tuples like `example_args`, of real data, which are read once. Codes and scales are then chosen to
-            keep each product's results on that data, and not the weights themselves.
+            keep the results of `fn` on that data, and not the weights themselves.
         return_report: Whether to return ``(params, report)``, with a row for each array.
     """
     if not callable(fn):
@@ -163,7 +163,7 @@ def _calibrate(
         others = f"; return_report=True names {more} more" * bool(more)
         warnings.warn(f"{moments[key].path!r} is {shortfalls[key]}{others}", stacklevel=3)
     arrays = {id(leaf): leaf for leaf in jax.tree.leaves(params)}
-    total = sum(len(own.sums) * own.size((*own.use.contracted, *own.use.outputs)) for own in moments.values())
+    total = sum(len(own.inputs.totals) * own.size((*own.use.contracted, *own.use.outputs)) for own in moments.values())
     with progress(desc="rounding", total=total, unit="weight", unit_scale=True) as bar:
         for key, own in moments.items():
             tensors[key] = refined(arrays[key], tensors[key], own, chosen[key].symmetric, bar.update)

@@ -29,7 +29,7 @@ from jdnn.rewrite.arrangements import Arrangement
 from jdnn.rewrite.chains import Chain, Node
 from jdnn.rewrite.fusion import with_chain
 from jdnn.rewrite.images import Order, base_axes, inverse, readable
-from jdnn.rewrite.interpreter import Interpreter, Left, rule
+from jdnn.rewrite.interpreter import Interpreter, Left, Meeting, rule
 from jdnn.rewrite.product_rules import refusal
 from jdnn.rewrite.views import View, is_packed, size
 from jdnn.tensor import Tensor
@@ -105,10 +105,13 @@ def _convolution(run: Interpreter, node: Node, lhs: Any, rhs: Any, *operands: An
 
     outputs, channels, *taps = orders[1]
     work = size(node.aval) * math.prod(shapes[1][1:])
-    run.record(w, "product", [channels, *taps], [outputs], work, channels, node.params["feature_group_count"])
-    run.observe(w, lambda: _patches(node, x.array(), shapes[1]), (None, None, channels, *taps, None))
+    groups = node.params["feature_group_count"]
+    run.record(w, "product", [channels, *taps], [outputs], work, channels, groups)
     with explanation.noting("end", chain.end):
         result = with_chain(described, chain, node.aval.dtype, x.sliced, w, run.as_arrays(operands, "an epilogue"))
+    src = lambda: _patches(node, x.array(), shapes[1]), (-1, -2, channels, *taps, -3)
+    dst = lambda y: y.reshape(len(y), -1, groups, y.shape[-1] // groups), (-1, -3, -2, outputs)
+    result = run.observed(result, Meeting(w, *src, *dst))
     last = described.stages[-1]
     return last.of_base(result) if last.moves_nothing else replace(View.of(result), arrangement=last)
 

@@ -37,12 +37,18 @@ def _of_moving(node: Node, arguments: Sequence[Any]) -> Any:
     return lambda moving: list(bind(node.equation, [moving.get(i, x) for i, x in enumerate(arguments)]))
 
 
+def _untapped(run: Interpreter) -> Interpreter:
+    return replace(run, observer=None) if run.taps else run
+
+
 def _avals(node: Node) -> list[Any]:
     return [var.aval for var in node.equation.invars]
 
 
 @entered("custom_jvp_call")
 def _custom_jvp(run: Interpreter, node: Node, *arguments: Any) -> Any:
+    run = _untapped(run)
+
     @jax.custom_jvp
     def call(views: dict[int, View], arrays: dict[int, Any]) -> list[Any]:
         return run.arrays(node.params["call_jaxpr"], _joined(views, arrays), "a result of custom_jvp")
@@ -63,6 +69,8 @@ def _custom_jvp(run: Interpreter, node: Node, *arguments: Any) -> Any:
 
 @entered("custom_vjp_call")
 def _custom_vjp(run: Interpreter, node: Node, *arguments: Any) -> Any:
+    run = _untapped(run)
+
     @jax.custom_vjp
     def call(views: dict[int, View], arrays: dict[int, Any]) -> list[Any]:
         return run.arrays(node.params["call_jaxpr"], _joined(views, arrays), "a result of custom_vjp")

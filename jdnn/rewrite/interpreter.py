@@ -56,6 +56,25 @@ class Use(NamedTuple):
     groups: int = 1
 
 
+class Meeting(NamedTuple):
+    """What a product multiplies a `Tensor` argument by, for calibration.
+
+    Attributes:
+        src: Makes that operand.
+        dst: Arranges an array like the product's result; None if that is no plain array.
+        src_along, dst_along: For each axis of what those give, the weights' axis that it runs along. An axis that
+            the weights lack has a negative number, the same on both sides.
+        sizes: If the first axis is ragged, so many of its rows go to each index of the weights'.
+    """
+
+    view: View
+    src: Callable[[], jax.Array]
+    src_along: Sequence[int]
+    dst: Callable[[jax.Array], jax.Array] | None
+    dst_along: Sequence[int]
+    sizes: Any = None
+
+
 def rule(*primitives: str, operation: bool = False) -> Callable[[F], F]:
     """Registers a rule. That of an `operation` gets a node with a chain, and the chain's operands after its own."""
 
@@ -74,12 +93,14 @@ class Interpreter:
     Attributes:
         fuses: Whether products take in epilogues. Those of tangents do not, as they must be transposed.
         uses: Where to record what is done with each `Tensor`, if anywhere.
-        observer: With `uses`, what `observe` calls.
+        observer: With `uses`, what `observed` calls.
+        taps: Whether the observer takes part in differentiation, and so must stay out of derivative rules.
     """
 
     fuses: bool = True
     uses: list[Use] | None = None
-    observer: Callable[[View, jax.Array, list[int | None], Any], None] | None = None
+    observer: Callable[[Meeting, jax.Array], jax.Array] | None = None
+    taps: bool = False
 
     def __call__(self, jaxpr: Any, arguments: Sequence[Any]) -> list[Any]:
         """The results, as arrays or views, of a jaxpr that is a parameter of an equation."""
@@ -127,10 +148,12 @@ class Interpreter:
     def as_arrays(self, values: Iterable[Any], use: str) -> list[Any]:
         return [self.as_array(x, use) if isinstance(x, View) else x for x in values]
 
-    def observe(self, view: View, src: Callable[[], jax.Array], along: Iterable[int | None], sizes: Any = None) -> None:
-        """Shows calibration what `view` is multiplied by: see `Moments.observe`. Axes are those of its tensor."""
-        if self.observer is not None and view.name:
-            self.observer(view, src(), [a if a is None else view.origin[a] for a in along], sizes)
+    def observed(self, result: jax.Array, meeting: Meeting) -> jax.Array:
+        """A product's `result`, after calibration has seen it. Axes are those of the view's tensor."""
+        if self.observer is None or not meeting.view.name:
+            return result
+        src, dst = ([a if a < 0 else meeting.view.origin[a] for a in x] for x in (meeting.src_along, meeting.dst_along))
+        return self.observer(meeting._replace(src_along=src, dst_along=dst), result)
 
     def record(
         self,

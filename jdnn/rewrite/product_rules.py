@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -26,7 +26,7 @@ from jdnn.primitives.contraction import Factors
 from jdnn.rewrite.arrangements import Arrangement
 from jdnn.rewrite.chains import Chain, Node
 from jdnn.rewrite.fusion import with_chain
-from jdnn.rewrite.interpreter import Interpreter, Left, replay, rule
+from jdnn.rewrite.interpreter import Interpreter, Left, Meeting, replay, rule
 from jdnn.rewrite.views import View, is_packed, is_view, size
 from jdnn.tensor import Tensor
 
@@ -89,13 +89,20 @@ def _dot_general(run: Interpreter, node: Node, lhs: Any, rhs: Any, *operands: An
     run.record(
         w, "product", contracted, outputs, size(node.aval) * math.prod(w.arrangement.base[a] for a in contracted)
     )
-    run.observe(w, src.codes, (own.index(dim) if dim is not None and dim in own else None for dim in src_dims))
     with explanation.noting("end", chain.end):
         result = with_chain(described, chain, node.aval.dtype, src, w, run.as_arrays(operands, "an epilogue"))
+    result = run.observed(result, _meeting(w, src.codes, described.dims, range(len(own))))
     last = described.stages[-1]
     if last.moves_nothing or not last.is_permutation:
         return last.of_base(result)
     return replace(View.of(result), arrangement=last)  # the next product may read it as it lies
+
+
+def _meeting(w: View, src: Callable[[], jax.Array], dims: tuple[Dims, Dims, Dims], axes: Iterable[int]) -> Meeting:
+    """The weights' dims follow these `axes` of the tensor."""
+    own = {dim: axis for axis, dim in zip(axes, dims[1], strict=True) if dim is not None}
+    src_along, dst_along = ([-1 if dim is None else own.get(dim, -2 - dim) for dim in side] for side in dims[::2])
+    return Meeting(w, src, src_along, lambda dst: dst, dst_along)
 
 
 _BOTH_PACKED = "dot_general: the other operand is packed too"
@@ -231,6 +238,7 @@ def _own_product(run: Interpreter, node: Node, *arguments: Any) -> Any:
     contracted = [axis for axis, dim in roles if dim not in call.spec.dst]
     outputs = [axis for axis, dim in roles if dim not in call.spec.src and axis not in contracted]
     run.record(view, "product", contracted, outputs, size(node.aval))
-    axes = {dim: axis for axis, dim in roles if dim is not None}
-    run.observe(view, functools.partial(dequantize, src), map(axes.get, call.spec.src))
-    return contraction.contract(call.spec, Factors.of(src, weights, extras)).data
+    result = contraction.contract(call.spec, Factors.of(src, weights, extras))
+    dims = call.spec.src, call.spec.weights, call.spec.dst
+    meeting = _meeting(view, functools.partial(dequantize, src), dims, (axis for axis, _ in roles))
+    return run.observed(result.data, meeting if result.layout.is_plain else meeting._replace(dst=None))

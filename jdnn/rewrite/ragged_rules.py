@@ -19,7 +19,7 @@ from jdnn.ops.ragged_dot import ragged_dot, sums_by_group
 from jdnn.rewrite.arrangements import Arrangement
 from jdnn.rewrite.chains import Chain, Node
 from jdnn.rewrite.fusion import with_chain
-from jdnn.rewrite.interpreter import Interpreter, Left, replay, rule
+from jdnn.rewrite.interpreter import Interpreter, Left, Meeting, replay, rule
 from jdnn.rewrite.product_rules import refusal
 from jdnn.rewrite.views import View, is_packed, size
 from jdnn.tensor import Tensor
@@ -74,7 +74,6 @@ def _ragged_dot_general(run: Interpreter, node: Node, lhs: Any, rhs: Any, sizes:
     if (order := _base_axes(w, axes)) is None:
         w, order = View.of(run.as_array(w, f"{_USE}, after a reshape")), axes
     run.record(w, "product", order[1:2], order[2:], size(aval) * w.shape[axes[1]])
-    run.observe(w, lambda: rows, order[:2], sizes)
     stages: list[Any] = [Arrangement.of(aval.shape)]
     for equation in chain.rearrangements:
         stages.append(stages[-1] and stages[-1].after(equation))
@@ -83,6 +82,7 @@ def _ragged_dot_general(run: Interpreter, node: Node, lhs: Any, rhs: Any, sizes:
     src: Any = (rows, sizes)
     with explanation.noting("end", fused.end):
         result = with_chain(operation, fused, aval.dtype, src, w, operands if fused is chain else ())
+    result = run.observed(result, Meeting(w, lambda: rows, order[:2], lambda dst: dst, order[::2], sizes))
     return operation.stages[-1].of_base(result) if fused is chain else replay(chain, result, operands)
 
 

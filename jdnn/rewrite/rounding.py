@@ -6,6 +6,8 @@ The errors `e` of a column cost ``e @ H @ e``. With ``H = A.T @ diag(d) @ A`` an
 
 Groups, and the rows of each, go in the order of falling `H[i, i]`, so that the inputs that matter most have the most
 rows after them. When a group's turn comes, it is rounded with each of several scales, and the cheapest is kept.
+
+Where `G` tells how the columns' errors add up, tiles of columns go in turn in the same way, round that of the rows.
 """
 
 from __future__ import annotations
@@ -31,7 +33,7 @@ GPTQ takes a share of the mean, which one huge input of a transformer can make l
 _BLOCK = 32
 """The rows that are rounded one by one between two matrix products."""
 _CPU_COLUMNS, _GPU_COLUMNS = 128, 1 << 13
-"""Columns are independent. On a CPU, so many keep a block's errors under every scale in the cache."""
+"""The columns of a tile are independent. On a CPU, so many keep a block's errors under every scale in the cache."""
 
 
 class Grid(NamedTuple):
@@ -43,18 +45,31 @@ class Grid(NamedTuple):
     source: DType
 
 
-def rounded(w: np.ndarray, moments: np.ndarray, groups: np.ndarray, grid: Grid) -> tuple[Any, Any, Any]:
-    """The codes ``[K, N]``, scales ``[G, N]`` and zero points or None, given `H` and the number of each row's group."""
-    rows = _in_order(moments.diagonal(), groups)
-    order, width = rows.ravel(), _CPU_COLUMNS if jax.default_backend() == "cpu" else _GPU_COLUMNS
-    width = min(width, w.shape[1])
+def rounded(
+    w: np.ndarray, moments: np.ndarray, groups: np.ndarray, grid: Grid, of_outputs: np.ndarray | None = None
+) -> tuple[Any, Any, Any]:
+    """The codes ``[K, N]``, and each group's scales and zero points or None, given `H`, each row's group and `G`."""
+    rows, (k, n) = _in_order(moments.diagonal(), groups), w.shape
+    width = min(_CPU_COLUMNS if jax.default_backend() == "cpu" or of_outputs is not None else _GPU_COLUMNS, n)
+    order, columns, across = rows.ravel(), np.arange(n + -n % width).clip(max=n), None
     with jax.default_matmul_precision("highest"), jax.numpy_rank_promotion("allow"):
         feedback, weights = _factors(_damped(moments, order))
-        ordered = np.pad(w.astype(np.float32), ((0, 1), (0, -w.shape[1] % width)))[order].reshape(*rows.shape, -1)
-        tiles = [_tile(ordered[..., n : n + width], feedback, weights, grid) for n in range(0, w.shape[1], width)]
-    codes, *per_group = jax.tree.map(lambda *parts: np.concatenate(parts, 1)[:, : w.shape[1]], *tiles)
+        if of_outputs is not None and n > width:
+            columns[:n] = np.argsort(-of_outputs.diagonal(), kind="stable")
+            across = np.asarray(_factors(_damped(of_outputs, columns))[0])
+        ordered, tiles = np.pad(w.astype(np.float32), (0, 1)).take(order, 0).take(columns, 1), []
+        errors = np.zeros_like(ordered)
+        for start in range(0, n, width):
+            own, shift = slice(start, start + width), np.float32(0)
+            if across is not None and start:
+                shift = errors[:, :start] @ np.linalg.solve(across[own, own], across[own, :start]).T
+            *tile, left = _tile((ordered[:, own] + shift).reshape(*rows.shape, -1), feedback, weights, grid)
+            tiles.append(tile)
+            if across is not None:
+                errors[:, own] = left - shift
+    codes, *per_group = jax.tree.map(lambda *parts: np.concatenate(parts, 1)[:, np.argsort(columns)[:n]], *tiles)
     scale, zero_point = (x if x is None else x[np.argsort(groups[rows[:, 0]])] for x in per_group)
-    return codes[np.argsort(order)[: len(w)]], scale, zero_point
+    return codes[np.argsort(order)[:k]], scale, zero_point
 
 
 def _in_order(power: np.ndarray, groups: np.ndarray) -> np.ndarray:
@@ -83,8 +98,8 @@ def _factors(moments: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 @functools.partial(jax.jit, static_argnums=3)
-def _tile(w: jax.Array, feedback: jax.Array, weights: jax.Array, grid: Grid) -> tuple[Any, Any, Any]:
-    """Rounds ``[G, rows, columns]``. As in `quantize`, a group with a NaN or an infinity gets the scale NaN."""
+def _tile(w: jax.Array, feedback: jax.Array, weights: jax.Array, grid: Grid) -> tuple[Any, ...]:
+    """Rounds ``[groups, rows, columns]``, and gives the errors too. A group that is not finite gets the scale NaN."""
     (count, size, columns), finite = w.shape, jnp.isfinite(w)
     w, block = jnp.where(finite, w, 0.0).reshape(-1, columns), min(size, _BLOCK)
     blocks = jnp.arange(size // block) * block
@@ -111,9 +126,9 @@ def _tile(w: jax.Array, feedback: jax.Array, weights: jax.Array, grid: Grid) -> 
         errors, codes = lax.scan(step, errors, start + blocks)
         return errors, (codes, scale, zero_point)
 
-    _, results = lax.scan(group, jnp.zeros_like(w), jnp.arange(count) * size)
+    errors, results = lax.scan(group, jnp.zeros_like(w), jnp.arange(count) * size)
     codes, scale, zero_point = jax.tree.map(lambda x: x.reshape(-1, columns), results)
-    return codes, jnp.where(finite.all(1), scale, jnp.full_like(scale, jnp.nan)), zero_point
+    return codes, jnp.where(finite.all(1), scale, jnp.full_like(scale, jnp.nan)), zero_point, errors
 
 
 def _in_turn(w: Any, feedback: Any, carried: Any, scale: Any, zero_point: Any, dtype: DType) -> tuple[Any, Any]:

@@ -13,7 +13,7 @@ from jax import lax
 
 import jdnn
 from jdnn.core import progress
-from jdnn.rewrite import moments, rounding
+from jdnn.rewrite import moments, rounding, sums
 from tests.support import models
 from tests.support.programs import normal, on_cpu, unpacked
 
@@ -33,18 +33,21 @@ def gram(x):
 
 @pytest.fixture
 def measured(monkeypatch):
-    """By path, the `H` of each matrix as calibration finds them. Nothing is packed or rounded."""
+    """By path, the `H` of each matrix as calibration finds them without gradients. Nothing is packed or rounded."""
     found, packed = {}, jdnn.rewrite.convert.packed
 
     def keep(x, t, own, *_):
-        found[own.path] = own.sums
+        found[own.path] = own.inputs.totals
+        if own.outputs.totals:
+            found[f"{own.path} outputs"] = own.outputs.totals
         return t
 
     monkeypatch.setattr("jdnn.rewrite.convert.refined", keep)
     monkeypatch.setattr("jdnn.rewrite.convert.packed", lambda x, *rest: jax.eval_shape(lambda: packed(x, *rest)))
 
-    def measure(fn, params, *batches):
-        jdnn.convert(fn, params, *batches[0], dtype="int8", calibration=iter(batches))
+    def measure(fn, params, *batches, weighted=False):
+        call = fn if weighted else lambda *arguments: lax.stop_gradient(fn(*arguments))
+        jdnn.convert(call, params, *batches[0], dtype="int8", calibration=iter(batches))
         return found
 
     return measure
@@ -96,11 +99,78 @@ def test_einsums_ties_branches_and_experts_are_measured(measured):
     assert_sums(found["taken"], {0: X})
 
 
+def weighted(x, gains):
+    """Rows as they count when the gradient of each is so large."""
+    return x * np.sqrt(gains**2 / np.mean(gains**2) + 0.05)[:, None]
+
+
+def test_rows_count_by_their_effect_on_the_results(measured):
+    """Under any signs, the gradient of a product's row is its gain times a vector of ones."""
+    gains, (turned, batched, experts) = np.arange(6, dtype=np.float32), normal((N, K), (2, K, N), (2, K, N))
+    image, filters = normal((2, 5, 4), (3, 2, 6))
+
+    def fn(p, x):
+        pixels = lax.conv_general_dilated(image, p["filter"], (1,), "VALID", None, None, ("NWC", "WIO", "NCW"), 2)
+        return (
+            jnp.einsum("abk,nk->nba", x.reshape(2, 3, K), p["turned"]) * gains.reshape(2, 3).T,
+            jnp.einsum("bek,ekn->ebn", x.reshape(3, 2, K), p["batched"]) * gains.reshape(3, 2).T[..., None],
+            lax.ragged_dot(x, p["experts"], np.array([2, 4])) * gains[:, None],
+            lax.scan(jax.checkpoint(lambda c, w: (c, x @ w * gains[:, None])), None, p["stack"])[1],
+            jdnn.matmul(x, p["own"]) * gains[:, None],
+            pixels * gains.reshape(2, 1, 3),
+        )
+
+    params = {"turned": turned, "batched": batched, "experts": experts, "stack": -experts, "own": W, "filter": filters}
+    found, rows = measured(fn, params, (X,), weighted=True), weighted(X, gains)
+    assert_sums(found["turned"], {0: rows})
+    assert_sums(found["own"], {0: rows})
+    assert_sums(found["batched"], {0: rows[0::2], 1: rows[1::2]})
+    assert_sums(found["experts"], {0: rows[:2], 1: rows[2:]})
+    assert_sums(found["stack"], {0: rows, 1: rows})
+    windows = [image[b, i : i + 3, g : g + 2].ravel() for b in range(2) for i in range(3) for g in (0, 2)]
+    assert_sums(found["filter"], {0: weighted(np.array(windows), gains.repeat(2))})
+    np.testing.assert_allclose(found["turned outputs"][0].diagonal(), 6 / N, rtol=1e-5)
+
+
+def own_rule(w, x):
+    product = jax.custom_jvp(jnp.matmul)
+    product.defjvp(lambda primals, tangents: jax.jvp(jnp.matmul, primals, tangents))
+    return product(x, w)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda w, x: (x @ w).argmax(),
+        lambda w, x: lax.while_loop(lambda y: y[0, 0] < 5, lambda y: y + 1, x @ w),
+        lambda w, x: jnp.sqrt(x @ w * 0),
+        lambda w, x: x @ w * 1e-25,
+        own_rule,
+    ],
+    ids=["integers", "a while loop", "no finite gradient", "a tiny gradient", "a rule of its own"],
+)
+def test_without_a_useful_gradient_rows_count_alike(measured, fn):
+    (total,) = measured(fn, W, (X,), weighted=True)[""].values()
+    np.testing.assert_allclose(total / total.trace(), gram(X) / gram(X).trace(), atol=1e-6)
+
+
+def test_columns_make_up_for_each_other(monkeypatch):
+    monkeypatch.setattr(rounding, "_CPU_COLUMNS", 8)
+    (w,), x, g = normal((K, 37)), correlated(64), correlated(64, 37)
+    grid = rounding.Grid(np.dtype(jnp.int4), True, np.dtype("float32"), np.dtype("float32"))
+
+    def error(of_outputs):
+        codes, scale, _ = rounding.rounded(w, x.T @ x, np.zeros(K, int), grid, of_outputs)
+        return np.linalg.norm(x @ (codes.astype(np.float64) * scale - w) @ g.T)
+
+    assert error(g.T @ g) < 0.7 * error(None)
+
+
 def test_rows_arrive_whole_however_they_are_cut(measured, monkeypatch):
     x = correlated(11)
-    monkeypatch.setattr(moments, "_SUMMED_AT_ONCE", 4)
+    monkeypatch.setattr(sums, "_SUMMED_AT_ONCE", 4)
     for piece in (K - 5, 3 * K):
-        monkeypatch.setattr(moments, "_PIECE", piece)
+        monkeypatch.setattr(sums, "_PIECE", piece)
         assert_sums(measured(lambda w, x: x @ w, W, (x,))[""], {0: x})
 
 
@@ -159,13 +229,13 @@ def test_no_batch_is_kept_and_each_shape_is_traced_once(measured):
 def test_each_code_is_the_one_that_gptq_chooses(size):
     """Its own recurrence, over the inverse of `H`, with the scales that were found."""
     k = size + 7
-    (w,), sums, groups = normal((k, N)), gram(correlated(64, k)).astype(np.float32), np.arange(k) // size
+    (w,), total, groups = normal((k, N)), gram(correlated(64, k)).astype(np.float32), np.arange(k) // size
     grid = rounding.Grid(np.dtype(jnp.uint4), False, np.dtype("float32"), np.dtype("float32"))
-    codes, scale, zero_point = rounding.rounded(w, sums, groups, grid)
+    codes, scale, zero_point = rounding.rounded(w, total, groups, grid)
 
-    power = sums.diagonal()
+    power = total.diagonal()
     order = np.lexsort((-power, -np.bincount(groups, power)[groups]))
-    damped = (sums + np.diag(0.05 * power + 0.25 * np.median(power)))[np.ix_(order, order)]
+    damped = (total + np.diag(0.05 * power + 0.25 * np.median(power)))[np.ix_(order, order)]
     root, rest = np.linalg.cholesky(np.linalg.inv(damped.astype(np.float64))).T, w[order].astype(np.float64)
     for i, row in enumerate(order):
         step, zero = scale[groups[row]], zero_point[groups[row]]
