@@ -13,13 +13,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jdnn.layouts import ceil_div
+
 NO_MATRIX = -1
 _PIECE = 24 * 1024
 """The most floats in one argument of a callback.
 
 From 100 KB on, JAX copies an argument on its pool of threads, and a callback that holds the last of them waits forever.
 """
-_SUMMED_AT_ONCE = 512
+_PIECES_PER_CALL = 8
+_SUMMED_AT_ONCE = 2048
+"""Fewer rows wait for the end of the batch, as the threads of NumPy's BLAS and of XLA slow each other."""
 
 
 class Sums:
@@ -40,17 +44,19 @@ class Sums:
         """Traces the handing over of `rows` in pieces, each with the number of its matrix or `NO_MATRIX`."""
         width = rows.shape[1]
         height = min(len(rows), max(1, _PIECE // width))
-        padding = (0, -len(rows) % height)
-        rows = jnp.pad(rows, (padding, (0, 0))).reshape(-1, height, width)
-        numbers = jnp.pad(numbers, padding, constant_values=NO_MATRIX).reshape(-1, height)
+        pieces = min(_PIECES_PER_CALL, ceil_div(len(rows), height))
+        padding = (0, -len(rows) % (pieces * height))
+        rows = jnp.pad(rows, (padding, (0, 0))).reshape(-1, pieces, height, width)
+        numbers = jnp.pad(numbers, padding, constant_values=NO_MATRIX).reshape(-1, pieces, height)
 
-        def send(piece: Any) -> None:
-            jax.debug.callback(self._receive, piece[0], *jnp.split(piece[1], np.arange(_PIECE, width, _PIECE), 1))
+        def send(call: Any) -> None:
+            cut = [jnp.split(piece, np.arange(_PIECE, width, _PIECE), 1) for piece in call[1]]
+            jax.debug.callback(self._receive, list(call[0]) if pieces * height > _PIECE else [call[0].ravel()], cut)
 
         jax.lax.map(send, (numbers, rows))
 
-    def _receive(self, numbers: Any, *columns: Any) -> None:
-        numbers, rows = np.asarray(numbers), np.hstack([np.asarray(part) for part in columns])
+    def _receive(self, *parts: Any) -> None:
+        numbers, rows = map(np.block, jax.tree.map(np.asarray, parts))
         with self._lock:
             for number in set(numbers.tolist()) - {NO_MATRIX}:
                 self._waiting[number].append(rows[numbers == number])
