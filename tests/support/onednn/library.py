@@ -37,7 +37,7 @@ def unavailable() -> str | None:
     except OSError as error:
         return (
             f"oneDNN is not usable in {prefix()} ({error}): run "
-            "`micromamba create -p .onednn -c conda-forge 'onednn=*=omp*'`, or point JDNN_ONEDNN at such a prefix"
+            "`micromamba create -p ./.onednn -c conda-forge 'onednn=*=omp*'`, or point JDNN_ONEDNN at such a prefix"
         )
     return None
 
