@@ -206,7 +206,10 @@ def _tasks(gemm: Gemm, mr: int, nc: int, keeps_c: bool, streams: bool, workers: 
     to_fit_c = ceil_div(gemm.m.size * nc * 4, _C_BYTES) * keeps_c
     to_balance = min(ceil_div(wanted, n_tasks), ceil_div(row_tiles, 40))
     to_employ_all = min(ceil_div(2 * workers, batch * n_tasks), ceil_div(row_tiles, 4)) * (workers > 1)
-    return min(max(to_fit_c, to_balance, to_employ_all), row_tiles), n_tasks
+    m_tasks = max(to_fit_c, to_balance, to_employ_all)
+    if m_tasks > 1:  # or one worker would do a last task alone
+        m_tasks = round_up(m_tasks, workers // math.gcd(workers, batch * n_tasks))
+    return min(m_tasks, row_tiles), n_tasks
 
 
 def _split_k(gemm: Gemm, tile: RegisterTile, tasks: int, workers: int) -> int:
