@@ -286,7 +286,7 @@ def test_smollm_keeps_its_perplexity_when_quantized():
     )
     print(f"perplexity: f32 {f32:.3f}, int8 {int8:.3f}, int4 {int4:.3f}")
     assert int8 == pytest.approx(f32, rel=0.01)
-    assert int4 == pytest.approx(f32, rel=0.1)
+    assert int4 == pytest.approx(f32, rel=0.06)
 
 
 @pytest.mark.slow

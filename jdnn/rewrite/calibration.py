@@ -51,7 +51,7 @@ def measure(
         values = [*own, *(_seen(given.get(i, x), "") for i, x in enumerate(others))]
         return rewritten(Interpreter(fuses=False, uses=[], observer=observe, taps=taps), call, values)
 
-    known: list[tuple[Any, list[Callable[..., None]]]] = []  # by outline, whose leaves need no hash
+    known: list[tuple[Any, Sequence[Callable[..., None]]]] = []  # by outline, whose leaves need no hash
     number = -1
     for number, batch in enumerate(progress(batches, "calibrating", unit="batch")):
         values, batch_tree = jax.tree.flatten(_as_batch(batch, number, arity), is_leaf=is_tensor)
@@ -77,7 +77,7 @@ def measure(
         raise ValueError("calibration must have a batch, got none: an iterator can be used only once")
 
 
-def _passes(results: Callable[..., Any], wanted: set[Moments], *arguments: Any) -> list[Callable[..., None]]:
+def _passes(results: Callable[..., Any], wanted: set[Moments], *arguments: Any) -> Sequence[Callable[..., None]]:
     """What to run on such `arguments`: a backward pass, and a plain one for the weights that no gradient reaches."""
     reached: set[Moments] = set()
 

@@ -60,7 +60,7 @@ def rounded(
         ordered, tiles = np.pad(w.astype(np.float32), (0, 1)).take(order, 0).take(columns, 1), []
         errors = np.zeros_like(ordered)
         for start in range(0, n, width):
-            own, shift = slice(start, start + width), np.float32(0)
+            own, shift = slice(start, start + width), np.zeros((), np.float32)
             if across is not None and start:
                 shift = errors[:, :start] @ np.linalg.solve(across[own, own], across[own, :start]).T
             *tile, left = _tile((ordered[:, own] + shift).reshape(*rows.shape, -1), feedback, weights, grid)
