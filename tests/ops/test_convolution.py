@@ -42,6 +42,9 @@ STRIDED = Geometry((2, 20, 9, 8), (24, 20, 3, 3), 2, 1)
 DEPTHWISE = Geometry((2, 19, 9, 14), (19, 1, 3, 3), 2, 1, groups=19)
 CASES = {
     "a first layer": case(STEM, first=LAST, second=ANY, out_layout="nhwc"),
+    "channels first, in tiles that span two images": case(
+        STEM, second=ANY, bias=Of((20, 1, 1)), post_ops=(("relu",),), out_type="bf16", out_layout="nchw"
+    ),
     "a first layer's weights": case(Geometry((4, 3, 60, 50), (8, 3, 3, 3), 2, 1), "backward_weights", LAST),
     "several blocks and tasks": case(WIDE, second=ANY, bias=Of((40, 1, 1)), post_ops=(("relu",),)),
     "weights that are transposed after": case(Geometry((1, 32, 4, 4), (33, 32, 3, 3)), "backward_weights", LAST),

@@ -10,11 +10,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from jdnn.core import dtypes, epilogue
-from jdnn.kernels.llvm.codegen import elements, math
+from jdnn.kernels.llvm.codegen import elements, math, vectors
 from jdnn.kernels.llvm.codegen.arrays import Array, Point, moved
 from jdnn.kernels.llvm.codegen.grid import Cell, Grid
-from jdnn.kernels.llvm.codegen.index import IndexLike, clipped
-from jdnn.kernels.llvm.codegen.ir import Value
+from jdnn.kernels.llvm.codegen.index import Index, IndexLike, clipped, maximum, minimum
+from jdnn.kernels.llvm.codegen.ir import Type, Value
+from jdnn.kernels.llvm.codegen.prefetch import LINE
 from jdnn.kernels.llvm.codegen.scratch import Sums
 from jdnn.layouts import round_up
 
@@ -82,6 +83,9 @@ class TileEpilogue:
         self.inside = 0 if not pays else grid.n // tiles.nr * tiles.nr if self._ragged else grid.n
         short = grid.k <= min(_SHORT_SUM, tiles.group) and not tiles.scales_groups and tiles.b_load != "gemv"
         self.takes_registers = short and self.inside > 0 and all(step.name == "bias" for step in vector.steps)
+        along_m = dst.maps["n"].run() == 1 and dst.maps["m"].run() >= 4 and dst.bits >= 8
+        guarded = any(x.limits or (axis in ("batch", "m") and x.reach > x.size) for axis, x in dst.extents.items())
+        self._transposes = along_m and not guarded and tiles.mr >= 4 and grid.n >= tiles.isa.lanes
 
     def is_edge(self, point: Point) -> Value | None:
         """Whether the tile at `point` needs guards; None if it is the same for all."""
@@ -109,8 +113,33 @@ class TileEpilogue:
         if not self.inside or is_edge is not None:
             with f.when(is_edge):
                 count = clipped(point["n"], nr, round_up(self._grid.n, lanes))
+                if self._transposes:
+                    with f.loop(0, count, lanes) as column, f.loop(0, rows, 4) as row:
+                        self._four_rows(c.starting(0, column), _at(point, 0, column), row, Index.of(rows))
+                    return
                 with f.loop(0, rows) as row, f.loop(0, count, lanes) as column:
                     self.vector.store(c.at(row, column).load(c.type), _at(point, row, column))
+
+    def _four_rows(self, c: Sums, point: Point, row: Index, rows: Index) -> None:
+        """One vector of each, stored a column at a time where they lie side by side. The last four may start early."""
+        f, dst, lanes, top = c.base.f, self.vector.dst, c.type.lanes, maximum(minimum(row, rows - 4), 0)
+        corner, bits = _at(point, top, 0), Type("i32", lanes)
+        together = f.less(3, rows) & f.less(point["n"], self._grid.n - lanes + 1)
+        for i in (1, 2, 3):
+            together &= f.value(dst.offset(_at(corner, i, 0)) - dst.offset(corner)) == i
+        with f.when(together):
+            four = Sums(f.allocate(f"[4 x {bits}]"), lanes, bits)
+            with f.loop(0, 4) as at:
+                sums = c.at(top + at, 0).load(c.type)
+                four.at(at, 0).store(self.vector.bits(sums, _at(corner, at, 0), self._grid.n))
+            quads = vectors.transpose_quads([four.at(i, 0).load(bits) for i in range(4)])
+            for column in range(lanes):
+                quad = quads[column % 4].shuffle(range(column // 4 * 4, column // 4 * 4 + 4))
+                place = dst.pointer(_at(corner, 0, column))
+                place.store(quad.convert("trunc", f"i{dst.bits}"))
+                vectors.prefetch(place.at(LINE), 2)  # the columns are more streams than the hardware follows
+        with f.when(together ^ 1), f.loop(row, minimum(row + 4, rows)) as at:
+            self.vector.store(c.at(at, 0).load(c.type), _at(point, at, 0))
 
 
 def _at(point: Point, row: IndexLike, column: IndexLike) -> Point:
