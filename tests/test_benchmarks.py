@@ -266,7 +266,7 @@ def test_disturbed_rows_count_towards_no_verdict():
 
 def test_every_target_is_judged_against_each_peers_best_form(tmp_path):
     seconds = {"jdnn": 1e-3, "jax/dot": 6e-2, "jax/sum": 4e-3, "onednn": 1e-3, "onnxruntime": 2e-3, "dense": 1e-3}
-    seconds |= {"torch/eager": 5e-3, "written": 1e-3, "cold": 1e-2}
+    seconds |= {"torch/eager": 5e-3, "written": 1e-3, "cold": 1e-2, "untouched": 8e-4}
     report.write(made_up(parts.cpu_parts(), seconds | {"copy/read": 8e-4, "bare": 8e-4, "llama.cpp": 1.6e-3}), tmp_path)
     verdicts = {v["target"]: v for v in json.loads((tmp_path / "results.json").read_text())["targets"]}
     assert all(verdict["rows"] for verdict in verdicts.values())
@@ -283,6 +283,7 @@ def test_every_target_is_judged_against_each_peers_best_form(tmp_path):
         ("... the cosine of its embeddings to f32's", 0.995, "met"),
         ("ragged_dot over the longer of a dense product and reading the experts used", 1, "met"),
         ("A first call with warm caches, over one with cold ones", 0.1, "met"),
+        ("Tracing and rewriting, over the untouched trace: the worst model", 1.25, "met"),
     ]:
         assert (verdicts[target]["measured"], verdicts[target]["status"]) == (pytest.approx(measured), status)
     assert "4.000 (4.00x)" in (tmp_path / "results.md").read_text(encoding="utf-8")
