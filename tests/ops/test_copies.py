@@ -92,6 +92,23 @@ def test_conversions_at_every_value_and_every_tie(name, implementation):
     assert_array_equal(narrowed.astype(np.float64), reference.cast(x.astype(np.float64), name))
 
 
+def test_a_computed_result_rounds_to_the_nearest_even_bfloat16(implementation):
+    """Some CPUs have an instruction for it, which a plain cast does not use."""
+    high = np.arange(0x0080, 0x7F80, 13, dtype=np.uint32)[:, None] << 16
+    bits = np.append(high | np.uint32([0, 0x7FFF, 0x8000, 0x8001]), np.uint32([0x7F7FFFFF, 0x7F800000, 0x7F800001]))
+    x = bits.view(np.float32)
+    y = jax.jit(lambda x: jdnn.reorder(x, dtype="bfloat16", post_ops=[post.abs()]))(-x)
+    with np.errstate(invalid="ignore", over="ignore"):
+        assert_array_equal(reference.load(y).astype(np.float64), reference.cast(x.astype(np.float64), "bf16"))
+
+
+def test_a_cast_to_bfloat16_keeps_subnormals_on_the_cpu():
+    high = np.arange(1, 0x80, dtype=np.uint32)
+    with jdnn.config(implementation="llvm"), jax.default_device(jax.devices("cpu")[0]):
+        y = jax.jit(lambda x: jdnn.reorder(x, dtype="bfloat16"))((high << 16 | 1).view(np.float32))
+    assert_array_equal(np.asarray(y.data).view(np.uint16), high)
+
+
 @pytest.mark.rotating
 def test_a_plain_copy_keeps_every_bit(implementation):
     bits = np.array([[0x7FA00001, 0xFFC12345, 0x00000001], [0x80000000, 0x807FFFFF, 0x7F800000]], np.uint32)

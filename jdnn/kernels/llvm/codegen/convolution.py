@@ -51,7 +51,7 @@ class _ScaledRows(rows.QuantizedRows):
 
 
 def generate(problem: Convolution, tiles: ConvolutionTiles) -> Program:
-    task, inner = Task(len(problem.inputs) + (problem.layer is not None)), narrowed(problem)
+    task, inner = Task(len(problem.inputs) + (problem.layer is not None), tiles.isa), narrowed(problem)
     made = inner.src.scale if problem.activations == "int8" else None
     preparing = [loop_nest.zeroing(task, problem.dst, tiles.has_holes)]
     if made is not None:

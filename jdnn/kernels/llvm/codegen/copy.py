@@ -27,7 +27,7 @@ _CROWDED_BYTES = 4 << 20
 
 class _Generator:
     def __init__(self, problem: Copy, tiles: CopyTiles) -> None:
-        self.problem, self.tiles, self.task = problem, tiles, Task(len(problem.inputs))
+        self.problem, self.tiles, self.task = problem, tiles, Task(len(problem.inputs), tiles.isa)
         self.f, self.loops = self.task.f, loops_of(problem)
         self.last = len(self.loops) - 1
         self.steps = {self.last: tiles.lanes, tiles.across: 4 if tiles.transposes else 1}
@@ -205,7 +205,8 @@ class _Generator:
 
         x = elements.to_floats(bits, src.data.dtype)
         operands = map(elements.to_floats, extras, (extra.dtype for extra in self.problem.extras))
-        return elements.from_floats(formulas.copied(self.problem, post_math, x, read, operands), dtype)
+        x = formulas.copied(self.problem, post_math, x, read, operands)
+        return elements.from_floats(x, dtype, may_flush=not self.problem.only_casts)
 
 
 def generate(problem: Copy, tiles: CopyTiles) -> Program:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jdnn.core import dtypes
 from jdnn.core.dtypes import DType
 from jdnn.kernels import formulas
-from jdnn.kernels.llvm.codegen.ir import Value
+from jdnn.kernels.llvm.codegen.ir import Type, Value
 
 
 def is_signed(dtype: DType) -> bool:
@@ -59,12 +59,18 @@ def clamp(x: Value, low: float, high: float) -> Value:
     return (x > high).select(high, x)
 
 
-def from_floats(x: Value, dtype: DType) -> Value:
-    """float32 values as the bits of `dtype`, by the rules of `dtypes.cast`."""
+def from_floats(x: Value, dtype: DType, *, may_flush: bool = True) -> Value:
+    """float32 values as the bits of `dtype`, by the rules of `dtypes.cast`.
+
+    If it `may_flush`, a subnormal float32 may become zero, as it would in any arithmetic on XLA's threads.
+    """
     bits = x.view("i32")
     if dtype == dtypes.F32:
         return bits
     if dtype == dtypes.BF16:
+        if may_flush and x.type.lanes == 16 and "avx512bf16" in x.f.module.features:
+            rounded = x.f.call("llvm.x86.avx512bf16.cvtneps2bf16.512", Type("bfloat", 16), x)
+            return rounded.view("i16").convert("zext", "i32")
         return (x != x).select(0x7FC0, formulas.without_low_bits(bits, 16))
     if dtype == dtypes.F16:
         return x.convert("fptrunc", "half").view("i16").convert("zext", "i32")

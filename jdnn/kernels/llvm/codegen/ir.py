@@ -354,7 +354,10 @@ def _vector_literal(element: str, lanes: tuple[Any, ...]) -> str:
 
 
 class Module:
-    def __init__(self) -> None:
+    """Its code may use the instructions of these `features`, by LLVM's names."""
+
+    def __init__(self, features: Sequence[str] = ()) -> None:
+        self.features = features
         self.functions: list[Function] = []
         self.declarations: dict[str, str] = {}
         self.globals: list[str] = []

@@ -194,7 +194,7 @@ def in_phases(task: Task, phases: Sequence[Sequence[Stage]], workers: int, scrat
 
 
 def generate(problem: Product, tiles: Tiles) -> Program:
-    task = Task(len(problem.inputs) + (problem.layer is not None))
+    task = Task(len(problem.inputs) + (problem.layer is not None), tiles.isa)
     parts = assemble(task, problem, Gemm.of(problem, tiles.swapped), tiles)
     phases = [zeroing(task, problem.dst), _packing(parts)], [multiplying(task.f, parts)], [adding(task.f, parts)]
     return in_phases(task, phases, tiles.workers, parts.scratch.nbytes)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from jdnn.kernels.llvm.codegen.index import Index
 from jdnn.kernels.llvm.codegen.ir import I64, PTR, VOID, Module, Value
+from jdnn.kernels.llvm.plan.isa import Isa
 from jdnn.kernels.problem import RESULT
 
 
@@ -28,8 +29,8 @@ class Program:
 class Task:
     """The function of a kernel with so many `arguments`, which the result and the scratch follow."""
 
-    def __init__(self, arguments: int) -> None:
-        self.module = Module()
+    def __init__(self, arguments: int, isa: Isa) -> None:
+        self.module = Module(() if isa.model else isa.features)
         self.f = self.module.function("task", VOID, PTR, I64, I64)
         self.index: Index = self.f.index(self.f.arguments[1])
         self.worker: Index = self.f.index(self.f.arguments[2])

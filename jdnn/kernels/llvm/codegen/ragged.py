@@ -33,13 +33,13 @@ class _Group(NamedTuple):
 
 
 def generate(problem: RaggedProduct, tiles: RaggedTiles | Tiles) -> Program:
-    task = Task(len(problem.inputs) + 1)
+    task = Task(len(problem.inputs) + 1, tiles.isa)
     if isinstance(tiles, RaggedTiles):
         own_bytes = max(_scratch_bytes(problem, variant) for variant in tiles.variants)
         pieces, scratch_bytes = tiles.tasks, own_bytes * tiles.workers
         stage = functools.partial(_multiply_groups, task.alone(own_bytes), problem, tiles)
     else:
-        outline = _summing_parts(Task(len(problem.inputs) + 1), problem, tiles, _NO_GROUP)
+        outline = _summing_parts(Task(len(problem.inputs) + 1, tiles.isa), problem, tiles, _NO_GROUP)
         pieces, scratch_bytes = outline.grid.tasks, outline.scratch.nbytes
         stage = functools.partial(_sum_groups, task, problem, tiles)
     phases: list[list[loop_nest.Stage]] = [[loop_nest.zeroing(task, problem.dst)], [(pieces, stage)], []]
@@ -163,7 +163,7 @@ def _parts(task: Task, problem: RaggedProduct, variant: Variant, group: _Group) 
 
 
 def _scratch_bytes(problem: RaggedProduct, variant: Variant) -> int:
-    return _parts(Task(len(problem.inputs) + 1), problem, variant, _NO_GROUP).scratch.nbytes
+    return _parts(Task(len(problem.inputs) + 1, variant.tiles.isa), problem, variant, _NO_GROUP).scratch.nbytes
 
 
 # dst is the stack.

@@ -159,7 +159,7 @@ def _arrays(task: Task, problem: Rowwise, lanes: int) -> list[Array]:
 
 def generate(problem: Rowwise, tiles: RowwiseTiles) -> Program:
     assert problem.results[-1].slot == RESULT
-    task, n, lanes = Task(len(problem.memories) - 1), problem.sizes[-1], tiles.isa.lanes
+    task, n, lanes = Task(len(problem.memories) - 1, tiles.isa), problem.sizes[-1], tiles.isa.lanes
     f, arrays, type = task.f, _arrays(task, problem, lanes), Type("float", lanes)
     inputs, results = arrays[: len(problem.inputs)], arrays[len(problem.inputs) :]
     summed, stride = [dst for dst in results if problem.is_summed(dst.memory)], round_up(4 * n, LINE)

@@ -235,7 +235,7 @@ def _space(room: Room, problem: Attention, tiles: AttentionTiles, arithmetic: Ar
 
 
 def generate(problem: Attention, tiles: AttentionTiles) -> Program:
-    task, arithmetic = Task(len(problem.memories) - 1), arithmetic_of(problem, tiles)
+    task, arithmetic = Task(len(problem.memories) - 1, tiles.isa), arithmetic_of(problem, tiles)
     f, room, arrays = task.f, Room(task, tiles, arithmetic.kr), arrays_of(task, problem, tiles)
     heads, keys, parts, gradients = problem.key_heads, problem.sizes[KEY], tiles.parts, problem.results[1:3]
     head_at, room_for_keys = functools.partial(Head.at, f, problem, tiles, arrays), keys + _OVERHANG

@@ -293,7 +293,7 @@ def _space(room: Room, problem: Attention, tiles: AttentionTiles, arithmetic: Ar
 
 
 def generate(problem: Attention, tiles: AttentionTiles) -> Program:
-    task, arithmetic = Task(len(problem.memories) + len(problem.layers) - 1), arithmetic_of(problem, tiles)
+    task, arithmetic = Task(len(problem.memories) + len(problem.layers) - 1, tiles.isa), arithmetic_of(problem, tiles)
     f, room, arrays = task.f, Room(task, tiles, arithmetic.kr), arrays_of(task, problem, tiles)
     row_blocks = ceil_div(problem.rows, tiles.rows)
     pieces = problem.key_heads * row_blocks

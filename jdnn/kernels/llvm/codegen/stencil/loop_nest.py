@@ -189,7 +189,7 @@ def _store(reduction: Reduction, state: tuple[Value, ...], point: Point) -> None
 
 def generate(problem: Any, tiles: StencilTiles) -> Program:
     stencil = stencil_of(problem)
-    task = Task(len(problem.inputs) + (stencil.layer is not None))
+    task = Task(len(problem.inputs) + (stencil.layer is not None), tiles.isa)
     correlates = stencil.reduction == "correlate"
     sums = math.prod((tiles.tasks, _vectors_in_block(tiles), stencil.taps, tiles.lanes, 4)) * correlates
     arrays, bind = Arrays(task, stencil, tiles, ceil_div(sums, 64) * 64), functools.partial
