@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from jdnn.kernels.llvm.codegen import vectors
 from jdnn.kernels.llvm.codegen.arithmetic.contract import Arithmetic
 from jdnn.kernels.llvm.codegen.arrays import Array, Point, moved
-from jdnn.kernels.llvm.codegen.index import Index, IndexLike, minimum
+from jdnn.kernels.llvm.codegen.index import Index, IndexLike, maximum, minimum
 from jdnn.kernels.llvm.codegen.ir import Type, Value
 from jdnn.kernels.llvm.codegen.operands import Decoder
 from jdnn.kernels.llvm.codegen.rows import StoredRows
 from jdnn.kernels.llvm.codegen.scratch import PackedA
 from jdnn.kernels.llvm.plan.gemm import PACK_DEPTH
+
+_LONG_ROW = 4 * PACK_DEPTH
+"""A shorter row is not worth a second loop."""
 
 
 @dataclass(frozen=True)
@@ -46,13 +49,13 @@ class RowPacker:
             with f.loop(0, count, group) as start:
                 total = f.variable(f.value(0, Type("i32", PACK_DEPTH)))
                 end = start + group if Index.of(count).alignment % group == 0 else minimum(start + group, count)
-                with f.loop(start, end, PACK_DEPTH) as k:
-                    point = moved(moved(corner, "m", row), "k", k)
-                    values = self._values(self.source.read(point), point)
-                    self._store(values, packed.pointer(point))
-                    if has_sums:
-                        summed = self._less_zero_point(values, point)
-                        total.set(total.get() + summed)
+                for packer, first, last in self._stretches(corner["k"], start, end):
+                    with f.loop(first, last, PACK_DEPTH) as k:
+                        point = moved(moved(corner, "m", row), "k", k)
+                        values = packer._values(packer.source.read(point), point)
+                        self._store(values, packed.pointer(point))
+                        if has_sums:
+                            total.set(total.get() + packer._less_zero_point(values, point))
                 if has_sums:
                     row_sum = self.arithmetic.row_sum(vectors.total(total.get()))
                     packed.sum_pointer(row + corner["m"], start + corner["k"]).store(row_sum)
@@ -64,6 +67,16 @@ class RowPacker:
             point = moved(moved(corner, "m", row), "k", k)
             codes = zero_point and zero_point.integers(point, "k", PACK_DEPTH)
             self._store(codes or f.value(0, Type("i32", PACK_DEPTH)), packed.pointer(point))
+
+    def _stretches(self, origin: IndexLike, start: Index, end: Index) -> list[tuple[RowPacker, Index, Index]]:
+        """Divides a range of K, counted from `origin`, so that only the vectors that pass K's end pay for a mask."""
+        data, k = self.source.data, self.source.data.extents["k"]
+        whole = k.size - k.size % PACK_DEPTH
+        if k.limits or k.reach <= k.size or whole < _LONG_ROW or (start + origin).alignment % PACK_DEPTH:
+            return [(self, start, end)]
+        middle = minimum(maximum(whole - Index.of(origin), start), end)
+        inside = replace(self, source=replace(self.source, data=data.within("k", whole)))
+        return [(inside, start, middle), (self, middle, end)]
 
     def _masked(self, values: Value, point: Point) -> Value:
         real = self.source.data.extents["k"].real(values.f, point["k"], PACK_DEPTH)
