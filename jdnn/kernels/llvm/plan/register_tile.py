@@ -168,14 +168,15 @@ def _step(gemm: Gemm, arithmetic: Traits, isa: Isa, packs_b: bool, group: int) -
     single = arithmetic.kr == 1
     if gemm.b.high_bits and arithmetic.is_integer and load == "words" and not packs_b:
         step = math.gcd(gemm.b.per_word, group)  # so that each shift of the high bits is a constant
-    whole = math.gcd(step, gemm.k.size)  # with no last step to mask, A needs no packing
     if load != "elements" and not (packs_b and single):
-        depth = gemm.b_word_depth if packs_b else load_depth(load, gemm, arithmetic)
-        by_words = ready and not (packs_b or gemm.window or arithmetic.step_words) and a_is_ready(gemm, arithmetic)
-        return (whole, step // whole) if by_words and whole % depth == 0 else (max(step, depth), 1)
-    if single and (packs_b or arithmetic.is_native(gemm.b)) and a_is_ready(gemm, arithmetic):
+        least = gemm.b_word_depth if packs_b else load_depth(load, gemm, arithmetic)
+        may_shorten = ready and not (packs_b or gemm.window or arithmetic.step_words)
+    else:
+        least, may_shorten = 1, single and (packs_b or arithmetic.is_native(gemm.b))
+    whole = math.gcd(step, gemm.k.size)  # with no last step to mask, A needs no packing
+    if may_shorten and whole % least == 0 and a_is_ready(gemm, arithmetic):
         return whole, step // whole
-    return step, 1
+    return max(step, least), 1
 
 
 def _takes_top_byte(gemm: Gemm, arithmetic: Traits, load: BLoad, packs_b: bool, scales_groups: bool) -> bool:
