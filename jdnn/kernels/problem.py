@@ -1,4 +1,4 @@
-"""Frozen descriptions of the two things that kernels do: a product and a copy.
+"""Frozen descriptions of what kernels do: a product, a copy, pooling, attention and work along rows.
 
 A problem numbers its *dims* from 0 and gives their `sizes`. Each array is a `Memory` that says which dim each of
 its logical axes follows. A kernel is called with a flat list of arrays, in which each memory knows its `slot`.
