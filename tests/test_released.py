@@ -1,18 +1,20 @@
 """What was saved with a released jdnn opens in this one. `data/<commit>/make.py` wrote the files."""
 
+import functools
 import pickle
 import subprocess
 import sys
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jdnn
 from jdnn import post
 
-SAVED = Path(__file__).parent / "data" / "cb05f32"
+SAVED, LATER = (Path(__file__).parent / "data" / commit for commit in ("cb05f32", "52e3d9a"))
 
 
 @pytest.fixture(scope="module")
@@ -70,3 +72,129 @@ def test_exported_function(objects):
     result = exported.call(objects["x"], objects["tensors"]["int4"])
     assert result.layout.tag == "aB8b"
     assert_product(jdnn.unpack(result), objects["x"], objects["values"]["int4"])
+
+
+@functools.cache
+def later(name):
+    return pickle.loads((LATER / f"{name}.pickle").read_bytes())
+
+
+def flax(module):
+    return pytest.importorskip(f"flax.{module}", exc_type=ImportError)
+
+
+def is_tensor(x):
+    return isinstance(x, jdnn.Tensor)
+
+
+dequantized = jax.jit(lambda tree: jax.tree.map(jdnn.dequantize, tree, is_leaf=is_tensor))
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("container", ["pickle", "safetensors", "msgpack"])
+def test_tensors_with_codings_and_activations(container):
+    saved = later("objects")
+    tensors = jdnn.load(LATER / "tensors.safetensors") if container == "safetensors" else saved["tensors"]
+    if container == "msgpack":
+        blank = jax.tree.map(np.zeros_like, tensors)
+        tensors = flax("serialization").from_bytes(blank, (LATER / "tensors.msgpack").read_bytes())
+    np.testing.assert_equal(jax.device_get(dequantized(tensors)), saved["values"])
+    assert tensors["narrowing"].activations == "int8"
+
+
+def test_pickled_functions_and_traced_post_ops():
+    saved = later("objects")
+    assert all(function is getattr(jdnn, name) for name, function in saved["functions"].items())
+    assert jdnn.matmul(np.float32([-4]), np.float32([2]), post_ops=saved["post_ops"]) == 18
+
+
+def apply(params, x):
+    hidden = jnp.tanh(x @ params["up"] + params["bias"])
+    return jnp.einsum("bh,hde->bde", hidden, params["heads"]).sum(-1) @ params["head"].T
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("dtype", ["float32", "int8"])
+def test_what_convert_returned(dtype):
+    saved, x = later("converted")[dtype], later("objects")["x"]
+    fast, expected = jax.jit(jdnn.accelerate(apply)), jax.jit(apply)(saved["values"], x)
+    file, fresh = LATER / f"converted-{dtype}.safetensors", jdnn.convert(apply, saved["values"], x, dtype=dtype)
+    for packed in (saved["packed"], jdnn.load(file), jdnn.load(file, like=fresh)):
+        assert packed["up"].dtype == dtype
+        np.testing.assert_allclose(fast(packed, x), expected, atol=1e-5)
+    rows = [(leaf.path, leaf.shape, leaf.before) for leaf in saved["report"] if leaf.converted]
+    assert rows == [("head", (12, 8), 384), ("heads", (16, 8, 2), 1024), ("up", (32, 16), 2048)]
+    assert "heads" in str(saved["report"])
+
+
+def test_what_explain_and_profile_returned():
+    explanation, profile = (later("converted")[name] for name in ("explanation", "profile"))
+    assert "int8[32, 16]" in explanation[0].problem and "int8[32, 16]" in str(explanation)
+    assert 0 < sum(row.seconds for row in profile) <= profile.seconds and "f32[3,12]" in profile.table(None)
+
+
+@pytest.mark.quick
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="they were exported for the CPU")
+def test_exported_accelerated_functions():
+    saved, x = later("converted")["int8"], later("objects")["x"]
+    for name, args in (("accelerated", (saved["packed"], x)), ("closed", (x,))):
+        exported = jax.export.deserialize(bytearray((LATER / f"{name}.export").read_bytes()))
+        np.testing.assert_allclose(exported.call(*args), jax.jit(apply)(saved["values"], x), atol=1e-5)
+
+
+@pytest.mark.parametrize("framework", ["nnx", "equinox"])
+def test_each_kind_of_converted_layer(framework):
+    flax("nnx") if framework == "nnx" else pytest.importorskip("equinox")
+    saved, states = later(framework), jdnn.load(LATER / f"{framework}.safetensors")
+    restore = getattr(jdnn, framework).restore
+
+    @jax.jit
+    def results():
+        return {
+            name: [model(case["x"]) for model in (case["model"], restore(case["plain"], states[name]))]
+            for name, case in saved.items()
+        }
+
+    for name, found in results().items():
+        np.testing.assert_allclose(found, [saved[name]["y"]] * 2, atol=1e-5, err_msg=name)
+
+
+def optimizer_of(name):
+    optax = pytest.importorskip("optax")
+    return optax.adam(0.1) if name == "adam" else jdnn.optax.logical(optax.adafactor(0.1, min_dim_size_to_factor=8))
+
+
+def assert_same_leaves(first, second):
+    np.testing.assert_equal(*(jax.device_get(jax.tree.leaves(tree)) for tree in (first, second)))
+
+
+@pytest.mark.parametrize("name", ["adam", "logical", "equinox"])
+def test_training_goes_on_from_an_optimizers_state(name):
+    flax("nnx")  # the pickle holds models of both frameworks
+    saved, x, optimizer = later("training")[name], later("objects")["x"], optimizer_of(name)
+    call = (lambda layer, x: jax.vmap(layer)(x)) if name == "equinox" else jdnn.accelerate(apply)
+    like = jax.eval_shape(optimizer.init, saved["params"])
+    assert_same_leaves(jdnn.load(LATER / f"optimizer-{name}.safetensors", like=like), saved["state"])
+
+    @jax.jit
+    def after_a_step(params, state):
+        updates, _ = optimizer.update(jax.grad(lambda p: jnp.square(call(p, x)).mean())(params), state, params)
+        return call(pytest.importorskip("optax").apply_updates(params, updates), x)
+
+    np.testing.assert_allclose(after_a_step(saved["params"], saved["state"]), saved["expected"], atol=1e-5)
+
+
+def test_training_goes_on_from_an_nnx_optimizers_state():
+    nnx = flax("nnx")
+    saved, x = later("training")["nnx"], later("objects")["x"]
+    model = nnx.clone(saved["params"])
+    optimizer = nnx.Optimizer(model, optimizer_of("nnx"), wrt=nnx.Param)
+    nnx.update(optimizer, jdnn.load(LATER / "optimizer-nnx.safetensors", like=nnx.state(optimizer)))
+    assert_same_leaves(optimizer.opt_state, saved["state"])
+
+    @nnx.jit
+    def after_a_step(model, optimizer):
+        optimizer.update(model, nnx.grad(lambda model: jnp.square(model(x)).mean())(model))
+        return model(x)
+
+    np.testing.assert_allclose(after_a_step(model, optimizer), saved["expected"], atol=1e-5)
