@@ -47,12 +47,14 @@ def mixer():
 
 
 def text_classifier():
-    """A bidirectional GRU and attention with dropout, through which Keras carries the padding's mask."""
+    """A bidirectional GRU, attention with dropout, and a mean over the tokens that are no padding."""
     inputs = keras.Input((16,), dtype="int32")
-    x = layers.Embedding(96, 32, mask_zero=True)(inputs)
-    x = layers.Bidirectional(layers.GRU(16, return_sequences=True, recurrent_initializer="glorot_uniform"))(x)
-    x = layers.Add()([x, layers.MultiHeadAttention(num_heads=2, key_dim=16, dropout=0.1, seed=0)(x, x)])
-    outputs = layers.Dense(1, activation="sigmoid")(layers.GlobalAveragePooling1D()(layers.LayerNormalization()(x)))
+    mask = ops.not_equal(inputs, 0)
+    recurrent = layers.GRU(16, return_sequences=True, recurrent_initializer="glorot_uniform")
+    x = layers.Bidirectional(recurrent)(layers.Embedding(96, 32)(inputs))
+    x = x + layers.MultiHeadAttention(num_heads=2, key_dim=16, dropout=0.1, seed=0)(x, x, value_mask=mask)
+    x = layers.GlobalAveragePooling1D()(layers.LayerNormalization()(x), mask=mask)
+    outputs = layers.Dense(1, activation="sigmoid")(x)
     return _model(inputs, outputs, padded(96, [16, 9, 12, 3, 16, 5, 8, 14], 16), training=True)
 
 
