@@ -16,6 +16,8 @@ import triton.language as tl
 from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
+from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import CUDABackend
 from triton.language.extra import libdevice
 
 from jdnn.core import dtypes
@@ -49,6 +51,16 @@ def launch(kernel: Kernel, target: Target, arrays: Sequence[jax.Array]) -> jax.A
     return _launch_p.bind(*arrays, kernel=kernel, target=target)
 
 
+def _geometry(kernel: Kernel, target: Target) -> dict[str, Any]:
+    return {
+        "name": kernel.name,
+        "grid": (kernel.programs,),
+        "num_warps": kernel.warps,
+        "num_stages": kernel.stages,
+        "compute_capability": target.capability,
+    }
+
+
 def _call(*arrays: jax.Array, kernel: Kernel, target: Target) -> jax.Array:
     result = jax.ShapeDtypeStruct(kernel.shape, _passed_as(kernel.dtype, target))
     arguments: list[Any] = [_viewed(x, _passed_as(x.dtype, target)) for x in arrays]
@@ -58,19 +70,11 @@ def _call(*arrays: jax.Array, kernel: Kernel, target: Target) -> jax.Array:
             (descriptor.shape, descriptor.strides, descriptor.block_shape),
         )
         arguments[i] = jax_triton.TensorDescriptor(arguments[i], *geometry)
-    call = functools.partial(
-        jax_triton.triton_call,
-        *arguments,
-        kernel=jitted(kernel.name, kernel.source),
-        name=kernel.name,
-        grid=(kernel.programs,),
-        num_warps=kernel.warps,
-        num_stages=kernel.stages,
-        compute_capability=target.capability,
-    )
     if hardware.version("jax-triton") < (0, 4):
-        written = call(out_shape=result, enable_fp_fusion=kernel.fused, zeroed_outputs=(0,) * kernel.zeroed)
-        return _viewed(written, kernel.dtype)
+        return _viewed(_older_call_p.bind(*arguments, kernel=kernel, target=target, result=result), kernel.dtype)
+    call = functools.partial(
+        jax_triton.triton_call, *arguments, kernel=jitted(kernel.name, kernel.source), **_geometry(kernel, target)
+    )
     options = {"enable_fp_fusion": kernel.fused, "ptx_version": target.ptx_version}
     if not kernel.zeroed:
         return _viewed(call(out_type=result, backend_options=options), kernel.dtype)
@@ -83,6 +87,35 @@ def _call(*arrays: jax.Array, kernel: Kernel, target: Target) -> jax.Array:
 
     return _viewed(run_state(fill)(lax.full(result.shape, 0, result.dtype)), kernel.dtype)
 
+
+def _lower_older_call(context: Any, *arrays: Any, kernel: Kernel, target: Target, result: Any) -> Any:
+    """jax-triton 0.3's `triton_call` cannot name a PTX version. Its lowering rule takes a back end, which can."""
+
+    class Backend(CUDABackend):
+        def parse_options(self, options: dict[str, Any]) -> Any:
+            return super().parse_options(options | {"ptx_version": target.ptx_version})
+
+    return jax_triton.triton_lib.triton_kernel_call_lowering(
+        lambda device, capability: Backend(GPUTarget("cuda", capability, 32)),
+        context,
+        *arrays,
+        fn=jitted(kernel.name, kernel.source),
+        scalar_args=(),
+        custom_call_target_name="triton_kernel_call",
+        out_shapes=(result,),
+        num_ctas=1,
+        enable_fp_fusion=kernel.fused,
+        input_output_aliases=(),
+        zeroed_outputs=(0,) * kernel.zeroed,
+        debug=False,
+        serialized_metadata=b"",
+        **_geometry(kernel, target),
+    )
+
+
+_older_call_p = Primitive("jdnn_triton_call")
+_older_call_p.def_abstract_eval(lambda *arrays, result, **_: jax.core.ShapedArray(result.shape, result.dtype))
+mlir.register_lowering(_older_call_p, _lower_older_call, platform="cuda")
 
 # jax-triton's own primitive appears only in lowering: its rule for dead code raises on jax 0.12.
 _launch_p = Primitive("jdnn_triton_launch")
