@@ -4,6 +4,9 @@ import importlib
 import sys
 from types import ModuleType
 
+from jdnn.core import version as _version  # noqa: F401  (first, as it hashes the modules that follow)
+
+# isort: split
 from jdnn import display, post
 from jdnn.checkpoints.pretrained.loading import load_pretrained
 from jdnn.checkpoints.serialization import load, save

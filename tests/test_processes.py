@@ -1,4 +1,4 @@
-"""Programs that leave their thread or process: export, compilation caches, jax.distributed, many threads."""
+"""Programs that leave their thread or process: export, compilation caches, jax.distributed, threads, forks."""
 
 import os
 import pickle
@@ -227,3 +227,31 @@ def test_16_threads_compile_and_call_at_once():
 
     with ThreadPoolExecutor(16) as pool:
         assert all(pool.map(work, range(16)))
+
+
+TO_THE_END = """
+import atexit, os, threading
+import jax, numpy as np, jdnn
+from jdnn.ops import tiled
+
+def work(where, rows):
+    x = np.ones((rows, 40), np.float32)
+    print(where, jdnn.matmul(x, x.T, implementation="llvm")[0, 0], flush=True)
+    if where != "child":
+        codes = jdnn.prepack(np.ones((256, 64), np.float32), "int8", group_size=32).data
+        print(np.asarray(codes).min(), flush=True)
+
+if (child := os.fork()) == 0:  # once its back end is up, JAX itself hangs in a child
+    work("child", 2)
+    os._exit(0)
+os.waitpid(child, 0)
+tiled.SMALL = tiled.CPU_TILE = tiled.THREAD_TILE = 4096
+atexit.register(work, "atexit", 4)
+threading.Thread(target=lambda: (threading.main_thread().join(), work("thread", 3))).start()
+"""
+
+
+@on_cpu
+@pytest.mark.quick
+def test_new_shapes_in_a_forked_child_after_the_main_thread_and_at_exit():
+    assert outputs(start(TO_THE_END)) == ["child 40.0\nthread 40.0\n127\natexit 40.0\n127"]

@@ -7,7 +7,6 @@ and its checksum, which covers its name, holds. Whatever goes wrong, the answer 
 from __future__ import annotations
 
 import contextlib
-import functools
 import hashlib
 import os
 import stat
@@ -26,14 +25,6 @@ _SHELF_BYTES = 1 << 20
 MOST_BYTES = _SHELVES * _SHELF_BYTES
 _BLOCK = 4096
 _CHECKSUM_BYTES = 32
-
-
-@functools.cache
-def source_version(generator: str) -> bytes:
-    """A hash of the source that one generator's kernels depend on. `generator` is a pattern for its own folders."""
-    package = Path(__file__).parents[1]
-    sources = [path for part in (generator, "kernels/", "core/", "") for path in package.glob(f"{part}*.py")]
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(sources))).digest()
 
 
 def folder() -> Path | None:

@@ -17,6 +17,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from jdnn.core import version
 from jdnn.kernels import cache
 
 VARIABLE = "JDNN_TRIAL"
@@ -90,7 +91,7 @@ class Trial:
 
     def _record(self, outcome: _Outcome) -> None:
         self._verdicts[outcome.kind] = outcome.fault
-        if outcome.lasting:
+        if outcome.lasting and version.is_unchanged():  # or else the child has tried another jdnn
             cache.write(self._entry(outcome.kind), (outcome.fault or "").encode())
 
     def _outcomes(self, kinds: Sequence[str]) -> Iterator[_Outcome]:
@@ -122,7 +123,7 @@ class Trial:
                 capture_output=True,
                 timeout=_SECONDS,
             )
-        except OSError as error:
+        except (OSError, RuntimeError) as error:  # on Windows it needs threads, which `atexit` may not start
             return [], None, str(error)
         except subprocess.TimeoutExpired as error:
             return _marked(error.stdout or b""), None, f"it hung for {_SECONDS} s"

@@ -7,7 +7,6 @@ import itertools
 import math
 import os
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -15,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jdnn.core import buffers, dtypes, meshes, storage
+from jdnn.core import buffers, dtypes, meshes, storage, threads
 from jdnn.core.storage import WHOLE
 from jdnn.formats import Format
 from jdnn.layouts import Shape
@@ -154,6 +153,6 @@ def _on_threads(function: Convert, t: Tensor, groups: tuple[int, ...]) -> Tensor
 
     for shape, corners in _tiles(t, outline, groups, THREAD_TILE):
         fill(shape, corners[0])  # compiles, once
-        with ThreadPoolExecutor(max(1, min(os.cpu_count() or 1, len(corners) // _TILES_A_THREAD))) as pool:
-            list(pool.map(functools.partial(fill, shape), corners[1:]))
+        pool = threads.Pool(max(1, min(os.cpu_count() or 1, len(corners) // _TILES_A_THREAD)), "jdnn-tile")
+        pool.each(functools.partial(fill, shape), corners[1:])
     return jax.device_put(result, committed, may_alias=True)

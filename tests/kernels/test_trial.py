@@ -11,6 +11,7 @@ import pytest
 
 import jdnn
 from jdnn.cli import main, samples
+from jdnn.core import version
 from jdnn.kernels import dispatch, llvm, trial
 from jdnn.kernels.llvm.runtime import host
 
@@ -65,6 +66,12 @@ def test_a_verdict_is_cached_for_its_identity(child, fate, verdict):
     assert (fresh().fault(), fresh().fault(), starts()) == (verdict, verdict, 1)
     assert fresh().has_passed() == (verdict is None)
     assert (fresh("another").fault(), starts()) == (verdict, 2)
+
+
+def test_a_verdict_on_files_that_have_changed_since_the_import_is_not_kept(child, monkeypatch):
+    starts = child()
+    monkeypatch.setattr(version, "_AT_IMPORT", b"an earlier jdnn")
+    assert (fresh().fault(), fresh().has_passed(), starts()) == (None, False, 1)
 
 
 def test_a_fault_is_laid_on_its_own_kind(child):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import concurrent.futures
 import contextlib
 import functools
 import os
@@ -13,8 +12,8 @@ from pathlib import Path
 import jax
 import numpy as np
 
+from jdnn.core import threads, version
 from jdnn.core.dtypes import F32, S8
-from jdnn.kernels import cache
 from jdnn.kernels.addressing import product_axes
 from jdnn.kernels.problem import Plan, Product
 from jdnn.kernels.ragged import RaggedProduct
@@ -40,8 +39,7 @@ def fault(plan: Plan, *, lowering: bool) -> str | None:
             return f"the kernels for '{kind}' failed their trial on this GPU ({found}). `jdnn check` tries again"
     if plan not in _built and (lowering or on_a_gpu):
         # JAX's tracing state belongs to a thread, and this one may be in the middle of lowering.
-        with concurrent.futures.ThreadPoolExecutor(1) as pool:
-            _built[plan] = pool.submit(_build, plan, assemble=on_a_gpu).result()
+        _built[plan] = threads.Pool(1, "jdnn-build").submit(_build, plan, assemble=on_a_gpu).result()
     return _built.get(plan)
 
 
@@ -80,7 +78,7 @@ def trial() -> Trial:
     gpu = hardware.device()
     assert gpu is not None
     identity: list[object] = [gpu.device_kind, gpu.client.platform_version, shutil.which("ptxas")]
-    identity += [cache.source_version("kernels/triton/**/"), *map(os.environ.get, _TOOLCHAIN_VARIABLES)]
+    identity += [version.running(), *map(os.environ.get, _TOOLCHAIN_VARIABLES)]
     for package in _TOOLCHAIN:
         with contextlib.suppress(metadata.PackageNotFoundError):
             identity.append((package, metadata.version(package)))

@@ -5,7 +5,6 @@
 
 from __future__ import annotations
 
-import concurrent.futures
 import contextlib
 import functools
 import hashlib
@@ -24,7 +23,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jdnn.core import dtypes
+from jdnn.core import dtypes, threads
 from jdnn.kernels import xla
 from jdnn.kernels.problem import Plan, Product
 from jdnn.kernels.triton import hardware, program, safety, tiles
@@ -58,8 +57,7 @@ def tuned(plan: Plan) -> Plan:
                 return plan
             safe = [option for option in options.values() if not safety.fault(Plan(problem, option), lowering=True)]
             # JAX's tracing state belongs to a thread, and this one is in the middle of lowering.
-            with concurrent.futures.ThreadPoolExecutor(1) as pool:
-                entry = pool.submit(_contest, problem, safe).result()
+            entry = threads.Pool(1, "jdnn-tune").submit(_contest, problem, safe).result()
             _write(key, entry)
     slower = f"the tuner measured XLA faster (see {cache_path()})" if entry.get("xla_wins") else None
     return Plan(problem, options[entry["tiles"]], slower)

@@ -10,13 +10,13 @@ import logging
 import struct
 import threading
 from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jdnn.core import codec
+from jdnn.core import codec, threads, version
 from jdnn.core.epilogue import Step
 from jdnn.core.windows import Window
 from jdnn.kernels import cache, dump
@@ -38,6 +38,7 @@ from jdnn.kernels.ragged import RaggedProduct
 from jdnn.layouts import Layout
 
 TARGET = "jdnn_cpu"
+_VERSION = version.running()
 
 _PLAN_CLASSES = (
     *(Convolution, Window, ConvolutionTiles, Phase, Sweep, Progression),
@@ -108,16 +109,12 @@ def register() -> Any:
         return _publisher()
 
 
-def _generator_version() -> bytes:
-    return cache.source_version("kernels/llvm/**/")
-
-
 def _key(description: str) -> int:
-    return int.from_bytes(hashlib.sha256(_generator_version() + description.encode()).digest()[:8], signed=True)
+    return int.from_bytes(hashlib.sha256(_VERSION + description.encode()).digest()[:8], signed=True)
 
 
 def cache_name(description: str) -> str:
-    return hashlib.sha256(_generator_version() + f"{compiler.version()} {description}".encode()).hexdigest()
+    return hashlib.sha256(_VERSION + f"{compiler.version()} {description}".encode()).hexdigest()
 
 
 def generate(plan: Plan) -> Program:
@@ -173,8 +170,8 @@ def _build(plan: Plan, description: str) -> _Build:
 
 
 @functools.cache
-def _builders() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(min(host.machine().threads, _MOST_BUILDERS), "jdnn-build")
+def _builders() -> threads.Pool:
+    return threads.Pool(min(host.machine().threads, _MOST_BUILDERS), "jdnn-build")
 
 
 def _publish(plan: Plan, key: int, launch: _Launch, code: bytes) -> None:
