@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ import gguf
 import numpy as np
 
 from jdnn.checkpoints.entries import NATIVE, TYPES
-from jdnn.checkpoints.pretrained import ggml
+from jdnn.checkpoints.pretrained import ggml, unclaimed
 from jdnn.checkpoints.pretrained.matrices import Quantized
 from jdnn.checkpoints.pretrained.sources import Source, blaming, first_bytes, read_array
 from jdnn.layouts import Shape
@@ -21,6 +22,13 @@ MAX_ENTRIES = 65536
 """The most tensors in a file, and the most keys."""
 _MAX_RANK = 4
 _PLAIN = ("F32", "F16", "BF16", "F64", "I8", "I16", "I32", "I64")
+_TRANSFORM = re.compile(r"hadamard|fwht|rotation|rotated|permut|smooth_?quant", re.IGNORECASE)
+_OF_WEIGHTS = re.compile(r"quant|weight|scale|zero|bits|codebook|transform(?!er)", re.IGNORECASE)
+_NAMESPACES = {
+    *("general", "tokenizer", "split", "quantize", "adapter", "clip", "comfy", "training", "GGUF"),
+    *gguf.MODEL_ARCH_NAMES.values(),
+}
+"""Their keys describe the model, or where it came from. The type of a tensor alone gives its values."""
 
 
 class _Header(gguf.GGUFReader):
@@ -74,6 +82,23 @@ class _Header(gguf.GGUFReader):
             raise ValueError(f"{key} must be an integer, got {value!r:.80}")
         return value
 
+    def architecture(self) -> str | None:
+        field = self.fields.get("general.architecture")
+        return field.contents() if field and field.types == [gguf.GGUFValueType.STRING] else None
+
+    def _has_blocks(self) -> bool:
+        return any(getattr(_kind(field), "name", None) not in _PLAIN for field in self.tensor_fields)
+
+    def check_settings(self) -> None:
+        """Anyone may add keys. Those that speak of a transform, or give numbers about the weights, are refused."""
+        if (version := self.integer("general.quantization_version", 2)) != 2 and self._has_blocks():
+            raise ValueError(f"general.quantization_version must be 2, got {version}")
+        namespaces = _NAMESPACES | {self.architecture()}
+        for key, field in self.fields.items():
+            is_foreign = key.partition(".")[0] not in namespaces and field.types != [gguf.GGUFValueType.STRING]
+            if _TRANSFORM.search(key) or (is_foreign and _OF_WEIGHTS.search(key)):
+                raise ValueError(f"the setting {key!r:.200} could change the weights, and jdnn does not know it")
+
 
 def _header(path: Path) -> _Header:
     if (start := first_bytes(path)[:4]) != b"GGUF":
@@ -86,6 +111,7 @@ def _header(path: Path) -> _Header:
 
 def sources(paths: Sequence[Path]) -> list[Source]:
     found: dict[str, Source] = {}
+    plain, architecture = {}, None
     for number, path in enumerate(paths):
         with blaming(path):
             header = _header(path)
@@ -95,6 +121,8 @@ def sources(paths: Sequence[Path]) -> list[Source]:
                     f"it must be part {number + 1} of {len(paths)}, as its name says, got part {came[0] + 1} of "
                     f"{came[1]}: the parts of a split model keep names such as NAME-00001-of-00003.gguf"
                 )
+            header.check_settings()
+            architecture = architecture or header.architecture()
             total, end = header.integer("split.tensors.count", -1), 0
         for field in sorted(header.tensor_fields, key=lambda field: field.parts[-1][0]):
             with blaming(path, field.name):
@@ -104,20 +132,31 @@ def sources(paths: Sequence[Path]) -> list[Source]:
                     raise ValueError(f"it must start after the tensor before it, at {end} or later, got {offset}")
                 found[field.name] = _source(path, header, field)
                 end = offset + found[field.name].nbytes
+                if (kind := _kind(field)) is not None and kind.name in _PLAIN:
+                    plain[field.name] = unclaimed.Unclaimed(field.name, path, TYPES[NATIVE[kind.name]], _shape(field))
     if total not in (-1, len(found)):
         raise ValueError(f"cannot load {paths[0]}: its parts must hold {total} tensors, got {len(found)}")
+    unclaimed.check_gguf(plain.values(), found.keys() - plain.keys(), architecture)
     return list(found.values())
+
+
+def _kind(field: gguf.ReaderField) -> gguf.GGMLQuantizationType | None:
+    return next((kind for kind in gguf.GGMLQuantizationType if kind == field.parts[-2][0]), None)
+
+
+def _shape(field: gguf.ReaderField) -> Shape:
+    return tuple(reversed(field.parts[-3].tolist()))
 
 
 def _source(path: Path, header: _Header, field: gguf.ReaderField) -> Source:
     *_, dims, (number,), (offset,) = field.parts
     if len(dims) > _MAX_RANK or 0 in dims:
         raise ValueError(f"it must have at most {_MAX_RANK} axes, none empty, got {dims[:8].tolist()}")
-    kind = next((kind for kind in gguf.GGMLQuantizationType if kind == number), None)
+    kind = _kind(field)
     if kind is None or kind.name not in (*ggml.TYPES, *_PLAIN):
         came = f"type number {number}" if kind is None else kind.name
         raise ValueError(f"its type must be one of {', '.join((*ggml.TYPES, *_PLAIN))}, got {came}")
-    shape, (values, size) = tuple(reversed(dims.tolist())), gguf.GGML_QUANT_SIZES[kind]
+    shape, (values, size) = _shape(field), gguf.GGML_QUANT_SIZES[kind]
     if math.prod(shape[-1:]) % values:
         raise ValueError(f"its rows must be whole blocks of {values} values for {kind.name}, got shape {shape}")
     start, nbytes = int(header.data_offset) + int(offset), math.prod(shape) // values * size

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from jdnn.checkpoints.pretrained.sources import blaming, first_bytes, read_object
 
-_PART = re.compile(r"(.*-)(\d{5})(-of-(\d{5})\.(?:gguf|safetensors))", re.IGNORECASE)
+_PART = re.compile(r"(.*-)(\d{5})(-of-(\d{5,6})\.(?:gguf|safetensors))", re.IGNORECASE)
 _INDEX = ".safetensors.index.json"
+_WHOLE = "model.safetensors"
+"""`transformers` prefers this file to an index, which may be left over from another model."""
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 _NO_PICKLES = "jdnn unpickles nothing: convert it to safetensors"
 
@@ -35,7 +37,7 @@ def locate(path: Path) -> Model:
     if start.startswith(b"GGUF") or name.endswith(".gguf"):
         return Model(_parts(path), path.parent, is_gguf=True)
     if name.endswith(".safetensors") or start[8:9] == b"{":
-        listing = (index for index in _ending(path.parent, _INDEX) if path in _weight_map(index).values())
+        listing = (index for index in _ending(path.parent, _INDEX) if _lists_as_a_shard(index, path))
         return _of_index(index) if (index := next(listing, None)) else Model(_parts(path), path.parent)
     if name.endswith(".json"):
         return _of_folder(path.parent)
@@ -45,12 +47,23 @@ def locate(path: Path) -> Model:
     )
 
 
+def _lists_as_a_shard(index: Path, path: Path) -> bool:
+    if path.name != _WHOLE:
+        return path in _weight_map(index).values()
+    try:
+        return {path} < set(_weight_map(index).values())
+    except (ValueError, FileNotFoundError):
+        return False
+
+
 def _ending(folder: Path, *suffixes: str) -> list[Path]:
     """Hidden files are left out, such as the ``._`` twins that macOS makes."""
     return sorted(p for p in folder.iterdir() if p.name.lower().endswith(suffixes) and not p.name.startswith("."))
 
 
 def _of_folder(folder: Path) -> Model:
+    if (folder / _WHOLE).exists():
+        return _of_file(folder / _WHOLE)
     for suffix in (_INDEX, ".safetensors", ".gguf"):
         models = {_PART.sub(r"\1\3", path.name): path for path in _ending(folder, suffix)}
         if usual := models.get(f"model{suffix}"):
@@ -81,9 +94,15 @@ def _listed(paths: Iterable[Path]) -> str:
 
 
 def _parts(path: Path) -> list[Path]:
+    for part in _numbered(path):
+        first_bytes(part, path.name)
+    return list(_numbered(path))
+
+
+def _numbered(path: Path) -> Iterator[Path]:
     """All of ``NAME-00002-of-00003.gguf``. Some count from 0: then the last number is the greatest, or the count."""
     if not (match := _PART.fullmatch(path.name)):
-        return [path]
+        return iter([path])
 
     def part(number: int) -> Path:
         return path.with_name(f"{match[1]}{number:05}{match[3]}")
@@ -92,9 +111,7 @@ def _parts(path: Path) -> list[Path]:
     numbers = range(count + part(count).exists()) if from_zero else range(1, count + 1)
     if int(match[2]) not in numbers:
         raise ValueError(f"cannot load {path}: its number must be among the {count} parts that its name counts")
-    for number in numbers:
-        first_bytes(part(number), path.name)
-    return list(map(part, numbers))
+    return map(part, numbers)
 
 
 def _weight_map(index: Path) -> dict[str, Path]:
@@ -113,4 +130,7 @@ def _of_index(index: Path) -> Model:
     holders = {path: tensor for tensor, path in reversed(places.items())}
     for path, tensor in sorted(holders.items()):
         first_bytes(path, f"{index.name} for the tensor {tensor!r:.200}")
+    for path in {_PART.sub(r"\1\3", str(path)): path for path in holders}.values():
+        if omitted := next((part for part in _numbered(path) if part not in holders), None):
+            raise ValueError(f"cannot load {index}: it must name every shard, got no tensor in {omitted.name}")
     return Model(sorted(holders), index.parent, places=places)

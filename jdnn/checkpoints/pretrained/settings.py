@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from jdnn.checkpoints.pretrained.sources import read_object
+from jdnn.checkpoints.pretrained.sources import blaming, read_object
 
 _OLDER_KEYS = {
     "w_bit": "bits", "wbits": "bits", "q_group_size": "group_size", "groupsize": "group_size",
@@ -15,6 +16,8 @@ _OLDER_KEYS = {
 }  # fmt: skip
 _OLDER_METHODS = {"compressed_tensors": "compressed-tensors", "sparseml": "compressed-tensors", "fbgemm_fp8": "fp8"}
 _OWN_FILES = ("quantize_config.json", "quant_config.json")
+_DECISIVE = ("format", "weight_scale_semantics")
+"""Settings on which the values depend, and which no tensor shows."""
 
 
 @dataclass(frozen=True)
@@ -63,6 +66,31 @@ class Settings:
         value = self.values.get(key.lower())
         return Settings.of(self.file, value if isinstance(value, dict) else {})
 
+    def entries(self, key: str) -> list[Settings]:
+        """The objects in the object under `key`."""
+        return [
+            Settings.of(self.file, entry if isinstance(entry, dict) else {})
+            for entry in self.get(key, dict, {}).values()
+        ]
+
+    @functools.cached_property
+    def variants(self) -> list[Settings]:
+        """These settings, and what each of GPTQModel's ``dynamic`` overrides makes of them.
+
+        Their patterns are not run, as a file's regular expression can take any time. A reader allows for all variants.
+        """
+        distinct = {repr(entry.values): entry for entry in self.entries("dynamic")}
+        return [self, *(self | entry for entry in distinct.values())]
+
+    def refuse_all_but(self, known: Collection[str]) -> None:
+        """An empty setting asks for nothing."""
+        for key, value in self.values.items():
+            if _OLDER_KEYS.get(key, key) not in known and value not in ("", [], {}):
+                raise ValueError(
+                    f"the setting {key!r:.200} in {self.file} could change the weights, and jdnn does not know it: "
+                    f"got {value!r:.80}. If the weights do not depend on it, remove it"
+                )
+
     def __or__(self, other: Settings) -> Settings:
         return Settings(other.file if other.values else self.file, {**self.values, **other.values})
 
@@ -94,4 +122,10 @@ def read(folder: Path) -> Settings:
             found, config = (found, own) if name == "config.json" else (found | own, config)
     if (mlx := config.within("quantization")).values:  # its quantization_config may be that of the model it came from
         return mlx | Settings(mlx.file, {"quant_method": "mlx"})
-    return found | config.within("text_config").within("quantization_config") | config.within("quantization_config")
+    stated = config.within("text_config").within("quantization_config") | config.within("quantization_config")
+    for key in _DECISIVE:
+        one, other = (str(settings.values.get(key, "")).lower() for settings in (found, stated))
+        if one and other and one != other:
+            with blaming(folder):
+                raise ValueError(f"{key} must be the same in {found.file} and config.json, got {one:.80}, {other:.80}")
+    return found | stated
