@@ -20,12 +20,12 @@ from jdnn.core.dtypes import DType
 from jdnn.core.epilogue import PostOp, Step
 from jdnn.frameworks import framework, states
 from jdnn.frameworks.framework import Framework, Role
-from jdnn.frameworks.layers import as_steps, chain, linear, pixels
+from jdnn.frameworks.layers import as_steps, chain, linear, pixels, unconverted_dtype
 from jdnn.frameworks.readers import Readers
 from jdnn.ops.inner_product import inner_product
 from jdnn.ops.take import take
 from jdnn.rewrite.recipes import Use, dotted, is_frozen
-from jdnn.tensor import Tensor, as_array, as_tensor
+from jdnn.tensor import Tensor, as_array, as_tensor, settled_format
 
 __all__ = ["Conv", "Embedding", "Frozen", "Linear", "convert", "restore", "state"]
 
@@ -51,12 +51,13 @@ class Frozen(eqx.Module):
             )
 
         self.leaf_dtypes = tuple(leaf.dtype for leaf in jax.tree.leaves(tensor))
-        self.bits = jax.tree.map(bits, tensor)
+        self.bits = Tensor(*jax.tree.map(bits, tensor.leaves), format=settled_format(tensor))
 
     @property
     def tensor(self) -> Tensor:
-        leaves, tree = jax.tree.flatten(self.bits)
-        return jax.tree.unflatten(tree, [_bitcast(x, to) for x, to in zip(leaves, self.leaf_dtypes, strict=True)])
+        bits, tree = jax.tree.flatten(self.bits.leaves)
+        leaves = jax.tree.unflatten(tree, [_bitcast(x, to) for x, to in zip(bits, self.leaf_dtypes, strict=True)])
+        return Tensor(*leaves, format=settled_format(self.bits))
 
 
 def _bitcast(x: Any, dtype: DType) -> Any:
@@ -72,12 +73,14 @@ def _holder(value: Any) -> Any:
 
 
 def _weights(layer: Any, rank: int) -> tuple[Tensor, DType]:
-    """The weights of one layer, and the type that they had before they were converted."""
+    """The weights of one layer, and the type that they would have had they not been converted."""
     weight = as_tensor(_value(layer.weight), "weight")
     if weight.ndim != rank:
         needed = "be a matrix" if rank == 2 else f"have {rank} axes"
         raise ValueError(f"weight must {needed}, got shape {weight.shape}: map or scan over a stack of layers")
-    return weight, weight.dtype if layer.original_dtype is None else layer.original_dtype
+    if layer.original_dtype is None:
+        return weight, weight.dtype
+    return weight, unconverted_dtype(weight, layer.original_dtype, layer.bias, layer.original_bias_dtype)
 
 
 class Linear(eqx.nn.Linear):
@@ -89,10 +92,12 @@ class Linear(eqx.nn.Linear):
     Attributes:
         weight: ``[out_features, in_features]``: an array, or after `convert` a `Tensor` or a `Frozen` one.
         original_dtype: The type that converted weights had, which still takes part in the result's.
+        original_bias_dtype: That of the bias at the time, by which a later cast of the model shows.
     """
 
     activation: tuple[Step, ...] = eqx.field(static=True, default=())
     original_dtype: DType | None = eqx.field(static=True, default=None)
+    original_bias_dtype: DType | None = eqx.field(static=True, default=None)
 
     def __init__(
         self,
@@ -106,7 +111,7 @@ class Linear(eqx.nn.Linear):
     ) -> None:
         super().__init__(in_features, out_features, use_bias, dtype, key=key)
         self.activation = as_steps(activation)
-        self.original_dtype = None
+        self.original_dtype = self.original_bias_dtype = None
 
     def __call__(self, x: Any, *, key: jax.Array | None = None, post_ops: Sequence[PostOp] = ()) -> jax.Array:
         """``post_ops(activation(weight @ x + bias))``. `x` may be a `Tensor`, quantized or not."""
@@ -121,6 +126,7 @@ class Conv(eqx.nn.Conv):
     """What `convert` makes of a 1x1 `eqx.nn.Conv`, `Conv1d`, `Conv2d` or `Conv3d`: a product for each pixel."""
 
     original_dtype: DType | None = eqx.field(static=True, default=None)
+    original_bias_dtype: DType | None = eqx.field(static=True, default=None)
 
     def __call__(self, x: Any, *, key: jax.Array | None = None) -> jax.Array:
         x, rank = as_array(x, "x"), self.num_spatial_dims
@@ -140,7 +146,8 @@ class Embedding(eqx.nn.Embedding):
     original_dtype: DType | None = eqx.field(static=True, default=None)
 
     def __call__(self, x: Any, *, key: jax.Array | None = None) -> jax.Array:
-        return take(_value(self.weight), x, dtype=self.original_dtype)
+        table = as_tensor(_value(self.weight), "weight")
+        return take(table, x, dtype=unconverted_dtype(table, self.original_dtype))
 
 
 def convert(
@@ -154,11 +161,12 @@ def convert(
     activations: Any = None,
     platform: str | None = None,
 ) -> M:
-    """A copy of `model`, any pytree, whose linear layers hold prepacked weights and run on jdnn.
+    """A copy of `model`, any pytree, whose linear layers run on jdnn.
 
-    Weights of 8 or 4 bits are quantized and become `Frozen`; wider ones stay trainable. Weights tied by
-    `eqx.nn.Shared`, or by being one array, stay tied. An `Embedding` is converted if `overrides` names it or it is
-    tied to a converted layer. A warning names the layers that cannot be converted, and says why.
+    Weights of 8 or 4 bits are quantized and prepacked, and become `Frozen`; wider ones keep their shape and order, and
+    stay trainable. Weights tied by `eqx.nn.Shared`, or by being one array, stay tied. An `Embedding` is converted if
+    `overrides` names it or it is tied to a converted layer. A warning names the layers that cannot be converted, and
+    says why.
 
     The arguments are those of `jdnn.nnx.convert`.
     """
@@ -234,9 +242,13 @@ class _Equinox(Framework):
         def swap(node: Any) -> Any:
             if not is_swapped(node):
                 return node
-            original = getattr(node, "original_dtype", None)
-            original = node.weight.dtype if original is None else original
-            return _recast(node, weight=holders[self.identity(node.weight)], original_dtype=original)
+            bias, original = getattr(node, "bias", None), getattr(node, "original_dtype", None)
+            if original is None:
+                original = node.weight.dtype
+            elif isinstance(old := _value(node.weight), Tensor):
+                original = unconverted_dtype(old, original, bias, getattr(node, "original_bias_dtype", None))
+            types = {"original_dtype": original, "original_bias_dtype": getattr(bias, "dtype", None)}
+            return _recast(node, weight=holders[self.identity(node.weight)], **types)
 
         return _collapse(jax.tree.map(swap, opened, is_leaf=is_swapped))
 
@@ -252,6 +264,8 @@ class _Equinox(Framework):
         def replaced(keys: Any, old: Any) -> Any:
             if (path := dotted(keys)) not in values or not self.is_holder(old):
                 return old
+            if isinstance(old, Tensor) and not is_frozen(old):
+                return Tensor(values[path].data, format=old.format)
             return Frozen(values[path]) if isinstance(old, Frozen) else values[path]
 
         return jax.tree.map_with_path(replaced, model, is_leaf=self.is_holder)

@@ -7,9 +7,12 @@ Everything here is anchored at the last axis, so that a leading axis can come (s
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, TypeVar
+
+import numpy as np
 
 from jdnn.core import codes, dtypes, storage
 from jdnn.core.dtypes import DType
@@ -181,6 +184,9 @@ class Format:
         logical: The type of the array that `convert` made it from, by name, where `Tensor.logical_dtype` would
             otherwise be another.
         coding: What else decoding takes, for weights from `load_pretrained`.
+        types: Those that the data and the `factor_leaf` had when the tensor was made, so that a later change shows.
+            A `Tensor` fills them in if it is quantized or has a `logical` type. Without them a format equals any
+            that differs in them alone, as that of an exported function may.
     """
 
     layout: Layout = _PLAIN
@@ -191,6 +197,16 @@ class Format:
     activations: str | None = None
     logical: str | None = None
     coding: Coding | None = None
+    types: tuple[DType, ...] = field(default=(), compare=False)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Format):
+            return NotImplemented
+        same_types = self.types == other.types or not (self.types and other.types)
+        return same_types and _compared(self) == _compared(other)
+
+    def __hash__(self) -> int:
+        return hash(_compared(self))
 
     @staticmethod
     def of(
@@ -221,6 +237,27 @@ class Format:
     def groupings(self) -> tuple[Grouping | None, ...]:
         """How each leaf after the data covers the tensor, by `GROUPED`; None for one that is absent."""
         return self.scale, self.zero_point, *(self.coding.groupings if self.coding else ())
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.scale is not None or self.zero_point is not None
+
+    @property
+    def factor_leaf(self) -> int:
+        """The position of the leaf to which all values are proportional: the outermost scale, or else the data."""
+        if self.coding is not None and self.coding.super_scale is not None:
+            return 1 + GROUPED.index("super_scale")
+        return 0 if self.scale is None else 1
+
+    @property
+    def data_rank(self) -> int:
+        """The number of last axes of the data that the layout speaks of."""
+        return self.layout.rank + len(self.layout.blocks)
+
+    def with_types(self, leaves: Sequence[Any]) -> Format:
+        """This format with the `types` of these leaves, if they have any."""
+        types: list[Any] = [getattr(leaf, "dtype", None) for leaf in (*leaves[:1], *leaves[self.factor_leaf :][:1])]
+        return replace(self, types=tuple(types) if all(isinstance(t, np.dtype) for t in types) else ())
 
     def with_groupings(self, groupings: Iterable[Grouping | None]) -> Format:
         scale, zero_point, *rest = groupings
@@ -272,6 +309,8 @@ class Format:
             )
         return shape
 
+
+_compared = operator.attrgetter(*(f.name for f in fields(Format) if f.compare))
 
 SERIALIZED = (Format, Coding, Grouping, Layout)
 """The classes of which a format is made."""

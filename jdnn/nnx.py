@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -17,10 +17,10 @@ except ImportError as error:
     raise ImportError(f"jdnn.nnx needs Flax: pip install 'jdnn[nnx]' ({error})") from error
 
 from jdnn.core.epilogue import PostOp
-from jdnn.frameworks import framework
-from jdnn.frameworks.folding import FOLDING, FORMAT, Folding, contract
+from jdnn.frameworks import framework, states
+from jdnn.frameworks.folding import FORMAT, TO_FOLD, Folding, contract
 from jdnn.frameworks.framework import Framework, Role
-from jdnn.frameworks.layers import as_steps, chain, linear, pixels
+from jdnn.frameworks.layers import as_steps, chain, linear, pixels, unconverted_dtype
 from jdnn.frameworks.readers import Readers
 from jdnn.ops.quantization import dequantize
 from jdnn.ops.take import take
@@ -56,14 +56,33 @@ class Frozen(nnx.Variable):
 def weights(variable: nnx.Variable) -> Tensor:
     """The kernel or the embedding that a layer holds in `variable`, or its gradient.
 
-    `nnx.Optimizer` needs a parameter to be one array. So a packed one is its data, with its format as metadata.
+    `nnx.Optimizer` needs a parameter to be one array. So a converted one is that, with its format as metadata.
     """
     return as_tensor(_value(variable), "the layer's weights")
 
 
 def _value(variable: nnx.Variable) -> Any:
-    held, format = variable.get_value(), variable.get_metadata().get(FORMAT)
-    return held if format is None else Tensor(held, format=format)
+    held, metadata = variable.get_value(), variable.get_metadata()
+    if FORMAT not in metadata:
+        return held
+    data = states.apply(metadata[TO_FOLD].fold, held) if TO_FOLD in metadata else held
+    return Tensor(data, format=metadata[FORMAT])
+
+
+def _bare_data(t: Tensor, metadata: Mapping[str, Any]) -> Any:
+    """What a variable with this `metadata` holds of `t`."""
+    return states.apply(metadata[TO_FOLD].unfold, t.data) if TO_FOLD in metadata else t.data
+
+
+def _is_converted(variable: nnx.Variable) -> bool:
+    return FORMAT in variable.get_metadata() or isinstance(variable.get_value(), Tensor)
+
+
+def _unconverted_dtype(layer: Any, variable: nnx.Variable, t: Tensor) -> Any:
+    """The type that `t`, the weights in `variable`, would have had they not been converted."""
+    if not _is_converted(variable):
+        return t.dtype
+    return unconverted_dtype(t, layer.param_dtype, _bias(layer), getattr(layer, "original_bias_dtype", None))
 
 
 class Linear(nnx.Linear):
@@ -87,7 +106,7 @@ class Linear(nnx.Linear):
     def __call__(self, inputs: Any, out_sharding: Any = None, *, post_ops: Sequence[PostOp] = ()) -> jax.Array:
         """``post_ops(activation(inputs @ kernel + bias))``. `inputs` may be a `Tensor`, quantized or not."""
         post_ops = chain(self.activation, post_ops)
-        return _product(self, inputs, _matrices(self), _bias(self), post_ops=post_ops, out_sharding=out_sharding)
+        return _product(self, inputs, post_ops=post_ops, out_sharding=out_sharding)
 
 
 def _made_by_convert(self: Any, *args: Any, **kwargs: Any) -> None:
@@ -101,11 +120,11 @@ class LoRALinear(nnx.LoRALinear):
     __init__ = _made_by_convert
 
     def __call__(self, x: jax.Array, out_sharding: Any = None) -> jax.Array:
-        return _product(self, x, _matrices(self), _bias(self), addend=self.lora(x), out_sharding=out_sharding)
+        return _product(self, x, addend=self.lora(x), out_sharding=out_sharding)
 
 
 class LinearGeneral(nnx.LinearGeneral):
-    """What `convert` makes of `nnx.LinearGeneral`, the layer of attention. It holds its kernel as a matrix."""
+    """What `convert` makes of `nnx.LinearGeneral`, the layer of attention. It reads its kernel as a matrix."""
 
     __init__ = _made_by_convert
 
@@ -122,7 +141,7 @@ class LinearGeneral(nnx.LinearGeneral):
 
 
 class Einsum(nnx.Einsum):
-    """What `convert` makes of `nnx.Einsum`. It holds its kernel as matrices, for the subscripts that it was made with.
+    """What `convert` makes of `nnx.Einsum`. It reads its kernel as matrices, for the subscripts that it was made with.
 
     Subscripts given to a call may also read those transposed. Any others get the dequantized kernel.
     """
@@ -137,13 +156,14 @@ class Einsum(nnx.Einsum):
             terms, result, _ = opt_einsum.parser.parse_einsum_input(operands, shapes=True)
             if (y := _contract(self, (*terms.split(","), result), x, out_sharding)) is not None:
                 return y
-        plain = nnx.clone(self)
-        plain.kernel = nnx.Param(self.folding.unfold(dequantize(_matrices(self), self.param_dtype)))
+        plain, matrices = nnx.clone(self), _matrices(self)
+        values = dequantize(matrices, _unconverted_dtype(self, self.kernel, matrices))
+        plain.kernel = nnx.Param(self.folding.unfold(values))
         return nnx.Einsum.__call__(plain, x, subscripts, out_sharding)
 
 
 class Conv(nnx.Conv):
-    """What `convert` makes of a 1x1 `nnx.Conv`: a product for each pixel. It holds its kernel as a matrix."""
+    """What `convert` makes of a 1x1 `nnx.Conv`: a product for each pixel. It reads its kernel as a matrix."""
 
     __init__ = _made_by_convert
 
@@ -158,7 +178,7 @@ class Conv(nnx.Conv):
 
         padding = [(width, width) if isinstance(width, int) else width for width in per_axis(self.padding, 0)]
         x = pixels(x, per_axis(self.strides, 1), padding, per_axis(self.input_dilation, 1), "constant")
-        return _product(self, x, _matrices(self), _bias(self), out_sharding=out_sharding)
+        return _product(self, x, out_sharding=out_sharding)
 
 
 class Embed(nnx.Embed):
@@ -166,12 +186,15 @@ class Embed(nnx.Embed):
 
     def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
         indices = jnp.zeros_like(inputs) if self.num_embeddings == 1 else inputs  # Flax gives that row for any index
-        rows = take(weights(self.embedding), indices, dtype=self.param_dtype if self.dtype is None else self.dtype)
+        table = weights(self.embedding)
+        dtype = _unconverted_dtype(self, self.embedding, table) if self.dtype is None else self.dtype
+        rows = take(table, indices, dtype=dtype)
         return rows if out_sharding is None else jax.sharding.reshard(rows, out_sharding)
 
     def attend(self, query: jax.Array, out_sharding: Any = None) -> jax.Array:
-        table = weights(self.embedding).T
-        return linear(query, table, None, original=self.param_dtype, dtype=self.dtype, out_sharding=out_sharding)
+        table = weights(self.embedding)
+        original = _unconverted_dtype(self, self.embedding, table)
+        return linear(query, table.T, None, original=original, dtype=self.dtype, out_sharding=out_sharding)
 
 
 def _folding(layer: Any) -> Folding | None:
@@ -194,26 +217,29 @@ def _matrices(layer: Any) -> Tensor:
 
 
 def _bias(layer: Any) -> Any:
-    return None if layer.bias is None else layer.bias.get_value()
+    return None if getattr(layer, "bias", None) is None else layer.bias.get_value()
 
 
-def _product(layer: Any, inputs: Any, matrices: Tensor, bias: Any, **options: Any) -> jax.Array:
-    return linear(
-        inputs,
-        matrices,
-        bias,
-        original=layer.param_dtype if isinstance(_value(layer.kernel), Tensor) else matrices.dtype,
+def _linear(layer: Any, matrices: Tensor) -> Callable[..., jax.Array]:
+    """`linear` with the types and the precision of `layer`, whose kernel is `matrices`."""
+    return functools.partial(
+        linear,
+        original=_unconverted_dtype(layer, layer.kernel, matrices),
         dtype=layer.dtype,
         preferred=layer.preferred_element_type,
         precision=layer.precision,
-        **options,
     )
 
 
+def _product(layer: Any, inputs: Any, **options: Any) -> jax.Array:
+    matrices = _matrices(layer)
+    return _linear(layer, matrices)(inputs, matrices, _bias(layer), **options)
+
+
 def _contract(layer: Any, labels: Any, x: jax.Array, out_sharding: Any) -> jax.Array | None:
-    folding, product = _folding(layer), functools.partial(_product, layer)
+    folding, matrices = _folding(layer), _matrices(layer)
     assert folding is not None
-    return contract(labels, x, _matrices(layer), folding, _bias(layer), out_sharding, product)
+    return contract(labels, x, matrices, folding, _bias(layer), out_sharding, _linear(layer, matrices))
 
 
 def convert(
@@ -227,11 +253,11 @@ def convert(
     activations: Any = None,
     platform: str | None = None,
 ) -> M:
-    """A copy of `model` whose linear layers hold prepacked weights and run on jdnn.
+    """A copy of `model` whose linear layers run on jdnn.
 
-    Weights of 8 or 4 bits are quantized and become `Frozen`; wider ones stay parameters. Tied weights stay tied. An
-    `Embed` is converted if `overrides` names it or it is tied to a converted layer. A warning names the layers that
-    cannot be converted, and says why.
+    Weights of 8 or 4 bits are quantized and prepacked, and become `Frozen`; wider ones keep their shape and order, and
+    stay parameters. Tied weights stay tied. An `Embed` is converted if `overrides` names it or it is tied to a
+    converted layer. A warning names the layers that cannot be converted, and says why.
 
     Args:
         model: An `nnx.Module`, perhaps from `nnx.eval_shape`; it is not changed.
@@ -338,8 +364,9 @@ class _NNX(Framework):
             if id(old) not in variables:
                 variables[id(old)] = _variable(weights[id(old)], old, role.folding)
             setattr(layer, role.attribute, variables[id(old)])
-            if not isinstance(_value(old), Tensor):
-                layer.param_dtype = old.get_value().dtype
+            held = _value(old)
+            layer.param_dtype = _unconverted_dtype(layer, old, held) if isinstance(held, Tensor) else held.dtype
+            layer.original_bias_dtype = getattr(_bias(layer), "dtype", None)
             if type(layer) is nnx.Linear:
                 layer.activation = ()  # type: ignore[attr-defined]
             elif type(layer) is nnx.Einsum:
@@ -355,7 +382,7 @@ class _NNX(Framework):
         for path, leaf in nnx.to_flat_state(nnx.state(model)):
             if (name := _name(path)) in values:
                 is_bare_data = isinstance(leaf, nnx.Variable) and FORMAT in leaf.get_metadata()
-                updates[path] = values[name].data if is_bare_data else values[name]
+                updates[path] = _bare_data(values[name], leaf.get_metadata()) if is_bare_data else values[name]
         model = nnx.clone(model)
         nnx.update(model, nnx.from_flat_state(updates))
         return model
@@ -367,8 +394,8 @@ def _variable(value: Any, old: nnx.Variable, folding: Folding | None) -> nnx.Var
         return parameter(value)
     if is_frozen(value):
         return Frozen(value)
-    metadata: dict[str, Any] = {FORMAT: value.format} | ({FOLDING: folding} if folding else {})
-    return parameter(value.data, **metadata)
+    metadata: dict[str, Any] = {FORMAT: value.format} | ({TO_FOLD: folding} if folding else {})
+    return parameter(_bare_data(value, metadata), **metadata)
 
 
 def _name(path: tuple[Any, ...]) -> str:

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jdnn import treemaps
 from jdnn.core import buffers, codec, codes, dtypes, eager, storage
 from jdnn.core.dtypes import DType
 from jdnn.formats import GROUPED, SERIALIZED, Format, Grouping, as_activations
@@ -31,18 +32,28 @@ class Tensor:
         * `shape`, `dtype` and `layout` are read off the leaves. Leading axes added to them are batch axes.
         * A 4-bit type lies two values to a uint8 along the last physical axis, the even one in the low nibble.
         * Padding is zero in every tensor that jdnn returns, and no result depends on it.
-        * Unflattening checks nothing; reading `shape` checks that the leaves fit together.
+        * Unflattening takes any leaves but those that `treemaps` refuses; reading `shape` checks that they fit.
     """
 
-    __slots__ = ("__weakref__", "_format", "_leaves", "layer")
+    __slots__ = ("__weakref__", "_format", "_leaves", "_node_data", "layer")
     __array_ufunc__ = None  # makes NumPy leave `array @ tensor` to this class
 
     def __init__(
         self, data: Any, scale: Any = None, zero_point: Any = None, *coded: Any, format: Format = _PLAIN
     ) -> None:
         self._leaves = (data, scale, zero_point, *coded)
+        if not format.types and (format.scale or format.zero_point or format.packed or format.logical):
+            format = format.with_types(self._leaves)
         self._format = format
+        self._node_data: treemaps.NodeData | None = None
         self.layer: Layer | None = None
+
+    def __getstate__(self) -> tuple[None, dict[str, Any]]:
+        return None, {"_format": self._format, "_leaves": self._leaves, "layer": self.layer}
+
+    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
+        Tensor.__init__(self, *state[1]["_leaves"], format=state[1]["_format"])
+        self.layer = state[1].get("layer")
 
     @property
     def format(self) -> Format:
@@ -124,7 +135,9 @@ class Tensor:
 
     @property
     def logical_dtype(self) -> DType:
-        """The type of the array for which it stands under `accelerate`."""
+        """The type of the array for which it stands under `accelerate`. It follows a cast of the leaves."""
+        if (cast := cast_dtype(self)) is not None:
+            return cast
         if self.format.logical is not None:
             return dtypes.as_dtype(self.format.logical, "logical", dtypes.FLOATS)
         return dtypes.F32 if self.is_quantized else self.dtype
@@ -141,7 +154,7 @@ class Tensor:
     @property
     def is_quantized(self) -> bool:
         """Whether there is a scale or a zero point."""
-        return self.format.scale is not None or self.format.zero_point is not None
+        return self.format.is_quantized
 
     @property
     def activations(self) -> str | None:
@@ -176,7 +189,7 @@ class Tensor:
             raise ValueError(f"axes must permute the {rank} axes of the Tensor, got {axes}")
         if self.layer is not None:
             return Layer(self.layer.stack.transpose((0, *(a + 1 for a in order))), self.layer.position).view()
-        format = self.format.with_groupings(
+        format = settled_format(self).with_groupings(
             grouping and Grouping(tuple(sizes[a] for a in order), grouping.order.with_rank(rank).transposed(order).core)
             for grouping, sizes in zip(self.format.groupings, self.leaf_groups, strict=True)
         )
@@ -302,6 +315,22 @@ def _in_logical_order(leaf: Any, grouping: Grouping | None) -> Any:
     return leaf.transpose(np.argsort(grouping.order.with_rank(leaf.ndim).outer).tolist())
 
 
+def cast_dtype(t: Tensor) -> DType | None:
+    """The floating type to which the leaves of `t` have been cast since it was made, if its format shows one."""
+    leaves = (t._leaves[0], t._leaves[t.format.factor_leaf]) if t.format.types else ()
+    changed = (leaf.dtype for leaf, own in zip(leaves, t.format.types, strict=True) if leaf.dtype != own)
+    return next((dtype for dtype in changed if dtype in dtypes.FLOATS), None)
+
+
+def settled_format(t: Tensor) -> Format:
+    """The format for other leaves with the values of `t`: it has no `types`, and states the result of a cast."""
+    cast = cast_dtype(t)
+    if cast is None:
+        return replace(t.format, types=())
+    is_usual = cast == (dtypes.F32 if t.is_quantized else t.dtype)
+    return replace(t.format, types=(), logical=None if is_usual else cast.name)
+
+
 def grouped_leaves(t: Tensor) -> dict[str, tuple[Any, tuple[int, ...]]]:
     """The leaves after the data that `t` has, by name: each in logical axis order, with its group sizes."""
     found = zip(GROUPED, t.leaves[1:], t.format.groupings, t.leaf_groups, strict=False)
@@ -354,6 +383,7 @@ def as_tensor(x: Any, name: str) -> Tensor:
     x = Tensor(
         *(leaf if leaf is None else as_array(leaf, f"each leaf of {name}") for leaf in x.leaves), format=x.format
     )
+    treemaps.check_codes(x.format, x.leaves)
     scale, zero_point = x.leaves[1:3]
     if scale is not None and x.format.coding is None:  # a coding checks its own
         dtypes.as_dtype(scale.dtype, f"the scale of {name}", (*dtypes.SCALES, dtypes.WIDE[0]))
@@ -440,7 +470,7 @@ def codes_of(t: Tensor) -> Tensor:
 
 def with_data(t: Tensor, data: jax.Array, layout: Layout, dtype: DType) -> Tensor:
     """The shape, the quantization and the activations of `t` over other stored `data`."""
-    return Tensor(data, *t.leaves[1:], format=t.format.for_data(t.shape, layout, dtype))
+    return Tensor(data, *t.leaves[1:], format=settled_format(t).for_data(t.shape, layout, dtype))
 
 
 @eager.cached("x")
@@ -462,16 +492,29 @@ def unpack(t: TensorLike) -> jax.Array:
     return t.codes()
 
 
-def _flatten_with_keys(t: Tensor) -> tuple[list[tuple[Any, Any]], Format]:
-    return list(zip(map(jax.tree_util.GetAttrKey, LEAVES), t.leaves, strict=False)), t.format
+def _flatten(t: Tensor) -> tuple[tuple[Any, ...], treemaps.NodeData]:
+    if t._node_data is None:
+        t._node_data = treemaps.NodeData(t._format, t)
+    return t._leaves if t.layer is None else t.leaves, t._node_data
 
 
-jax.tree_util.register_pytree_with_keys(
-    Tensor, _flatten_with_keys, lambda format, leaves: Tensor(*leaves, format=format), lambda t: (t.leaves, t.format)
-)
+def _flatten_with_keys(t: Tensor) -> tuple[list[tuple[Any, Any]], treemaps.NodeData]:
+    leaves, node_data = _flatten(t)
+    return list(zip(map(jax.tree_util.GetAttrKey, LEAVES), leaves, strict=False)), node_data
+
+
+def _unflatten(node_data: Any, leaves: Any) -> Tensor:
+    """A treedef that was pickled or exported holds the bare format."""
+    format, source = (node_data, None) if type(node_data) is Format else (node_data.format, node_data.source())
+    t = Tensor(*leaves, format=format)
+    treemaps.check(format, None if source is None else source._leaves, t._leaves)
+    return t
+
+
+jax.tree_util.register_pytree_with_keys(Tensor, _flatten_with_keys, _unflatten, _flatten)
 jax.export.register_pytree_node_serialization(
     Tensor,
     serialized_name="jdnn.Tensor",
-    serialize_auxdata=lambda format: codec.dumps(format).encode(),
+    serialize_auxdata=lambda node_data: codec.dumps(getattr(node_data, "format", node_data)).encode(),
     deserialize_auxdata=lambda text: codec.loads(text, SERIALIZED),
 )

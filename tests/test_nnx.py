@@ -130,7 +130,7 @@ def test_a_checkpoint_from_another_platform_restores(tmp_path):
     there, here = make("cuda"), make("cpu")
     jdnn.save(tmp_path / "model", jdnn.nnx.state(there))
     state = jdnn.load(tmp_path / "model")
-    assert state["layers.0.kernel"].layout != jdnn.nnx.weights(here.layers[0].kernel).layout
+    assert state["layers.2.kernel"].layout != jdnn.nnx.weights(here.layers[2].kernel).layout
     np.testing.assert_allclose(call(jdnn.nnx.restore(here, state), X), call(there, X), atol=1e-5)
     assert (value(here.layers[0].kernel) != value(there.layers[0].kernel)).all()
     with pytest.raises(ValueError, match=r"state\['layers.2.kernel'\] must be a Tensor of float32"):

@@ -172,11 +172,12 @@ def assert_same_leaves(first, second):
 def test_training_goes_on_from_an_optimizers_state(name):
     flax("nnx")  # the pickle holds models of both frameworks
     saved, x, optimizer = later("training")[name], later("objects")["x"], optimizer_of(name)
-    call = (lambda layer, x: jax.vmap(layer)(x)) if name == "equinox" else jdnn.accelerate(apply)
+    call = (lambda layer, x: jax.vmap(layer)(x)) if name == "equinox" else apply
     like = jax.eval_shape(optimizer.init, saved["params"])
     assert_same_leaves(jdnn.load(LATER / f"optimizer-{name}.safetensors", like=like), saved["state"])
 
     @jax.jit
+    @(jdnn.accelerate if call is apply else lambda step: step)
     def after_a_step(params, state):
         updates, _ = optimizer.update(jax.grad(lambda p: jnp.square(call(p, x)).mean())(params), state, params)
         return call(pytest.importorskip("optax").apply_updates(params, updates), x)

@@ -38,7 +38,7 @@ def test_shape_and_dtype_come_from_the_leaves():
     assert jax.tree.map(lambda a: a[:2], t).shape == (2, 10)
 
 
-def test_unflattening_checks_nothing():
+def test_unflattening_takes_labels():
     t = draw((8, 4), "s8", "Ba16b", (4, 1)).argument
     assert jax.tree.leaves(jax.tree.map(lambda _: "label", t)) == ["label"] * 2
     assert "label" in repr(jax.tree.map(lambda _: "label", t))

@@ -20,7 +20,7 @@ from jdnn.core import buffers, dtypes, storage
 from jdnn.formats import GROUPED, Coding, Format, Grouping, as_activations
 from jdnn.layouts import Layout, as_layout, as_shape
 from jdnn.ops.groups import check_range
-from jdnn.tensor import Tensor
+from jdnn.tensor import Tensor, settled_format
 
 VERSION = 2
 """The newest format."""
@@ -117,8 +117,8 @@ class _Writer:
             node["coding"], self.version = {"axis": coding.axis, "table": list(coding.table)}, 2
         if t.activations is not None:
             node["activations"], self.version = t.activations, 2
-        if t.format.logical is not None:
-            node["logical_dtype"], self.version = t.format.logical, 2
+        if (logical := settled_format(t).logical) is not None:
+            node["logical_dtype"], self.version = logical, 2
         try:
             node |= {"shape": list(t.shape), "dtype": t.dtype.name, "layout": t.layout.tag}
             # What `load` would refuse must not replace a good file.

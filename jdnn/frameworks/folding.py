@@ -17,8 +17,9 @@ from jdnn.tensor import Tensor
 
 Labels = Sequence[Hashable]
 
-# The metadata of an NNX variable that holds the bare data of a `Tensor`.
-FORMAT, FOLDING = "jdnn_format", "jdnn_folding"
+# The metadata of an NNX variable that holds the bare data of a `Tensor`: its format, and the `Folding` that is still
+# to make matrices of the data. In a model that jdnn 0.1 pickled, the data is packed and has been through a folding.
+FORMAT, TO_FOLD, FOLDING = "jdnn_format", "jdnn_to_fold", "jdnn_folding"
 
 
 @dataclass(frozen=True)

@@ -12,10 +12,11 @@ import jax
 from jdnn.frameworks import states
 from jdnn.frameworks.folding import Folding
 from jdnn.frameworks.readers import Readers
+from jdnn.layouts import Layout
 from jdnn.ops.prepack import prepack
 from jdnn.ops.quantization import dequantize
 from jdnn.rewrite.recipes import Use, dotted, is_frozen, recipes
-from jdnn.tensor import Tensor
+from jdnn.tensor import Tensor, pack
 
 SUBCLASS = "a subclass may compute something else"
 WINDOW = "jdnn computes a convolution only if it is 1x1, in one group"
@@ -113,7 +114,8 @@ class Framework(abc.ABC):
 
         def packed(site: Site) -> Tensor:
             role, recipe = site.role, chosen[site.identity]
-            return states.apply(lambda w: recipe.apply(role.fold(w), role.op, platform, role.rank), site.weights)
+            t = states.apply(lambda w: recipe.apply(role.fold(w), role.op, platform, role.rank), site.weights)
+            return t if is_frozen(t) else _trainable(t)
 
         first = {site.identity: site for site in reversed(sites)}
         return self.swapped(model, {identity: packed(first[identity]) for identity in chosen})
@@ -150,7 +152,7 @@ class Framework(abc.ABC):
             else:
                 _check_shape(path, saved, jax.eval_shape(site.role.fold, target))
                 if (key := id(saved.data)) not in laid_out:
-                    laid_out[key] = _for_this_platform(saved, site.role)
+                    laid_out[key] = _for_this_platform(saved, site.role) if is_frozen(saved) else _trainable(saved)
                 swaps[site.identity] = laid_out[key]
         return self.with_arrays(self.swapped(model, swaps), unpacked)
 
@@ -221,6 +223,12 @@ def _check_shape(path: str, saved: Any, needed: jax.ShapeDtypeStruct) -> None:
         raise ValueError(
             f"state[{path!r}] must have shape {needed.shape}, as in the model, got {states.outline(saved)}"
         )
+
+
+def _trainable(t: Tensor) -> Tensor:
+    """Floats in their logical order, which is right for every optimizer, with a format that will show a cast."""
+    t = t if t.layout.is_plain else states.apply(lambda t: pack(t, Layout.plain(t.ndim)), t)
+    return Tensor(t.data, format=t.format.with_types(t.leaves))
 
 
 def _for_this_platform(saved: Tensor, role: Role) -> Tensor:

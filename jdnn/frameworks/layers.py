@@ -14,7 +14,7 @@ from jdnn.core import dtypes
 from jdnn.core.epilogue import PostOp, Step
 from jdnn.ops.matmul import matmul
 from jdnn.rewrite.recipes import is_frozen
-from jdnn.tensor import Tensor, as_tensor
+from jdnn.tensor import Tensor, as_tensor, cast_dtype
 
 
 def as_steps(activation: PostOp | Sequence[PostOp] | None) -> tuple[Step, ...]:
@@ -33,6 +33,16 @@ def chain(activation: tuple[Step, ...], post_ops: Sequence[PostOp]) -> list[Post
     if not isinstance(post_ops, list | tuple):
         raise TypeError(f"post_ops must be a list of post-ops, such as [post.add(residual)], got {post_ops!r}")
     return [*map(PostOp, activation), *post_ops]
+
+
+def unconverted_dtype(weights: Tensor, original: Any, bias: Any = None, original_bias: Any = None) -> Any:
+    """The type that a layer's weights would have now, had they kept their `original` one at `convert`.
+
+    A cast of all floats since then shows in them, unless they have no floats of another type: then in the bias.
+    """
+    if (cast := cast_dtype(weights)) is not None:
+        return cast
+    return original if bias is None or original_bias is None or bias.dtype == original_bias else bias.dtype
 
 
 def linear(

@@ -12,6 +12,7 @@ from jax.sharding import NamedSharding
 
 from jdnn.core import meshes
 from jdnn.primitives import sharding
+from jdnn.primitives.storage_gradients import without_storage_gradient
 from jdnn.rewrite import (  # noqa: F401  (they register)
     attention_rules,
     control_rules,
@@ -42,7 +43,7 @@ def accelerate(fn: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(fn, updated=())
     def accelerated(*args: Any, **kwargs: Any) -> Any:
         paths, tree = jax.tree.flatten_with_path((args, kwargs), is_leaf=is_tensor)
-        leaves = [View.of(x, dotted(path[1:])) if is_tensor(x) else x for path, x in paths]
+        leaves = [View.of(without_storage_gradient(x), dotted(path[1:])) if is_tensor(x) else x for path, x in paths]
 
         def call(leaves: Sequence[Any]) -> Any:
             args, kwargs = jax.tree.unflatten(tree, leaves)

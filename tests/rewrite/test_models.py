@@ -1,5 +1,6 @@
 """Real models, from every framework, through `convert` and `accelerate`."""
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -44,11 +45,10 @@ def test_quantized_weights_stay_packed_and_give_the_models_values(name):
 def test_packed_floats_get_the_models_gradients(name):
     apply, params, x = models.MODELS[name]()
     gradients = []
-    for fn, own in ((jdnn.accelerate(apply), jdnn.convert(apply, params, x)), (apply, params)):
+    gradient = eqx.filter_grad(lambda params: jnp.sin(apply(params, x)).sum())
+    for fn, own in ((jdnn.accelerate(gradient), jdnn.convert(apply, params, x)), (gradient, params)):
         call, arrays = models.jitted(fn, own)
-        found = jax.jit(jax.grad(lambda arrays, call=call: jnp.sin(call(arrays, x)).sum()))(arrays)
-        tree = jax.tree.unflatten(jax.tree.structure(own), [found.get(i) for i in range(len(jax.tree.leaves(own)))])
-        gradients.append(np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(unpacked(tree))]))
+        gradients.append(np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(call(arrays))]))
     assert_close(*gradients, 1e-4)
 
 

@@ -49,7 +49,11 @@ def test_gradients_from_outside_and_inside(seed):
     loss = lambda *args: jnp.sin(f(*args)).sum()  # noqa: E731
     packed = jdnn.convert(f, params, *args, **STORAGE[seed % 3 == 2]) if seed % 3 else params
     wanted = 1 if seed % 3 == 2 else (0, 1)
-    fast = jdnn.accelerate(jax.grad(loss, wanted)) if seed % 2 else jax.grad(jdnn.accelerate(loss), wanted)
+    fast = (
+        jdnn.accelerate(jax.grad(loss, wanted))
+        if seed % 2 or seed % 3 == 1
+        else jax.grad(jdnn.accelerate(loss), wanted)
+    )
     with jdnn.config(implementation=KERNEL):
         got = jax.jit(fast)(packed, *args)
     right = jax.jit(jax.grad(loss, wanted))(unpacked(packed), *args)

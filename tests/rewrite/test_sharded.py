@@ -41,7 +41,7 @@ def test_tensor_and_data_parallel_layers(kind, dtype):
     """Floats are also differentiated."""
     mesh = jax.make_mesh((2, 2), ("data", "model"), (AxisType.Explicit if kind == "explicit" else AxisType.Auto,) * 2)
     params = {"up": UP, "down": DOWN, "table": TABLE}
-    packed = jdnn.convert(layers, params, X, "auto", dtype=dtype)
+    packed = jdnn.convert(layers, params, X, "auto", dtype=dtype) if dtype else jax.tree.map(jdnn.Tensor, params)
 
     def f(params, x):
         if kind != "manual":
