@@ -1,13 +1,13 @@
 """oneDNN's primitives as native JAX operations: blocked layouts, quantized products and fused post-ops."""
 
 import importlib
-import sys
 from types import ModuleType
 
 from jdnn.core import version as _version  # noqa: F401  (first, as it hashes the modules that follow)
 
 # isort: split
 from jdnn import display, post
+from jdnn import migrations as _migrations
 from jdnn.checkpoints.pretrained.loading import load_pretrained
 from jdnn.checkpoints.serialization import load, save
 from jdnn.core.settings import config
@@ -41,17 +41,7 @@ from jdnn.tensor import Tensor, pack, unpack
 
 _llvm.register_early()
 _flax.register_tensor()
-
-# A pickle names each class and function by the module that held it when it was written.
-for _module in (
-    "core.epilogue",
-    "core.settings",
-    "primitives.sharding",
-    "ops.quantization",
-    "checkpoints.serialization",
-):
-    _former = _module.partition(".")[2]
-    sys.modules[f"jdnn.{_former}"] = globals()[_former] = sys.modules[f"jdnn.{_module}"]
+_migrations.install()
 
 __version__ = "0.1.0"
 
