@@ -42,6 +42,7 @@ def _parser():
     parser.add_argument("--profile", action="store_true", help="print jdnn.profile in place of timing the peers")
     parser.add_argument("--list", action="store_true", help="name the chosen workloads and stop")
     parser.add_argument("--out", type=Path, default=Path("results"), metavar="DIR", help="default: results")
+    parser.add_argument("--record", action="store_true", help="store this CPU's figures for docs/performance.md")
     return parser
 
 
@@ -66,8 +67,10 @@ def main(argv):
         os.environ.update(JDNN_MAX_ISA=isa, ONEDNN_MAX_CPU_ISA=ONEDNN_ISAS[isa])
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # leaves GPU memory to PyTorch
 
-    from benchmarks import suite  # the libraries read the environment as they load
+    from benchmarks import figures, machine, page, suite  # the libraries read the environment as they load
 
+    if args.record and machine.on_gpu():
+        parser.error("--record needs a CPU as JAX's default device, got a GPU")
     try:
         chosen = suite.select(args.part, args.only, args.quick, args.target)
     except ValueError as error:
@@ -90,6 +93,11 @@ def main(argv):
         "explain": args.explain,
     }
     results = suite.run(chosen, args.peers, args.out, command=f"{parser.prog} {shlex.join(argv)}".strip(), **options)
+    if args.record and (tables := figures.tables(results)):
+        page.record(machine.cpu_name(), tables)
+        print(f"Recorded in {page.PAGE}")
+    elif args.record:
+        print("Nothing is recorded: a figure needs all its workloads and peers, and most of those undisturbed")
     ours = (why for row in results["rows"] for label, why in row["absent"].items() if label.split("/")[0] == "jdnn")
     return int(any(why.startswith("FAILED") for why in ours))
 

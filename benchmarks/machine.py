@@ -18,6 +18,7 @@ from jdnn.kernels.llvm.runtime import host
 THREADS = host.machine().threads if platform.system() == "Linux" else os.cpu_count() or 1
 """As many as jdnn takes, which the peers get too."""
 _CORES = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else ()
+_CPU_NAMES = {"icelake-server": "Ice Lake", "skylake-avx512": "Skylake", "sapphirerapids": "Sapphire Rapids"}
 
 
 def on_gpu():
@@ -65,6 +66,12 @@ def longest_stall(before, after):
     return max((seconds for seconds, count in lost if seconds > 5e-4 * count), default=0.0)
 
 
+def cpu_name():
+    """The heading of this CPU's column in docs/performance.md. A capped instruction set has a column of its own."""
+    name, cap = llvm.get_host_cpu_name(), os.environ.get("JDNN_MAX_ISA")
+    return _CPU_NAMES.get(name, name.replace("znver", "Zen ")) + (f" as {cap}" if cap else "")
+
+
 def describe():
     cpuinfo = Path("/proc/cpuinfo")
     names = [line for line in cpuinfo.read_text().splitlines() if "model name" in line] if cpuinfo.exists() else []
@@ -78,6 +85,7 @@ def describe():
     return {
         "device": jax.devices()[0].device_kind if on_gpu() else f"{THREADS} cores of {cpu}",
         "gpu": on_gpu(),
+        "threads": THREADS,
         "isa": os.environ.get("JDNN_MAX_ISA"),
         "vectors": 32 * host.current().lanes if host.current() else 0,
         "vnni": bool(host.current() and host.current().byte_dot),

@@ -70,7 +70,7 @@ class Target:
         return verdict
 
 
-def _each(figure):
+def each(figure):
     """``figure(row, jdnn's time)``, for each row on which it is not None."""
 
     def of(rows, ours):
@@ -80,12 +80,14 @@ def _each(figure):
     return of
 
 
-def _against(parts, peers, where=lambda row: True, longer_than=0.0):
+def against(parts, peers, where=lambda row: True, longer_than=0.0):
+    """The best time of the `peers` over jdnn's."""
+
     def ratio(row, ours):
         theirs = best(row, *peers)
         return theirs / ours if theirs and (best(row, "jdnn") or ours) > longer_than else None
 
-    return Figures(parts, peers, _each(ratio), where)
+    return Figures(parts, peers, each(ratio), where)
 
 
 def _has(**facts):
@@ -102,7 +104,7 @@ def _large_weights(*kinds):
 
 def _against_any_jax(rows, ours):
     fastest = min(filter(None, (best(row, "jax", "jax-f32") for row in rows)), default=None)
-    return _each(lambda _, ours: fastest and fastest / ours)(rows, ours)
+    return each(lambda _, ours: fastest and fastest / ours)(rows, ours)
 
 
 def _lag(row, ours):
@@ -139,72 +141,72 @@ def _narrow_targets(machine):
     """Quantized weights and activations."""
     one_row, dot, weight_only = _shape((1, 4096, 4096)), ("jax/dot", "jax/dot-t"), ["w8", "w4"]
     streams = ["streaming", "streaming_a8"]
-    many_rows = _against(["a8w4"], ["onnxruntime"], lambda row: row["m"] >= 16)
-    floats, integers = (_against(streams, ["copy"], _large_weights(f"{x}w8", f"{x}w4")) for x in ("f32", "a8"))
-    decoding, prefill = (_against(["model"], ["llama.cpp"], _has(phase=phase)) for phase in ("decoding", "prefill"))
+    many_rows = against(["a8w4"], ["onnxruntime"], lambda row: row["m"] >= 16)
+    floats, integers = (against(streams, ["copy"], _large_weights(f"{x}w8", f"{x}w4")) for x in ("f32", "a8"))
+    decoding, prefill = (against(["model"], ["llama.cpp"], _has(phase=phase)) for phase in ("decoding", "prefill"))
     return [
         Target("quantizing", "int8 activations, quantized inside, over the bare integer product's time", 1.15,
-               Figures(["quantizing"], (), _each(_over_bare)), at_most=True),
+               Figures(["quantizing"], (), each(_over_bare)), at_most=True),
         Target("a8w4", "int4 weights, int8 activations, against ONNX Runtime at M = 1", 1.2,
-               _against(["a8w4"], ["onnxruntime"], _has(m=1)), chains=True),
+               against(["a8w4"], ["onnxruntime"], _has(m=1)), chains=True),
         Target("a8w4", "... from M = 16", 1.6, many_rows, chains=True),
         Target("gemv", "One row from memory, int4 and int8 from 4096x4096, as a share of a plain read", 0.9, floats,
                chains=True),
         Target("gemv", "... with int8 activations", 0.9, integers, chains=True),
         Target("bandwidth", "One row from memory, in every type and size, as a share of a plain read", 0.85,
-               _against([*streams, "streaming_floats"], ["copy"]), chains=True),
+               against([*streams, "streaming_floats"], ["copy"]), chains=True),
         Target("llama", "A language model in 4 bits against llama.cpp's Q4_0: decoding", 1.5, decoding),
         Target("llama", "... prefill", 2.0 if machine["vnni"] else 1.3, prefill),
         Target("gguf", "Decoding from llama.cpp's own Q4_K_M and Q8_0 files, against it: the worse", 1.2,
-               _against(["gguf"], ["llama.cpp"], _has(phase="decoding")), min),
-        Target("w4", "int4 weights against the best peer", 1.5, _against(["w4"], LIBRARIES)),
-        Target("w4", "... at M = 1", 2.0, _against(["w4"], LIBRARIES, _has(m=1))),
-        Target("w8", "int8 weights against the best peer", 1.3, _against(["w8"], LIBRARIES)),
+               against(["gguf"], ["llama.cpp"], _has(phase="decoding")), min),
+        Target("w4", "int4 weights against the best peer", 1.5, against(["w4"], LIBRARIES)),
+        Target("w4", "... at M = 1", 2.0, against(["w4"], LIBRARIES, _has(m=1))),
+        Target("w8", "int8 weights against the best peer", 1.3, against(["w8"], LIBRARIES)),
         Target("dequantizing", "1x4096x4096 weight-only against JAX dequantizing", 50,
-               _against(weight_only, dot, one_row), min),
+               against(weight_only, dot, one_row), min),
         Target("dequantizing", "... against JAX's fastest form in any type", 5,
                Figures(weight_only, ["jax"], _against_any_jax, one_row), min),
-        Target("prefill", "Weight-only at M = 512 against jdnn's dense product", 0.9, _against(["prefill"], ["dense"])),
+        Target("prefill", "Weight-only at M = 512 against jdnn's dense product", 0.9, against(["prefill"], ["dense"])),
     ]  # fmt: skip
 
 
 def _dense_targets():
-    training = _against(DENSE[:2], ["jax"], _shape((16, 4096, 4096), (128, 768, 3072), (1024, 1024, 1024)))
-    large = _against(["u8s8", "s8s8"], ["jax"], lambda row: row["flops"] > 2e9 and row["m"] > 32)
+    training = against(DENSE[:2], ["jax"], _shape((16, 4096, 4096), (128, 768, 3072), (1024, 1024, 1024)))
+    large = against(["u8s8", "s8s8"], ["jax"], lambda row: row["flops"] > 2e9 and row["m"] > 32)
     return [
         *(
-            Target(kind, f"Prepacked {kind} against oneDNN", 1.1, _against([kind], ["onednn"]), chains=True)
+            Target(kind, f"Prepacked {kind} against oneDNN", 1.1, against([kind], ["onednn"]), chains=True)
             for kind in DENSE
         ),
         Target("onednn", "The worst product of over 0.2 ms against oneDNN", 0.85,
-               _against(DENSE, ["onednn"], longer_than=2e-4), min, chains=True),
+               against(DENSE, ["onednn"], longer_than=2e-4), min, chains=True),
         Target("jax", "f32 and bf16 on three shapes against plain JAX", 1.3, training),
         Target("jax", "... the worst of them", 1.0, training, min),
         Target("int8", "The worst large int8 product against plain JAX", 1.0, large, min),
         Target("inner_product", "Inner product, three passes, against oneDNN", 1.0,
-               _against(["inner_product"], ["onednn"])),
+               against(["inner_product"], ["onednn"])),
         Target("backward_data", "... backward data", 1.1,
-               _against(["inner_product"], ["onednn"], _has(direction="backward_data"))),
+               against(["inner_product"], ["onednn"], _has(direction="backward_data"))),
         Target("mlp", "The worst MLP gradient in f32 against plain JAX", 1.25,
-               _against(["mlp"], ["jax"], _has(kind="f32")), min),
-        Target("mlp", "MLP gradient in bf16 against plain JAX", 1.4, _against(["mlp"], ["jax"], _has(kind="bf16"))),
+               against(["mlp"], ["jax"], _has(kind="f32")), min),
+        Target("mlp", "MLP gradient in bf16 against plain JAX", 1.4, against(["mlp"], ["jax"], _has(kind="bf16"))),
     ]  # fmt: skip
 
 
 def _convolution_targets():
     def forward(kind):
-        return _against(["convolution"], ["onednn"], _has(kind=kind))
+        return against(["convolution"], ["onednn"], _has(kind=kind))
 
     return [
         *(Target("convolution", f"Convolution in {kind} against oneDNN", 1.05, forward(kind)) for kind in DENSE),
-        Target("convolution", "... the worst layer", 0.75, _against(["convolution"], ["onednn"]), min),
+        Target("convolution", "... the worst layer", 0.75, against(["convolution"], ["onednn"]), min),
         Target("convolution_backward", "Convolution, both backward passes, against oneDNN", 1.0,
-               _against(["convolution_backward"], ["onednn"])),
+               against(["convolution_backward"], ["onednn"])),
         Target("convolution_gradient", "Convolution and its gradients from plain arrays, against PyTorch", 1.1,
-               _against(["convolution_gradient"], ["torch"])),
+               against(["convolution_gradient"], ["torch"])),
         Target("depthwise", "Depthwise convolution and its gradients against plain JAX", 20,
-               _against(["depthwise"], ["jax"])),
-        Target("pooling", "Pooling and its gradient against PyTorch", 1.0, _against(["pooling"], ["torch"])),
+               against(["depthwise"], ["jax"])),
+        Target("pooling", "Pooling and its gradient against PyTorch", 1.0, against(["pooling"], ["torch"])),
     ]  # fmt: skip
 
 
@@ -219,11 +221,11 @@ def _attention_targets(machine):
         short, long = attention.SHORT.name, attention.LONG.name
         return {long: held[long] / held[short]} if {short, long} <= held.keys() else {}
 
-    forward = _against(["attention"], ["torch"], counts)
+    forward = against(["attention"], ["torch"], counts)
     return [
         Target("attention", "Attention against PyTorch: f32, and bf16 where the CPU has it", 1.25, forward),
         Target("attention", "... the worst shape", 1.0, forward, min),
-        Target("attention", "... with its gradients", 1.0, _against(["attention_gradient"], ["torch"], counts)),
+        Target("attention", "... with its gradients", 1.0, against(["attention_gradient"], ["torch"], counts)),
         Target("attention", "Attention's memory at ten times the length", 10,
                Figures(["attention_memory"], (), growth), max, True),
     ]  # fmt: skip
@@ -233,7 +235,7 @@ def _experts_targets():
     def over_bound(row, ours):
         return ours / max(best(row, "dense"), best(row, "copy")) if best(row, "dense") and best(row, "copy") else None
 
-    ragged, mapped = (Figures([part], ["copy"], _each(over_bound)) for part in ("experts", "experts_vmap"))
+    ragged, mapped = (Figures([part], ["copy"], each(over_bound)) for part in ("experts", "experts_vmap"))
     return [
         Target("experts", "ragged_dot over the longer of a dense product and reading the experts used", 1.25, ragged,
                at_most=True),
@@ -244,36 +246,36 @@ def _experts_targets():
 def _model_targets():
     """Each is its worst row. Plain JAX runs beside the peer that counts."""
 
-    def against(part, model, *peers):
-        return replace(_against([part], peers, _has(model=model)), peers=(*peers, "jax"))
+    def of_model(part, model, *peers):
+        return replace(against([part], peers, _has(model=model)), peers=(*peers, "jax"))
 
     def cosine(row, _):
         return row["details"].get("jdnn", {}).get("cosine")
 
     def over(part, label):
-        return Figures([part], (), _each(lambda row, ours: best(row, label) and ours / best(row, label)))
+        return Figures([part], (), each(lambda row, ours: best(row, label) and ours / best(row, label)))
 
-    others = _against(["pretrained"], ["torch", "onnxruntime"], lambda row: row["model"] != "minilm")
+    others = against(["pretrained"], ["torch", "onnxruntime"], lambda row: row["model"] != "minilm")
     worst = [
         ("minilm_int8", "MiniLM in int8 against ONNX Runtime's dynamic int8", 1.2,
-         against("pretrained_int8", "minilm", "onnxruntime")),
+         of_model("pretrained_int8", "minilm", "onnxruntime")),
         ("minilm_int8", "... the cosine of its embeddings to f32's", 0.99,
-         Figures(["pretrained_int8"], (), _each(cosine))),
+         Figures(["pretrained_int8"], (), each(cosine))),
         ("minilm", "MiniLM in f32 against the better of ONNX Runtime and PyTorch", 1.15,
-         against("pretrained", "minilm", "onnxruntime", "torch")),
-        ("resnet", "ResNet-50 against PyTorch, channels last", 1.25, against("pretrained", "resnet", "torch/eager")),
-        ("vit", "ViT against PyTorch", 1.15, against("pretrained", "vit", "torch")),
-        ("whisper", "Whisper's encoder against PyTorch", 1.15, against("pretrained", "whisper", "torch")),
+         of_model("pretrained", "minilm", "onnxruntime", "torch")),
+        ("resnet", "ResNet-50 against PyTorch, channels last", 1.25, of_model("pretrained", "resnet", "torch/eager")),
+        ("vit", "ViT against PyTorch", 1.15, of_model("pretrained", "vit", "torch")),
+        ("whisper", "Whisper's encoder against PyTorch", 1.15, of_model("pretrained", "whisper", "torch")),
         ("runtimes", "Those three against the best of PyTorch, TorchScript and ONNX Runtime", 1.0, others),
         ("train_transformer", "A training step of a transformer against PyTorch", 1.15,
-         against("training", "transformer", "torch")),
+         of_model("training", "transformer", "torch")),
         ("train_mobilenet", "A training step of a MobileNet against PyTorch", 1.15,
-         against("training", "mobilenet", "torch")),
-        ("lora", "A LoRA step on int4 weights against plain JAX in f32", 1.2, _against(["lora"], ["jax"])),
+         of_model("training", "mobilenet", "torch")),
+        ("lora", "A LoRA step on int4 weights against plain JAX in f32", 1.2, against(["lora"], ["jax"])),
         ("accelerated", "The Llama in plain JAX, accelerated, against the one written for jdnn", 0.95,
-         _against(["accelerated"], ["written"])),
+         against(["accelerated"], ["written"])),
         ("floats", "Every framework's model in floats, against itself untouched", round(1 / 1.05, 3),
-         _against(["floats"], ["jax"])),
+         against(["floats"], ["jax"])),
     ]  # fmt: skip
     warm, tracing = over("first_call", "cold"), over("tracing", "untouched")
     return [
@@ -293,10 +295,10 @@ def cpu_targets(machine):
         *_convolution_targets(),
         *_experts_targets(),
         *_model_targets(),
-        Target("copy", "Reorder and shuffle against oneDNN", 1.0, _against(["copy"], ["onednn"])),
-        Target("copy", "Reorder and shuffle against plain JAX", 1.5, _against(["copy"], ["jax"])),
+        Target("copy", "Reorder and shuffle against oneDNN", 1.0, against(["copy"], ["onednn"])),
+        Target("copy", "Reorder and shuffle against plain JAX", 1.5, against(["copy"], ["jax"])),
         Target("lag", "The worst time over plain JAX's plus 5% or 5 microseconds", 1.0,
-               Figures((), ["jax"], _each(_lag)), max, True),
+               Figures((), ["jax"], each(_lag)), max, True),
         Target("build", "Building a kernel, median ms", 100,
                Figures(["build"], (), _build_ms), statistics.median, True),
         Target("build", "Build time of 12 equal layers, in kernels", 2,
@@ -308,18 +310,18 @@ def cpu_targets(machine):
 
 def gpu_targets(machine):
     def to_bf16(part, where):
-        return _against([part], ["jax-bf16"], where)
+        return against([part], ["jax-bf16"], where)
 
     return [
-        Target("bf16", "bf16 from 2048, three passes, against XLA", 0.95, _against(["bf16"], ["jax"])),
-        Target("fused", "Fused epilogues against plain JAX", 1.1, _against(["fused"], ["jax"])),
+        Target("bf16", "bf16 from 2048, three passes, against XLA", 0.95, against(["bf16"], ["jax"])),
+        Target("fused", "Fused epilogues against plain JAX", 1.1, against(["fused"], ["jax"])),
         Target("narrow", "int8 from 4096 against XLA's bf16", 1.5, to_bf16("narrow", _has(kind="s8s8"))),
         Target("narrow", "fp8 from 4096 against XLA's bf16", 1.5, to_bf16("narrow", _has(kind="fp8"))),
         Target("w4", "int4 weights, M up to 16, against XLA's bf16", 2.3, to_bf16("w4", lambda row: row["m"] <= 16)),
         Target("w8", "int8 weights, M up to 16, against XLA's bf16", 1.6, to_bf16("w8", lambda row: row["m"] <= 16)),
         Target("inner_product", "Blocked inner product against unpacking for XLA", 1.2,
-               _against(["inner_product"], ["jax/unpack"])),
-        Target("copy", "Reorder and shuffle, as a share of a plain copy", 0.85, _against(["copy"], ["copy"])),
+               against(["inner_product"], ["jax/unpack"])),
+        Target("copy", "Reorder and shuffle, as a share of a plain copy", 0.85, against(["copy"], ["copy"])),
     ]  # fmt: skip
 
 
