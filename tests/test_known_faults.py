@@ -53,6 +53,63 @@ def test_a_long_sum_does_not_wrap(k, code, dtype, right, implementation):
     np.testing.assert_allclose(run(jdnn.matmul, x, w, out_dtype=dtype), [[right]], rtol=2.0**-23 * (dtype is f32))
 
 
+TENTH = float(f32(0.1))
+
+
+@pytest.fixture
+def cpu_kernels():
+    with jax.default_device(jax.devices("cpu")[0]), jdnn.config(implementation="llvm"):
+        yield
+
+
+@pytest.mark.parametrize("shape", [(100_003, 19), (3, 262_144)])
+def test_sums_along_and_over_rows_do_not_drift(shape, cpu_kernels):
+    @jdnn.accelerate
+    def means(x):
+        y = jnp.abs(x) * (x / x.max(-1, keepdims=True))
+        return y.mean(0), y.mean(-1)
+
+    x = np.full(shape, TENTH, f32)
+    assert [decision.implementation for decision in jdnn.explain(means, x)] == ["llvm"]
+    for y in run(means, x):
+        np.testing.assert_allclose(y, TENTH, rtol=3e-7)
+
+
+@pytest.mark.parametrize("m, k, n, rtol", [(4, 16_000, 256, 5e-6), (1, 2**20, 1, 5e-7), (8, 2**21, 8, 1.1e-5)])
+def test_a_long_product_does_not_drift(m, k, n, rtol, cpu_kernels):
+    """One run of 512 tenths is off by 4e-6, and one of 1,024 by 1e-5."""
+    for y in run(packed_matmul, np.full((m, k), TENTH, f32), np.ones((k, n), f32)):
+        np.testing.assert_allclose(y, k * TENTH, rtol=rtol)
+
+
+@pytest.mark.parametrize("window", [(300, 300), (50_000,)])
+def test_the_average_of_a_large_window_does_not_drift(window, cpu_kernels):
+    x = jdnn.pack(np.full((1, 5, *window), TENTH, f32), "nhwc" if len(window) == 2 else "nwc")
+    np.testing.assert_allclose(jdnn.avg_pool(x, window), TENTH, rtol=2e-7)
+
+
+@pytest.mark.parametrize(
+    "shape, taps", [((1, 16, 200_000), (3,)), ((600, 16, 20, 20), (3, 3)), ((1, 4, 50_000), (40,))]
+)
+def test_the_gradient_of_a_depthwise_filter_does_not_drift(shape, taps, cpu_kernels):
+    layout, channels = "nhwc" if len(taps) == 2 else "nwc", shape[1]
+    dy = np.ones((*shape[:2], *(n - t + 1 for n, t in zip(shape[2:], taps, strict=True))), f32)
+    x, shape = jdnn.pack(np.full(shape, TENTH, f32), layout), (channels, 1, *taps)
+    dw, _ = jdnn.convolution_backward_weights(x, jdnn.pack(dy, layout), shape, groups=channels, with_bias=False)
+    np.testing.assert_allclose(dw, dy[:, 0].size * TENTH, rtol=3e-6)
+
+
+def test_a_long_depthwise_filter_does_not_drift(cpu_kernels):
+    y = jdnn.convolution(np.full((1, 4, 20_005), TENTH, f32), np.ones((4, 1, 20_000), f32), groups=4)
+    np.testing.assert_allclose(y, 20_000 * TENTH, rtol=2e-7)
+
+
+def test_the_gradients_of_a_filter_and_a_bias_do_not_drift(cpu_kernels):
+    x, dy = np.ones((4, 2, 250_002), f32), np.full((4, 3, 250_000), TENTH, f32)
+    for gradient in jdnn.convolution_backward_weights(x, dy, (3, 2, 3)):
+        np.testing.assert_allclose(gradient, 1e6 * TENTH, rtol=1e-5)
+
+
 def test_highest_precision_is_not_tf32(implementation, tf32):
     y = run(jdnn.matmul, 2049 * np.eye(16, dtype=f32), np.full((16, 16), 2049, f32), precision="highest")
     assert_array_equal(y, np.full((16, 16), 2049**2))

@@ -58,7 +58,7 @@ class Epilogue:
             terms = [operand.integers(point, "n", lanes).convert("sext", "i64") for operand in operands]
             bits = elements.saturate(sum(terms, total.convert("sext", "i64")) if terms else total, dtypes.S32)
         else:
-            x = total.convert("sitofp", "float")
+            x = total.to("float")
             x = x if self.gain == 1 else x * (1 / self.gain)
             for scale in self.scales:
                 x = x * scale.within("n", reach).floats(point, "n", lanes)

@@ -37,7 +37,7 @@ class Gemv:
                 columns = [minimum(column, n - 1) for column in columns]
             part = replace(tile, number=tile.number * (nr // _COLUMNS) + first // _COLUMNS)
             for row, sums in enumerate(self._dot_products(a, b, block, part, columns)):
-                quad, place = vectors.totals_of_four((sums * _COLUMNS)[:_COLUMNS]), c.at(row, first)
+                quad, place = vectors.totals_of_four((sums * _COLUMNS)[:_COLUMNS]).to(c.type.element), c.at(row, first)
                 if block.is_later is not None:
                     quad = block.is_later.select(place.load(quad.type) + quad, quad)
                 place.store(quad)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -71,7 +72,7 @@ class Grid:
         self.k_blocks, self.n_blocks = ceil_div(self.k, tiles.kc), ceil_div(self.n, tiles.nc)
         self.block_steps = ceil_div(min(tiles.kc, self.k), tiles.step)
         self.padded_k = round_up(self.k, tiles.step)
-        self.top, self.has_short_groups = Index(), self.padded_k % tiles.group != 0
+        self.top, self.has_short_groups = Index(), math.gcd(self.padded_k, tiles.kc) % tiles.group != 0
         self.tasks = self.batch * tiles.m_tasks * tiles.n_tasks * tiles.split_k
 
     def share(self, task: Index) -> Share:

@@ -19,7 +19,7 @@ from jdnn.kernels.llvm.codegen.index import Atom, Index, IndexLike, Terms
 
 T = TypeVar("T")
 
-_FLOAT_BITS = {"float": 32, "half": 16, "bfloat": 16}
+_FLOAT_BITS = {"double": 64, "float": 32, "half": 16, "bfloat": 16}
 
 
 class Type(NamedTuple):
@@ -95,6 +95,13 @@ class Value:
         """Converts each lane with an LLVM cast such as "sext" or "sitofp"."""
         type = Type(element, self.type.lanes)
         return self if type == self.type else self.f.emit(type, f"{operation} {self} to {type}")
+
+    def to(self, element: str) -> Value:
+        """The same numbers as floats of any width, or as wider integers. Integers count as signed."""
+        if not Type(element).is_float:
+            return self.convert("sext", element)
+        widens = Type(element).element_bits > self.type.element_bits
+        return self.convert("sitofp" if not self.type.is_float else "fpext" if widens else "fptrunc", element)
 
     def view(self, element: str, scalar: bool = False) -> Value:
         """The same bits as lanes of `element`."""

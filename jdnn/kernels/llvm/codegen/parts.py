@@ -21,7 +21,7 @@ from jdnn.kernels.llvm.codegen.panels import StoredB
 from jdnn.kernels.llvm.codegen.program import Task
 from jdnn.kernels.llvm.codegen.scratch import Scratch
 from jdnn.kernels.llvm.codegen.tile_product import GroupArrays, TileProduct
-from jdnn.kernels.llvm.plan.blocking import Tiles
+from jdnn.kernels.llvm.plan.blocking import LONGEST_RUN, Tiles
 from jdnn.kernels.llvm.plan.gemm import PACK_DEPTH, Gemm
 from jdnn.kernels.llvm.plan.traits import load_depth
 from jdnn.kernels.problem import EXACT_TERMS, LAYER, Product
@@ -70,7 +70,7 @@ def assemble(task: Task, problem: Product, gemm: Gemm, tiles: Tiles, section: Se
     grid = section.grid if section else Grid((gemm.batch.size, gemm.m.size, gemm.n.size, gemm.k.size), tiles)
     b_depth = max(tiles.step, load_depth(tiles.b_load, gemm, arithmetic))
     a_depth = round_up(grid.k, max(PACK_DEPTH, b_depth))
-    sum_type = _sum_type(arithmetic, grid.k, bool(scales.of_groups))
+    sum_type = _sum_type(arithmetic, grid, bool(scales.of_groups))
     scratch = Scratch(task, grid, arithmetic, sum_type, a_depth, rows.scales_per_row(gemm, a_depth))
 
     buffers, origin = _buffers(task, problem, gemm, {"n": tiles.width, "k": round_up(grid.k, b_depth)}, section)
@@ -97,10 +97,15 @@ def assemble(task: Task, problem: Product, gemm: Gemm, tiles: Tiles, section: Se
     return Parts(grid, scratch, origin, a, packer, b, product, TileEpilogue(epilogue, grid))
 
 
-def _sum_type(arithmetic: Arithmetic, k: int, scales_groups: bool) -> Type:
+def _sum_type(arithmetic: Arithmetic, grid: Grid, scales_groups: bool) -> Type:
     """The type of C before the epilogue. Integers stay exact until a scale is applied."""
-    exact = arithmetic.is_integer and not scales_groups
-    return Type("float" if not exact else "i32" if k <= EXACT_TERMS else "i64", arithmetic.isa.lanes)
+    if scales_groups:
+        element = "float"
+    elif arithmetic.is_integer:
+        element = "i32" if grid.k <= EXACT_TERMS else "i64"
+    else:
+        element = "float" if grid.k <= LONGEST_RUN * grid.tiles.group else "double"
+    return Type(element, arithmetic.isa.lanes)
 
 
 def _by_group_and_column(array: Array) -> bool:

@@ -2,6 +2,9 @@
 
 Nothing but a row's reductions is kept from one pass to the next: the row is still in L1, and the rest is computed anew.
 Sums over all rows are kept for each task, and added up in order when all have ended.
+
+Every sum is blocked: `_RUN` terms are added in float32, and the runs in float64. So the error does not grow with
+the length.
 """
 
 from __future__ import annotations
@@ -10,6 +13,7 @@ import functools
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from jdnn.core import programs
 from jdnn.core.programs import REDUCTIONS, Argument
@@ -27,8 +31,7 @@ from jdnn.layouts import Layout, round_up
 _COMBINED = {"row_sum": (0.0, operator.add), "row_max": (-float("inf"), math.maximum)}
 _SIDE_BY_SIDE = 2
 """So many vectors go through the program together, so that one's latency hides the other's."""
-_RUN = 1024
-"""A long row is summed so many values at a time, or the rounding errors would grow with its length."""
+_RUN = 16
 
 Tile = Callable[[Argument], Value]
 
@@ -92,36 +95,62 @@ class _Row:
     def reduce(self, numbers: Sequence[int]) -> None:
         """One pass, for reductions of one depth."""
         f, program, wide = self.f, self.problem.program, Type("float", self.lanes * _SIDE_BY_SIDE)
-        totals, earlier = (
-            {i: f.variable(f.value(_COMBINED[program[i][0]][0], wide)) for i in numbers} for _ in range(2)
-        )
+        totals = {i: f.variable(f.value(_COMBINED[program[i][0]][0], wide)) for i in numbers}
+        run = _RUN * wide.lanes
+        blocked = [i for i in numbers if program[i][0] == "row_sum" and self.problem.sizes[-1] > 2 * run]
+        earlier = {i: f.variable(f.value(0, Type("double", self.lanes))) for i in blocked}
+
+        def folded(number: int) -> Value:
+            whole = totals[number].get()
+            parts = (whole.shuffle(range(i, i + self.lanes)) for i in range(0, wide.lanes, self.lanes))
+            return functools.reduce(_COMBINED[program[number][0]][1], parts)
 
         def add(column: Index, lanes: int, extent: Extent) -> None:
             tile, real = self.tiles(column, lanes, extent), extent.real(f, column, lanes)
-            if self.problem.sizes[-1] > _RUN:
-                with f.when(f.less(column % _RUN, 1)):
-                    for number, total in totals.items():
-                        neutral, combine = _COMBINED[program[number][0]]
-                        earlier[number].set(combine(earlier[number].get(), total.get()))
-                        total.set(f.value(neutral, wide))
+            if earlier:
+                with f.when(f.less(column % run, 1)):
+                    for number, runs in earlier.items():
+                        runs.set(runs.get() + folded(number).to("double"))
+                        totals[number].set(f.value(0, wide))
             for number, total in totals.items():
                 (neutral, combine), x = _COMBINED[program[number][0]], tile(program[number][1])
                 x = x if real is None else real.select(x, neutral)
                 total.set(combine(total.get(), x.shuffle([min(i, lanes) for i in range(wide.lanes)], x.like(neutral))))
 
         _along_row(f, self.problem.sizes[-1], self.lanes, add)
-        for number, total in totals.items():
-            combine = _COMBINED[program[number][0]][1]
-            whole = combine(earlier[number].get(), total.get()) if self.problem.sizes[-1] > _RUN else total.get()
-            parts = (whole.shuffle(range(i, i + self.lanes)) for i in range(0, wide.lanes, self.lanes))
-            self.uniform[number] = vectors.across(functools.reduce(combine, parts), combine)
+        for number in numbers:
+            x = folded(number)
+            x = (earlier[number].get() + x.to("double")).to("float") if number in earlier else x
+            self.uniform[number] = vectors.across(x, _COMBINED[program[number][0]][1])
+
+
+class _ColumnSums(NamedTuple):
+    """One task's sums over its rows: of the current `run` in float32, and of the `earlier` ones in float64."""
+
+    run: Value
+    earlier: Value
+
+    def clear(self, column: Index, lanes: int) -> None:
+        self.run.store(self.run.f.value(0, Type("float", lanes)), column * 4)
+        self.earlier.store(self.run.f.value(0, Type("double", lanes)), column * 8)
+
+    def add(self, column: Index, x: Value) -> None:
+        self.run.store(self.run.load(x.type, column * 4) + x, column * 4)
+
+    def total(self, column: Index, lanes: int) -> Value:
+        run = self.run.load(Type("float", lanes), column * 4).to("double")
+        return self.earlier.load(run.type, column * 8) + run
+
+    def end_run(self, column: Index, lanes: int) -> None:
+        self.earlier.store(self.total(column, lanes), column * 8)
+        self.run.store(self.run.f.value(0, Type("float", lanes)), column * 4)
 
 
 def _write(dst: Array, point: Point, x: Value, extent: Extent) -> None:
     dst.write(point, "n", elements.from_floats(x, dst.memory.dtype), extent)
 
 
-def _compute(row: _Row, results: Sequence[tuple[Array, int]], sums: dict[Memory, Value]) -> None:
+def _compute(row: _Row, results: Sequence[tuple[Array, int]], sums: dict[Memory, _ColumnSums]) -> None:
     """One row. `sums` are the task's, over its rows so far."""
     problem = row.problem
     row.settle(0)
@@ -133,7 +162,7 @@ def _compute(row: _Row, results: Sequence[tuple[Array, int]], sums: dict[Memory,
         tile = row.tiles(column, lanes, extent)
         for dst, x in [(dst, tile(number)) for dst, number in results if problem.is_along_row(dst.memory)]:
             if dst.memory in sums:
-                sums[dst.memory].store(sums[dst.memory].load(x.type, column * 4) + x, column * 4)
+                sums[dst.memory].add(column, x)
             else:
                 _write(dst, row.point(column), x, extent)
 
@@ -160,28 +189,33 @@ def _arrays(task: Task, problem: Rowwise, lanes: int) -> list[Array]:
 def generate(problem: Rowwise, tiles: RowwiseTiles) -> Program:
     assert problem.results[-1].slot == RESULT
     task, n, lanes = Task(len(problem.memories) - 1, tiles.isa), problem.sizes[-1], tiles.isa.lanes
-    f, arrays, type = task.f, _arrays(task, problem, lanes), Type("float", lanes)
+    f, arrays = task.f, _arrays(task, problem, lanes)
     inputs, results = arrays[: len(problem.inputs)], arrays[len(problem.inputs) :]
     summed, stride = [dst for dst in results if problem.is_summed(dst.memory)], round_up(4 * n, LINE)
 
-    def sums_of(number: Index) -> dict[Memory, Value]:
-        return {dst.memory: task.scratch.at((number * len(summed) + i) * stride) for i, dst in enumerate(summed)}
+    def sums_of(number: Index) -> dict[Memory, _ColumnSums]:
+        starts = {dst.memory: task.scratch.at((number * len(summed) + i) * 3 * stride) for i, dst in enumerate(summed)}
+        return {memory: _ColumnSums(start, start.at(stride)) for memory, start in starts.items()}
 
     def add_up(column: Index, lanes: int, extent: Extent) -> None:
         for dst in summed:
-            total = f.variable(f.value(0, Type("float", lanes)))
+            total = f.variable(f.value(0, Type("double", lanes)))
             with f.loop(0, tiles.tasks) as number:
-                total.set(total.get() + sums_of(number)[dst.memory].load(total.type, column * 4))
-            _write(dst, {"n": column}, total.get(), extent)
+                total.set(total.get() + sums_of(number)[dst.memory].total(column, lanes))
+            _write(dst, {"n": column}, total.get().to("float"), extent)
 
     if summed:
         with f.when(f.less(tiles.tasks - 1, task.index)):
             _along_row(f, n, lanes, add_up)
             f.ret()
-    sums = sums_of(task.index)
-    for start in sums.values():
+    sums, (first, end) = sums_of(task.index), share(problem.rows, tiles.tasks, task.index)
+    for own in sums.values():
         with f.loop(0, n, lanes) as column:
-            start.store(f.value(0, type), column * 4)
-    with f.loop(*share(problem.rows, tiles.tasks, task.index)) as index:
+            own.clear(column, lanes)
+    with f.loop(first, end) as index:
         _compute(_Row(problem, inputs, index, lanes), list(zip(results, problem.registers, strict=True)), sums)
-    return Program(task.module, (0, tiles.tasks, int(bool(summed))), tiles.workers, tiles.tasks * len(summed) * stride)
+        for own in sums.values():
+            with f.when(f.less(_RUN - 2, index % _RUN)), f.loop(0, n, lanes) as column:
+                own.end_run(column, lanes)
+    scratch_bytes = tiles.tasks * len(summed) * 3 * stride
+    return Program(task.module, (0, tiles.tasks, int(bool(summed))), tiles.workers, scratch_bytes)

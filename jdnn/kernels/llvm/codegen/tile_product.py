@@ -86,8 +86,7 @@ class TileProduct:
         lookahead.before_tile(block, tile)
         accumulators = self._multiply(a, b, block, tile, Index())
         return {
-            cell: self._corrected(accumulators, cell, a, tile, Index()).convert("sext", type.element)
-            for cell in accumulators[0]
+            cell: self._corrected(accumulators, cell, a, tile, Index()).to(type.element) for cell in accumulators[0]
         }
 
     def sum_columns(self, b: StoredB | PackedB, block: Block) -> None:
@@ -169,6 +168,6 @@ class TileProduct:
 
     def _scaled_sum(self, c: Value, value: Value, scales: list[Value]) -> Value:
         if not scales:
-            return c + value.convert("sext", c.type.element)
+            return c + value.to(c.type.element)
         value = functools.reduce(operator.mul, scales[:-1], value.convert("sitofp", "float"))
         return value.intrinsic("fma", scales[-1], c) if self.groups.fuses else c + value * scales[-1]

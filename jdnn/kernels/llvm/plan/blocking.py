@@ -39,6 +39,10 @@ BLOCK_SIZES = {
 }
 """For each blocking rule, by its name."""
 
+LONGEST_RUN = 512
+"""The error of a float32 sum grows with the additions in a row. A much longer sum is made in runs of so many terms,
+and more runs than this are added in float64."""
+
 _FEW_ROWS = 64
 """Up to so many rows, A may stay in L2 while B passes once."""
 _LARGEST_SHARED = 16 << 20
@@ -122,9 +126,14 @@ def follow_rows_of_b(gemm: Gemm, value_bytes: int, nr: int, one_tile: bool, mach
     return _Block(rule, size // (page * value_bytes), page // 4)
 
 
-def follow_columns_of_b(nr: int, one_tile: bool, machine: Machine) -> _Block:
-    """A GEMV reads each column from end to end, unless other row tiles want its NR columns from L1."""
+def follow_columns_of_b(gemm: Gemm, nr: int, one_tile: bool, machine: Machine) -> _Block:
+    """A GEMV reads each column from end to end, unless other row tiles want its NR columns from L1.
+
+    A single dot product waits on its one accumulator, so short blocks cost it nothing, and they round less.
+    """
     size, _ = _bytes(rule := follow_columns_of_b.__name__, machine)
+    if gemm.m.size == gemm.n.size == 1:
+        return _Block(rule, 32 * nr, nr)
     return _Block(rule, EXACT_TERMS if one_tile else size // (4 * nr), nr)
 
 
@@ -164,7 +173,7 @@ def _block(gemm: Gemm, arithmetic: Traits, tile: RegisterTile, nr: int, machine:
     if streams and gemm.b_is_strided and gemm.n.map(gemm.b.data).run() >= 256:
         return follow_rows_of_b(gemm, size, nr, one_tile, machine)
     if tile.b_load == "gemv":
-        return follow_columns_of_b(nr, one_tile, machine)
+        return follow_columns_of_b(gemm, nr, one_tile, machine)
     if streams:
         return follow_panels_of_b(gemm, size, nr, one_tile, machine)
     deep = block_in_place(size, nr, machine)
@@ -226,6 +235,12 @@ def even_out_kc(gemm: Gemm, arithmetic: Traits, tile: RegisterTile, kc: int, spl
     return round_up(ceil_div(k, blocks), unit)
 
 
+def _group(arithmetic: Traits, tile: RegisterTile, kc: int, streams: bool) -> int:
+    """It ends with the block at the latest. A deep stream of floats is summed in runs."""
+    in_runs = streams and tile.group == UNBOUNDED and not arithmetic.is_integer and tile.b_load != "gemv"
+    return math.lcm(LONGEST_RUN, tile.step) if in_runs and kc > 2 * LONGEST_RUN else min(tile.group, kc)
+
+
 def _width(gemm: Gemm, nr: int, nc: int, split_k: int, isa: Isa) -> int:
     """Tasks that overlap store the same results twice. With K split they would add to the same sums, and must not."""
     panel = gemm.panel_width
@@ -274,7 +289,7 @@ def choose(gemm: Gemm, arithmetic: Traits, tile: RegisterTile, isa: Isa, machine
         a_packing = "shared" if _shares_a(gemm, arithmetic, nc, streams) else "strips"
     evened = [even_out_kc.__name__] * (kc != block[0]) + [even_out_nc.__name__] * (nc != block[1])
     return Tiles(
-        **asdict(replace(tile, group=min(tile.group, kc), rules=(*tile.rules, rule, *evened))),
+        **asdict(replace(tile, group=_group(arithmetic, tile, kc, streams), rules=(*tile.rules, rule, *evened))),
         isa=isa,
         swapped=swapped,
         a_packing=a_packing,

@@ -6,12 +6,9 @@ from dataclasses import dataclass
 
 from jdnn.kernels.llvm.plan.isa import Isa, Machine
 from jdnn.kernels.problem import Plan, Rowwise
-from jdnn.layouts import ceil_div
 
 _VALUES_PER_THREAD = 1 << 13
 _TASKS_PER_WORKER = 4
-_LONGEST_SUM = 1024
-"""A task adds up at most so many rows, one after the other, which bounds the rounding error."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +25,4 @@ def plan(problem: Rowwise, isa: Isa, machine: Machine) -> Plan:
     rows = problem.rows
     workers = max(1, min(machine.threads, rows, rows * problem.sizes[-1] // _VALUES_PER_THREAD))
     tasks = min(rows, _TASKS_PER_WORKER * workers if workers > 1 else 1)
-    if any(map(problem.is_summed, problem.results)):
-        tasks = max(tasks, ceil_div(rows, _LONGEST_SUM))
     return Plan(problem, RowwiseTiles(isa, tasks, workers))

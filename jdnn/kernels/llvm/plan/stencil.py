@@ -24,6 +24,8 @@ CHANNELS = "n"
 
 _EXACT_TERMS = 2**24 // 255**2
 """So many products of 8-bit codes, zero points taken off, add up exactly in float32."""
+_FLOAT32_TAPS = {"sum": 256, "average": 256, "average_inside": 256, "convolve": 1024}
+"""A window with more taps is summed in float64."""
 
 
 @dataclass(frozen=True)
@@ -128,6 +130,11 @@ class Stencil:
         """About how many there are in all."""
         each = math.prod(along.count * ceil_div(along.taps, along.period) for along in self.slides)
         return self.outer * self.batch * self.channels * each
+
+    @property
+    def sums_in_float64(self) -> bool:
+        taps = math.prod(ceil_div(along.taps, along.period) for along in self.slides)
+        return taps > _FLOAT32_TAPS.get(self.reduction, taps)
 
     @property
     def images(self) -> tuple[Memory, ...]:

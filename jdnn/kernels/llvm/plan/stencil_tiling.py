@@ -194,13 +194,14 @@ def _register_tile(stencil: Stencil, isa: Isa, lanes: int, side_by_side: int, ga
         return 1, 2
     spare = isa.registers - 1 - (stencil.src.data.dtype != dtypes.F32) - (stencil.src.zero_point is not None)
 
+    states = 2 if stencil.reduction in ("argmax", "pick") or stencil.sums_in_float64 else 1
+
     def widest(vectors: int) -> int:
         """One vector's weights, or values of diff_dst, stay in registers while the columns pass under them."""
         if stencil.reduction == "correlate":
             return 8
         if stencil.reduction == "convolve":
-            return max(w for w in range(1, 13) if w == 1 or vectors * w + min(w, along.taps) <= spare)
-        states = 2 if stencil.reduction in ("argmax", "pick") else 1
+            return max(w for w in range(1, 13) if w == 1 or states * (vectors * w + min(w, along.taps)) <= spare)
         return max(1, min(8, (spare - 3) // (states * vectors)))
 
     def wants_more(vectors: int) -> bool:

@@ -11,7 +11,8 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from jdnn.kernels.llvm.codegen.arrays import Extent, Point, moved
@@ -25,6 +26,9 @@ from jdnn.kernels.llvm.codegen.stencil.windows import over_box, over_results, ov
 from jdnn.kernels.llvm.plan.stencil import CHANNELS, Stencil, stencil_of
 from jdnn.kernels.llvm.plan.stencil_tiling import Run, StencilTiles
 from jdnn.layouts import ceil_div
+
+_RUN = 256
+"""When correlating, an accumulator takes about so many terms in float32 before it is added to a float64 sum."""
 
 Cells = Mapping[tuple[int, int], list[Variable]]
 """The register tile: a reduction's state for each column, or tap, and each vector of channels."""
@@ -70,6 +74,10 @@ def correlate(f: Function, arrays: Arrays, task: Index) -> None:
     held, looped = (along.taps, stencil.slides[:last]) if is_unrolled else (1, stencil.slides)
     first, end = share(stencil.batch * tiles.bands, tiles.parts, part)
 
+    wide = Type("double", tiles.lanes)
+    with f.loop(0, _vectors_in_block(tiles) * stencil.taps) as i:
+        _partial_sum(arrays, task, Index(), dict.fromkeys(range(last), 0) | {last: i}).store(f.value(0, wide))
+
     with f.loop(first, end) as band:
         corner = arrays.corner(block, band)
         reduction, box = reduction_of(arrays, corner), _band(stencil, tiles, corner)
@@ -77,6 +85,7 @@ def correlate(f: Function, arrays: Arrays, task: Index) -> None:
 
         with arrays.over_block(corner, tiles.group) as (channel, group), over_box(f, _window(looped)) as taps:
             origin, cells = {**corner, CHANNELS: channel}, _cells(f, reduction, held * tiles.sets)
+            terms, flush = f.variable(f.value(0)), functools.partial(_flush, arrays, cells, held, task, group, taps)
             with over_results(f, looped, taps, [*box, (0, along.count)][: len(looped)]) as (row, elements):
                 for run in tiles.runs if is_unrolled else ():
                     with f.loop(0, run.tiles) as tile:
@@ -84,20 +93,42 @@ def correlate(f: Function, arrays: Arrays, task: Index) -> None:
                             result = {**origin, **row, last: tile * run.width + run.first + column}
                             at = {**elements, last: tile * along.advance(run.width) + element}
                             _add(reduction, cells, column % tiles.sets * held + tap, result, at, {})
+                        if run.tiles * run.width > _RUN:
+                            with _every_run(f, terms, ceil_div(run.width, tiles.sets)):
+                                flush()
                 if not is_unrolled:
                     _add(reduction, cells, 0, {**origin, **row}, elements, {})
+                with _every_run(f, terms, ceil_div(along.count, tiles.sets) if is_unrolled else 1):
+                    flush()
+            flush()
 
-            for tap in range(held):
-                for vector in range(tiles.vectors):
-                    total, *more = (cells[i * held + tap, vector][0].get() for i in range(tiles.sets))
-                    total = sum(more, total)
-                    pointer = _partial_sum(arrays, task, group * tiles.vectors + vector, {last: tap, **taps})
-                    pointer.store(f.less(first, band).select(pointer.load(total.type) + total, total))
+
+@contextmanager
+def _every_run(f: Function, terms: Variable, more: int) -> Iterator[None]:
+    """Counts so many `more` terms. The body runs, and the count restarts, when a run is full."""
+    terms.set(terms.get() + more)
+    with f.when(terms.get() >= _RUN):
+        terms.set(f.value(0))
+        yield
+
+
+def _flush(arrays: Arrays, cells: Cells, held: int, task: Index, group: Index, taps: Point) -> None:
+    """Adds the accumulators of the `held` taps to the task's partial sums, and clears them."""
+    tiles, last = arrays.tiles, len(arrays.stencil.slides) - 1
+    for tap in range(held):
+        for vector in range(tiles.vectors):
+            variables = [cells[i * held + tap, vector][0] for i in range(tiles.sets)]
+            first, *more = (variable.get() for variable in variables)
+            total = sum(more, first).to("double")
+            pointer = _partial_sum(arrays, task, group * tiles.vectors + vector, {last: tap, **taps})
+            pointer.store(pointer.load(total.type) + total)
+            for variable in variables:
+                variable.set(first.like(0))
 
 
 def _add_parts(f: Function, arrays: Arrays, block: Index) -> None:
     stencil, tiles = arrays.stencil, arrays.tiles
-    corner, type = arrays.corner(block, 0), Type("float", tiles.lanes)
+    corner, type = arrays.corner(block, 0), Type("double", tiles.lanes)
     reduction = reduction_of(arrays, corner)
     with (
         arrays.over_block(corner, tiles.group) as (channel, group),
@@ -108,7 +139,7 @@ def _add_parts(f: Function, arrays: Arrays, block: Index) -> None:
         with f.loop(0, tiles.parts) as part:
             pointer = _partial_sum(arrays, block * tiles.parts + part, group * tiles.vectors + vector, taps)
             total.set(total.get() + pointer.load(type))
-        _store(reduction, (total.get(),), {**corner, **taps, CHANNELS: channel + vector * tiles.lanes})
+        _store(reduction, (total.get().to("float"),), {**corner, **taps, CHANNELS: channel + vector * tiles.lanes})
 
 
 def _partial_sum(arrays: Arrays, task: Index, vector: Index, taps: Point) -> Value:
@@ -116,7 +147,7 @@ def _partial_sum(arrays: Arrays, task: Index, vector: Index, taps: Point) -> Val
     tiles, index = arrays.tiles, task * _vectors_in_block(arrays.tiles) + vector
     for axis, along in enumerate(arrays.stencil.slides):
         index = index * along.taps + taps[axis]
-    return arrays.task.scratch.at(index * tiles.lanes * 4)
+    return arrays.task.scratch.at(index * tiles.lanes * 8)
 
 
 def _vectors_in_block(tiles: StencilTiles) -> int:
@@ -191,7 +222,7 @@ def generate(problem: Any, tiles: StencilTiles) -> Program:
     stencil = stencil_of(problem)
     task = Task(len(problem.inputs) + (stencil.layer is not None), tiles.isa)
     correlates = stencil.reduction == "correlate"
-    sums = math.prod((tiles.tasks, _vectors_in_block(tiles), stencil.taps, tiles.lanes, 4)) * correlates
+    sums = math.prod((tiles.tasks, _vectors_in_block(tiles), stencil.taps, tiles.lanes, 8)) * correlates
     arrays, bind = Arrays(task, stencil, tiles, ceil_div(sums, 64) * 64), functools.partial
     phases = (
         [zeroing(task, stencil.dst)] * tiles.zeroes,

@@ -43,16 +43,17 @@ class Reduction:
         self.other = None if self.stencil.other is None else arrays.decoder(self.stencil.other, corner)
 
     def start(self) -> State:
-        return (self.f.value(0, Type("float", self.lanes)),)
+        return (self.f.value(0, Type("double" if self.stencil.sums_in_float64 else "float", self.lanes)),)
 
     def add(self, state: State, term: Term) -> State:
-        return (self.pinned(state[0] + self.floats(self.src, term.element)),)
+        return (self.pinned(state[0] + self.floats(self.src, term.element).to(state[0].type.element)),)
 
     def finish(self, state: State, result: Point) -> Value:
-        return elements.from_floats(state[0], self.dst.memory.dtype)
+        return elements.from_floats(state[0].to("float"), self.dst.memory.dtype)
 
     def pinned(self, x: Value) -> Value:
-        return vectors.pinned(self.tiles.isa, x) if x.type.lanes * x.type.element_bits >= 128 else x
+        is_one_register = 128 <= x.type.lanes * x.type.element_bits <= 32 * self.tiles.isa.lanes
+        return vectors.pinned(self.tiles.isa, x) if is_one_register else x
 
     def _once(self, array: Array, point: Point, make: Callable[[], Value]) -> Value:
         """Windows that overlap share each load."""
@@ -89,7 +90,8 @@ class Convolve(Reduction):
     def add(self, state: State, term: Term) -> State:
         assert self.other is not None
         x, y = self.floats(self.src, term.element), self.floats(self.other, self.in_other(term))
-        return (self.pinned(x.intrinsic("fma", y, state[0])),)
+        element = state[0].type.element
+        return (self.pinned(x.to(element).intrinsic("fma", y.to(element), state[0])),)
 
     def in_other(self, term: Term) -> Point:
         return term.tap
@@ -111,7 +113,8 @@ class Average(Reduction):
 
     def finish(self, state: State, result: Point) -> Value:
         """A quotient is exact where it can be. A gradient, which has more results than terms, is spared the time."""
-        mean = state[0] * (1 / self.stencil.taps) if self.stencil.transposed else state[0] / self.count(result)
+        total = state[0].to("float")
+        mean = total * (1 / self.stencil.taps) if self.stencil.transposed else total / self.count(result)
         if self.src.zero_point is not None:
             mean = mean + self.src.zero_point.floats(result, CHANNELS, self.lanes)
         return super().finish((mean,), result)
@@ -137,7 +140,8 @@ class ShareInside(Reduction):
             return self.f.once(("share", count), lambda: 1.0 / _as_float(self, count))
 
         shares = functools.reduce(operator.mul, map(share, range(len(self.stencil.slides)))).splat(self.lanes)
-        return (self.pinned(self.floats(self.src, term.element).intrinsic("fma", shares, state[0])),)
+        x, shares = (y.to(state[0].type.element) for y in (self.floats(self.src, term.element), shares))
+        return (self.pinned(x.intrinsic("fma", shares, state[0])),)
 
 
 def _as_float(reduction: Reduction, count: Index) -> Value:
