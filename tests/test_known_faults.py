@@ -263,11 +263,57 @@ def test_tiny_products_call_no_kernel():
 
 @pytest.mark.rotating(2)
 @pytest.mark.parametrize(("dtype", "code", "rows", "group"), [("int8", -128, 1, 64), ("int4", -8, 20, 32)])
-def test_highest_precision_has_the_range_that_the_manual_states(implementation, dtype, code, rows, group):
+def test_every_implementation_has_the_range_that_the_manual_states(implementation, dtype, code, rows, group):
     """The first src takes a group's unscaled sum to 2**127, and the second is the least normal number."""
     large = 2.0**127 / (group * -code)
     scale = np.full((64 // group, 32), 2.0**-20, np.float32)
     for size, scales in ((large, scale), (2.0**-126, 1 / scale)):
         w = jdnn.prepack(jdnn.as_quantized(np.full((64, 32), code, np.int8), scales, dtype=dtype))
-        y = jdnn.matmul(jnp.full((rows, 64), size, "bfloat16"), w, precision="highest", out_dtype="float32")
+        y = jdnn.matmul(jnp.full((rows, 64), size, "bfloat16"), w, out_dtype="float32")
         np.testing.assert_array_equal(y, 64 * code * size * float(scales[0, 0]))
+
+
+def of_every_size(*shape):
+    """Small integers times 2**-116 (1e-35), 2**113 (1e34) and 2**122, whose sums with codes would overflow."""
+    x = np.random.default_rng(0).integers(1, 4, shape)
+    return [x * 2.0**exponent for exponent in (-116, 113, 122)]
+
+
+def small_weights(*shape):
+    """Their products with those are normal numbers."""
+    return np.random.default_rng(1).uniform(2**-9, 2**-8, shape).astype(f32)
+
+
+@pytest.mark.rotating
+@pytest.mark.parametrize(
+    "dtype, options, src, m, n",
+    [
+        ("int4", {"group_size": 32}, f32, 1, 70),
+        ("uint4", {"group_size": 64, "symmetric": False}, f32, 3, 70),
+        ("int8", {}, f32, 1, 70),
+        ("int8", {}, f32, 20, 3),
+        ("int8", {}, jnp.bfloat16, 20, 70),
+        ("float8_e4m3fn", {}, f32, 20, 70),
+    ],
+)
+def test_quantized_weights_take_activations_of_any_size(dtype, options, src, m, n, implementation):
+    if implementation in ("interpret", "triton") or jax.default_backend() == "gpu":
+        pytest.skip("on a GPU, sums of codes must stay within float32")
+    w = jdnn.prepack(small_weights(1024, n), dtype, **options)
+    for x in of_every_size(m, 1024):
+        y = jdnn.matmul(x.astype(src), w, out_dtype=f32, post_ops=[post.linear(0.5)])
+        np.testing.assert_allclose(y, x @ np.asarray(jdnn.dequantize(w), np.float64) / 2, rtol=1e-4)
+
+
+def test_quantized_experts_and_filters_take_activations_of_any_size(cpu_kernels):
+    experts = jdnn.prepack(small_weights(2, 256, 20), "int8")
+    values = np.asarray(jdnn.dequantize(experts), np.float64)
+    for x in of_every_size(5, 256):
+        y = jdnn.ragged_dot(x.astype(f32), experts, np.int32([1, 4]))
+        np.testing.assert_allclose(y, np.vstack([x[:1] @ values[0], x[1:] @ values[1]]), rtol=1e-4)
+    for groups in (1, 16):
+        w = jdnn.prepack(small_weights(16, 16 // groups, 3), "int8", op="convolution", groups=groups)
+        for x in of_every_size(1, 16, 40):
+            size, options = x.min(), {"feature_group_count": groups}
+            right = jax.lax.conv_general_dilated(f32(x / size), jdnn.dequantize(w), (1,), "VALID", **options)
+            np.testing.assert_allclose(jdnn.convolution(x.astype(f32), w, groups=groups), right * size, rtol=1e-4)

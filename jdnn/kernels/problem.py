@@ -111,6 +111,11 @@ class Operand:
         return self.data.dtype in dtypes.INTEGER_CODES and codes.holds_bytes(self.table)
 
     @property
+    def has_float32_range(self) -> bool:
+        """Whether its data can be so large that a sum of its products with codes overflows float32."""
+        return self.data.dtype in (dtypes.F32, dtypes.BF16)
+
+    @property
     def per_word(self) -> int:
         """The codes that share a word of `high_bits`; 0 without those."""
         return max(self.high_bits.groups) if self.high_bits else 0

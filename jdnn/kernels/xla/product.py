@@ -54,11 +54,17 @@ def product(problem: Product, arrays: Sequence[jax.Array], platform: str) -> jax
     else:
         total = _float_sum(problem, arrays, wide, platform)
     for operand in (problem.src, problem.weights):
-        if operand.scale is not None and not problem.scales_values(operand):
+        if operand.scale is not None and not _scales_values(problem, operand, platform):
             scale = _spread(operand.scale, operand, arrays).aligned(dst.dims).astype(wide)
             total = dtypes.settled(total * scale) if exact else total * scale
     result = post_math.apply(problem.steps, total, extras, exact=exact)
     return storage.store(dtypes.cast(jnp.broadcast_to(result, dst.shape), dst.dtype), dst.layout, dst.dtype)
+
+
+def _scales_values(problem: Product, operand: Operand, platform: str) -> bool:
+    """A CPU multiplies in float32 anyway, so it scales codes first, and their sum with large floats cannot overflow."""
+    other = problem.weights if operand is problem.src else problem.src
+    return problem.scales_values(operand) or (platform == "cpu" and other.has_float32_range)
 
 
 def is_bare_dot(problem: Product) -> bool:
@@ -113,7 +119,7 @@ def _float_sum(problem: Product, arrays: Sequence[jax.Array], wide: DType, platf
         common = wide
     factors = []
     for x in operands:
-        scale = read_spread(x.scale, arrays, x.data.shape) if problem.scales_values(x) else None
+        scale = read_spread(x.scale, arrays, x.data.shape) if _scales_values(problem, x, platform) else None
         zero_point, offset = (read_spread(memory, arrays, x.data.shape) for memory in (x.zero_point, x.offset))
         factors.append(_Labelled(storage.decode(read_codes(x, arrays), scale, zero_point, common, offset), x.data.dims))
     if isinstance(problem, Convolution):  # XLA's convolution rounds its sums to the type of its factors

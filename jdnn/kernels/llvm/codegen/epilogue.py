@@ -58,31 +58,37 @@ class Epilogue:
             terms = [operand.integers(point, "n", lanes).convert("sext", "i64") for operand in operands]
             bits = elements.saturate(sum(terms, total.convert("sext", "i64")) if terms else total, dtypes.S32)
         else:
-            x = total.to("float")
-            x = x if self.gain == 1 else x * (1 / self.gain)
-            for scale in self.scales:
-                x = x * scale.within("n", reach).floats(point, "n", lanes)
+            x = self.scaled(total, point, reach)
             x = epilogue.apply(self.steps, math, x, (operand.floats(point, "n", lanes) for operand in operands))
             bits = elements.from_floats(x, self.dst.memory.dtype)
         return bits
 
+    def scaled(self, total: Value, point: Point, reach: int) -> Value:
+        """What the post-ops take."""
+        x = total.to("float")
+        x = x if self.gain == 1 else x * (1 / self.gain)
+        for scale in self.scales:
+            x = x * scale.within("n", reach).floats(point, "n", total.type.lanes)
+        return x
+
 
 class TileEpilogue:
-    """For a register tile.
+    """For a register tile. One that `keeps_sums` leaves them in memory, for others to read.
 
     Attributes:
         inside: The tiles that end by this column get code without guards.
         takes_registers: Whether each accumulator gets its own copy of the epilogue, and never goes to memory.
     """
 
-    def __init__(self, vector: Epilogue, grid: Grid) -> None:
+    def __init__(self, vector: Epilogue, grid: Grid, keeps_sums: bool) -> None:
         self.vector, self._grid, tiles, dst = vector, grid, grid.tiles, vector.dst
         self._ragged = grid.n != tiles.width
         stores_vectors = dst.maps["n"].run() >= tiles.isa.lanes and not dst.extents["n"].limits
         pays = stores_vectors and len(vector.steps) <= 4 and not (self._ragged and grid.k > _LONG_SUM)
         self.inside = 0 if not pays else grid.n // tiles.nr * tiles.nr if self._ragged else grid.n
         short = grid.k <= min(_SHORT_SUM, tiles.group) and not tiles.scales_groups and tiles.b_load != "gemv"
-        self.takes_registers = short and self.inside > 0 and all(step.name == "bias" for step in vector.steps)
+        only_bias = all(step.name == "bias" for step in vector.steps)
+        self.takes_registers = short and self.inside > 0 and only_bias and not keeps_sums
         along_m = dst.maps["n"].run() == 1 and dst.maps["m"].run() >= 4 and dst.bits >= 8
         guarded = any(x.limits or (axis in ("batch", "m") and x.reach > x.size) for axis, x in dst.extents.items())
         self._transposes = along_m and not guarded and tiles.mr >= 4 and grid.n >= tiles.isa.lanes

@@ -82,7 +82,10 @@ def multiply(f: Function, parts: Parts, work: Share) -> None:
 
                 if tiles.split_k == 1:
                     with f.when(block.is_last):
-                        epilogue.from_memory(c, point, grid.first_row(ir + 1) - row, is_edge)
+                        height = grid.first_row(ir + 1) - row
+                        epilogue.from_memory(c, point, height, is_edge)
+                        if parts.overflow is not None:
+                            parts.overflow.check_tile(c, point, height, tiles.nr)
 
 
 def _block(f: Function, parts: Parts, work: Share, jc: Index, pc: Index) -> Block:
@@ -152,6 +155,8 @@ def _add_split_k(f: Function, parts: Parts, pieces: int, piece: Index) -> None:
             total.set(total.get() + parts.scratch.c_of_split(part, 0).at(row, column).load(type))
         point = {**parts.origin, "batch": row // grid.m, "m": row % grid.m, "n": column}
         parts.epilogue.vector.store(total.get(), point)
+        if parts.overflow is not None:
+            parts.overflow.check(total.get(), point)
 
 
 def zeroing(task: Task, dst: Memory, has_holes: bool = False) -> Stage:

@@ -59,6 +59,8 @@ class Scales(NamedTuple):
         scales = [operand.scale for operand in in_order if operand.scale is not None]
         before_offsets = [operand.scale for operand in in_order if operand.offset]
         varying = [scale for scale in scales if gemm.k.map(scale) or scale in before_offsets]
+        if gemm.a.has_float32_range and tile.packs_b and arithmetic.scales_values:  # free, and no sum then overflows
+            varying += [scale for scale in scales if scale == gemm.b.scale and scale not in varying]
         # Packing A applies its scale for nothing, if a word can hold the result.
         waiting = [s for s in varying if tile.scales_groups and (s == gemm.b.scale or not arithmetic.scales_values)]
         return Scales(

@@ -16,6 +16,7 @@ from jdnn.kernels.llvm.codegen.grid import Grid
 from jdnn.kernels.llvm.codegen.index import Index
 from jdnn.kernels.llvm.codegen.ir import I32, Type
 from jdnn.kernels.llvm.codegen.operands import Buffers, Scales, decoder
+from jdnn.kernels.llvm.codegen.overflow import OverflowCheck
 from jdnn.kernels.llvm.codegen.packing import RowPacker
 from jdnn.kernels.llvm.codegen.panels import StoredB
 from jdnn.kernels.llvm.codegen.program import Task
@@ -24,7 +25,7 @@ from jdnn.kernels.llvm.codegen.tile_product import GroupArrays, TileProduct
 from jdnn.kernels.llvm.plan.blocking import LONGEST_RUN, Tiles
 from jdnn.kernels.llvm.plan.gemm import PACK_DEPTH, Gemm
 from jdnn.kernels.llvm.plan.traits import load_depth
-from jdnn.kernels.problem import EXACT_TERMS, LAYER, Product
+from jdnn.kernels.problem import EXACT_TERMS, LAYER, Operand, Product
 from jdnn.layouts import round_up
 
 
@@ -35,6 +36,7 @@ class Parts:
     Attributes:
         origin: The part of every point that is fixed for the call: the layer of a stack, a convolution's phase.
         a: A where it lies, for a kernel that does not pack it.
+        overflow: For sums that can overflow although their results would not.
         band: Where A comes from in a convolution.
     """
 
@@ -46,6 +48,7 @@ class Parts:
     b: StoredB
     product: TileProduct
     epilogue: TileEpilogue
+    overflow: OverflowCheck | None
     band: Band | None = None
 
 
@@ -94,7 +97,23 @@ def assemble(task: Task, problem: Product, gemm: Gemm, tiles: Tiles, section: Se
     operands, dst = [buffers.array(extra) for extra in problem.extras], buffers.array(problem.dst)
     epilogue = Epilogue(arithmetic.gain, of_sums, problem.steps, operands, problem.stays_integer, dst)
     product = TileProduct(task.f, grid, arithmetic, groups, scratch)
-    return Parts(grid, scratch, origin, a, packer, b, product, TileEpilogue(epilogue, grid))
+    overflow = _overflow_check(buffers, gemm, arithmetic, scales, epilogue)
+    tile_epilogue = TileEpilogue(epilogue, grid, keeps_sums=overflow is not None)
+    return Parts(grid, scratch, origin, a, packer, b, product, tile_epilogue, overflow)
+
+
+def _overflow_check(
+    buffers: Buffers, gemm: Gemm, arithmetic: Arithmetic, scales: Scales, epilogue: Epilogue
+) -> OverflowCheck | None:
+    has_range = any(x.has_float32_range for x in (gemm.a, gemm.b))
+    waits = bool(scales.of_groups or scales.of_sums)
+    quantizes = gemm.a_source is not None and gemm.a.scale is not None
+    if gemm.window or quantizes or not (arithmetic.gain != 1 or (has_range and waits)):
+        return None
+    at_once = Scales((*scales.of_values, *scales.of_groups, *scales.of_sums), (), ())
+    a = gemm.a if gemm.a_source is None else Operand(gemm.a_source)
+    decoders = (decoder(buffers, operand, at_once, arithmetic, k=gemm.k.size) for operand in (a, gemm.b))
+    return OverflowCheck(*decoders, rounds_a=gemm.a_source is not None, epilogue=epilogue)
 
 
 def _sum_type(arithmetic: Arithmetic, grid: Grid, scales_groups: bool) -> Type:

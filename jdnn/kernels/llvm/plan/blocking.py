@@ -255,7 +255,7 @@ def _reads_a_in_place(gemm: Gemm, arithmetic: Traits, tile: RegisterTile, kc: in
     if tile.b_load == "gemv":
         return along_k.run() == UNBOUNDED and arithmetic.is_native(gemm.a)
     compact = along_k.run() >= 16 or along_k.bound(kc) * dtypes.bits(data.dtype) // 8 <= machine.l1
-    return a_is_ready(gemm, arithmetic) and compact and gemm.k.size % tile.step == 0 and not tile.top_byte
+    return a_is_ready(gemm, arithmetic) and compact and gemm.k.size % tile.step == 0
 
 
 def _shares_a(gemm: Gemm, arithmetic: Traits, nc: int, streams: bool) -> bool:

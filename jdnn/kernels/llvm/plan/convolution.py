@@ -228,7 +228,7 @@ def _phase(window: WindowedGemm, isa: Isa, machine: Machine, arithmetic_for: pro
     window = _in_whole_words(window, isa, arithmetic_for)
     gemm = window.gemm
     arithmetic = arithmetic_for(gemm, isa)
-    tile = fit_the_channels(register_tile.choose(gemm, arithmetic, isa, whole_range=True), gemm, arithmetic, isa)
+    tile = fit_the_channels(register_tile.choose(gemm, arithmetic, isa), gemm, arithmetic, isa)
     if gemm.k.size % tile.step:  # a padded step would multiply real values of the band, an infinity perhaps, by zero
         step = math.gcd(tile.step, gemm.k.size)
         packs_b = tile.packs_b or step % load_depth(tile.b_load, gemm, arithmetic) != 0

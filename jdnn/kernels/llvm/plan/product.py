@@ -27,7 +27,7 @@ def plan(problem: Product, isa: Isa, machine: Machine, arithmetic_for: Arithmeti
     swapped = _swaps(arranged, isa, arithmetic_for)
     gemm = Gemm.of(arranged, swapped)
     arithmetic = arithmetic_for(gemm, isa)
-    tile = register_tile.choose(gemm, arithmetic, isa, whole_range=problem.precision == "highest")
+    tile = register_tile.choose(gemm, arithmetic, isa)
     tiles = blocking.choose(gemm, arithmetic, tile, isa, machine, swapped)
     return Plan(arranged, tiles, _why_xla_is_better(problem.narrowed(), arithmetic))
 

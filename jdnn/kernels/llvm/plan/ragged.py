@@ -56,7 +56,7 @@ class RaggedTiles:
 def plan(problem: RaggedProduct, isa: Isa, machine: Machine, arithmetic_for: ArithmeticFor) -> Plan:
     def tiles_for(gemm: Gemm, machine: Machine) -> Tiles:
         arithmetic = arithmetic_for(gemm, isa)
-        tile = register_tile.choose(gemm, arithmetic, isa, whole_range=problem.precision == "highest")
+        tile = register_tile.choose(gemm, arithmetic, isa)
         return blocking.choose(gemm, arithmetic, tile, isa, machine, swapped=False)
 
     gemm = Gemm.of(problem, swapped=False)

@@ -180,13 +180,17 @@ def _step(gemm: Gemm, arithmetic: Traits, isa: Isa, packs_b: bool, group: int) -
 
 
 def _takes_top_byte(gemm: Gemm, arithmetic: Traits, load: BLoad, packs_b: bool, scales_groups: bool) -> bool:
-    """It pays where words are decoded in the K loop, and needs each word to have one zero point and no scale."""
+    """It pays where words are decoded in the K loop, and needs each word to have one zero point and no scale.
+
+    Its sums may overflow, and are not checked in a convolution or where the kernel quantizes A.
+    """
     unscaled = scales_groups or gemm.group(gemm.b.scale) == UNBOUNDED
     by_word = unscaled and gemm.group(gemm.b.zero_point) % gemm.b_word_depth == 0
-    return arithmetic.has_top_byte and load != "elements" and not packs_b and by_word
+    is_checked = not gemm.window and (gemm.a_source is None or gemm.a.scale is None)
+    return arithmetic.has_top_byte and load != "elements" and not packs_b and by_word and is_checked
 
 
-def choose(gemm: Gemm, arithmetic: Traits, isa: Isa, *, whole_range: bool) -> RegisterTile:
+def choose(gemm: Gemm, arithmetic: Traits, isa: Isa) -> RegisterTile:
     if prefers_gemv(gemm, arithmetic, isa):
         mr = _even(gemm.m.size, (isa.registers - 1) // 5)  # each row has its vector of A and four sums
         why = (prefers_gemv.__name__,)
@@ -206,7 +210,7 @@ def choose(gemm: Gemm, arithmetic: Traits, isa: Isa, *, whole_range: bool) -> Re
     if EXACT_TERMS < group < UNBOUNDED:
         group = math.gcd(group, EXACT_TERMS)
     step, unroll = _step(gemm, arithmetic, isa, packs_b, group)
-    top_byte = not whole_range and _takes_top_byte(gemm, arithmetic, load, packs_b, scales_groups)
+    top_byte = _takes_top_byte(gemm, arithmetic, load, packs_b, scales_groups)
     return RegisterTile(
         arithmetic.name, load, packs_b, top_byte, tile.mr, tile.vectors, step, unroll, group, scales_groups, (*rules,)
     )

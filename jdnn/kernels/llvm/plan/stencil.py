@@ -208,7 +208,9 @@ def _of_convolution(problem: Convolution) -> Stencil:
     views = {m: _view(m, rank, folded, channels, m in src.memories) for m in problem.memories}
     slides = _slides(problem.windows, image, features, transposed)
     summed = [*range(len(slides)), *["batch"] * correlates]
-    scales = [scale for scale in (src.scale, problem.weights.scale) if scale is not None]
+    # Floats by codes could overflow, so a filter of codes is scaled as it is staged.
+    is_staged = src.has_float32_range and not correlates
+    scales = [scale for scale in (src.scale, None if is_staged else problem.weights.scale) if scale is not None]
     return Stencil(
         reduction="correlate" if correlates else "convolve",
         slides=slides,

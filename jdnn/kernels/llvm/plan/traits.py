@@ -99,7 +99,7 @@ class Traits(ABC):
 
     @property
     def has_top_byte(self) -> bool:
-        """Whether B's codes can become floats by way of a lane's top byte, which is quicker and costs some range."""
+        """Whether B's codes can become floats by way of a lane's top byte, which is quicker."""
         return False
 
     @property

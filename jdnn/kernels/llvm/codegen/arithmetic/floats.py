@@ -72,20 +72,14 @@ class Float32(_Floating):
 class Float32ByTopByte(Float32):
     """Makes a float of a signed byte with one shuffle, to the top of its lane, and one conversion.
 
-    B's codes then come out 2**24 or more too large. Packing A takes back `_A_GAIN` of that, and the epilogue the rest:
-    the sums neither overflow nor underflow unless they are within 2**16 of doing so anyway.
+    B's codes then come out 2**24 or more too large. The epilogue takes that back, and `overflow` has the sums that
+    did not fit.
     """
-
-    _A_GAIN = 2.0**-12
 
     @property
     def gain(self) -> float:
         dtype, zero_point = self.gemm.b.data.dtype, self.gemm.b.zero_point
-        exponent = 28 if dtype == dtypes.S4 and zero_point is None else 25 if dtype == dtypes.E2M1 else 24
-        return 2.0**exponent * self._A_GAIN
-
-    def a_values(self, a: Decoder, bits: Value, point: Point) -> Value:
-        return super().a_values(a, bits, point) * self._A_GAIN
+        return 2.0 ** (28 if dtype == dtypes.S4 and zero_point is None else 25 if dtype == dtypes.E2M1 else 24)
 
     @property
     def split_order(self) -> Sequence[int]:
