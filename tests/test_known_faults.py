@@ -110,6 +110,36 @@ def test_the_gradients_of_a_filter_and_a_bias_do_not_drift(cpu_kernels):
         np.testing.assert_allclose(gradient, 1e6 * TENTH, rtol=1e-5)
 
 
+def narrowing(*shape, **options):
+    return jdnn.prepack(np.random.default_rng(1).standard_normal(shape, f32), "int8", activations="int8", **options)
+
+
+def convolve(x, *shape, groups=1, **options):
+    return jdnn.convolution(x, narrowing(*shape, op="convolution", groups=groups), groups=groups, **options)
+
+
+INDEPENDENT = {
+    "causal": ((2, 32, 40), lambda x: convolve(x, 16, 32, 4, padding=[(3, 0)]), np.s_[..., :20], np.s_[..., :20]),
+    "depthwise": ((2, 32, 40), lambda x: convolve(x, 32, 1, 4, groups=32), np.s_[..., :23], np.s_[..., :20]),
+    "pointwise": ((2, 32, 40), lambda x: convolve(x, 16, 32, 1), np.s_[..., :20], np.s_[..., :20]),
+    "a corner": ((2, 20, 9, 9), lambda x: convolve(x, 16, 20, 3, 3), np.s_[:1, :, :5, :5], np.s_[:1, :, :3, :3]),
+    "a group": ((2, 32, 9), lambda x: convolve(x, 16, 16, 3, groups=2), np.s_[:, :16], np.s_[:, :8]),
+    "mapped": ((2, 1, 16, 9), jax.vmap(lambda x: convolve(x, 8, 16, 3)), np.s_[:1, ..., :5], np.s_[:1, ..., :3]),
+    "experts": ((9, 32), lambda x: jdnn.ragged_dot(x, narrowing(2, 32, 16), [4, 5]), np.s_[:2], np.s_[:2]),
+    "einsum": ((3, 5, 32), lambda x: jdnn.einsum("htd,hde->hte", x, narrowing(3, 32, 8)), np.s_[:1, :2], np.s_[:1, :2]),
+}
+"""The shape of src, a function of it, a part of src, and the part of the result that depends on nothing else."""
+
+
+@pytest.mark.parametrize("name", INDEPENDENT)
+def test_int8_activations_share_no_scale_between_independent_positions(name, cpu_kernels):
+    shape, fn, kept, results = INDEPENDENT[name]
+    x = np.random.default_rng(0).standard_normal(shape, f32)
+    loud, fn = 100 * x, jax.jit(fn)
+    loud[kept] = x[kept]
+    assert_array_equal(np.asarray(fn(loud))[results], np.asarray(fn(x))[results])
+
+
 def test_highest_precision_is_not_tf32(implementation, tf32):
     y = run(jdnn.matmul, 2049 * np.eye(16, dtype=f32), np.full((16, 16), 2049, f32), precision="highest")
     assert_array_equal(y, np.full((16, 16), 2049**2))

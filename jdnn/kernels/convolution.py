@@ -62,8 +62,8 @@ class Convolution(Product):
     "backward_weights"    image     features  filter
     ====================  ========  ========  ========
 
-    All else is as in `Product`, where a row of src is one whole image. The exception is that integer codes whose
-    scales vary along the sum are summed in no fixed order.
+    All else is as in `Product`, where a row of src is one pixel. The exception is that integer codes whose scales vary
+    along the sum, as those of a narrowed src do, are summed in no fixed order.
     """
 
     windows: tuple[Window, ...] = ()
@@ -105,15 +105,16 @@ class Convolution(Product):
 
     @property
     def src_groups(self) -> tuple[int, ...]:
-        """One image's channels of one of the weights' groups, at every position. No such run crosses into the next
-        of several `groups`, unless it is all the channels."""
+        """One pixel's channels of one of the weights' groups, within one of the `groups`.
+
+        So a result depends on nothing outside its window.
+        """
         rank, scale = len(self.windows), self.weights.scale
-        channels = WHOLE
+        channels = WHOLE if self.groups == 1 else self.weights.data.shape[-rank - 1]
         if scale is not None and scale.dims[-rank - 1] is not None:
-            channels = scale.groups[-rank - 1]
-            channels = channels if self.groups == 1 else math.gcd(channels, self.weights.data.shape[-rank - 1])
-        leading = (1 if dim in self.dst.dims else WHOLE for dim in self.src.data.dims[: -rank - 1])
-        return (*leading, channels, *[WHOLE] * rank)
+            size = scale.groups[-rank - 1]
+            channels = size if self.groups == 1 else math.gcd(size, channels)
+        return (*[1] * (len(self.src.data.dims) - rank - 1), channels, *[1] * rank)
 
     def __str__(self) -> str:
         return f"{super().__str__()}, {described(self.windows, self.groups)}"

@@ -23,6 +23,8 @@ from jdnn.tensor import Tensor, as_array, as_tensor, codes_of, logical_values, r
 
 FACTOR_TYPES = (*dtypes.FLOATS, *dtypes.CODES, *dtypes.WIDE)
 RESULT_TYPES = (*dtypes.FLOATS, dtypes.S32, dtypes.S8, dtypes.U8, dtypes.E4M3, dtypes.E5M2, *dtypes.WIDE)
+_FEWEST_CHANNELS = 8
+"""A scale for fewer of a pixel's channels costs more than multiplying integers saves."""
 _COMPLEX_STEPS = ("bias", "add", "sub", "mul", "div", "sum", "linear", "out_scale")
 
 
@@ -103,7 +105,7 @@ def fused(
     group_sizes: Any = None,
 ) -> Any:
     """Runs a `bare` forward product with its narrowing, its epilogue and the form of its result."""
-    spec = replace(bare, activations=_narrowing((bare.src, bare.weights, bare.dst), src, weights))
+    spec = replace(bare, activations=_narrowing(bare, src, weights))
     shape = spec.out_shape(Factors.of(src, weights, (), group_sizes))
     layout = Layout(()) if out_layout is None else as_layout(out_layout, "out_layout", shape)
     chain = [*([] if bias is None else [epilogue.bias(bias)]), *as_post_ops(post_ops)]
@@ -137,7 +139,7 @@ def bare_spec(op: str, dims: tuple[Dims, Dims, Dims], precision: Any, implementa
     )
 
 
-def _narrowing(dims: tuple[Dims, Dims, Dims], src: Tensor, weights: Tensor) -> str | None:
+def _narrowing(spec: Contraction, src: Tensor, weights: Tensor) -> str | None:
     """What src is narrowed to: the choice of the weights, unless it is narrow or quantized already."""
     activations = as_activations(weights.activations, weights.dtype)
     if activations is None or src.is_quantized or src.dtype in dtypes.CODES or src.dtype.name == activations:
@@ -145,9 +147,13 @@ def _narrowing(dims: tuple[Dims, Dims, Dims], src: Tensor, weights: Tensor) -> s
     if src.dtype.kind == "c":
         raise TypeError(f"src must be real for weights with activations={activations!r}, got {src.dtype}")
     if activations == "int8" and weights.format.scale is not None:
-        pairs = zip(dims[1], weights.groups[0], strict=True)
-        if all(size == 1 for dim, size in pairs if dim not in (None, LAYER, *dims[2])):
+        pairs = zip(spec.weights, weights.groups[0], strict=True)
+        if all(size == 1 for dim, size in pairs if dim not in (None, LAYER, *spec.dst)):
             return None  # each value would have a scale of its own, which rounds nothing
+    if activations == "int8" and spec.op == "convolution":
+        group = weights.groups[0][1] if weights.format.scale is not None else weights.shape[1]
+        if 0 < group < _FEWEST_CHANNELS or weights.shape[1] < _FEWEST_CHANNELS:
+            return None
     return activations
 
 

@@ -52,6 +52,12 @@ CASES = {
     "patches": case(Geometry((2, 3, 16, 12), (10, 3, 4, 4), 4), "backward_data"),
     "zero points": case(STRIDED, first={"type": "u8", "zero_point": ()}, second={"type": "s8", **ANY}, out_type="s32"),
     "narrowed": case(STRIDED, first=LAST, second=BY_CHANNEL, activations="int8"),
+    "narrowed in groups": case(
+        Geometry((2, 64, 9), (12, 32, 3), 1, 2, groups=2),
+        second={"type": "s4", "tag": "any", "scale": (1, 16, -1)},
+        activations="int8",
+    ),
+    "narrowed, with one tap": case(Geometry((2, 16, 5, 6), (9, 16, 1, 1), 2, 1), second=BY_CHANNEL, activations="int8"),
     "groups that cut a block": case(
         Geometry((1, 24, 5, 5), (24, 12, 3, 3), groups=2), first={"tag": "nChw16c"}, out_layout="nChw16c"
     ),
@@ -98,13 +104,13 @@ def test_windows_at_the_ends(on_cpu):
     assert_array_equal(gradient.ravel(), [1, 1, 2, 1, 1, 0])
 
 
-def test_a_value_that_is_not_finite_stays_within_its_windows_or_its_image(on_cpu):
-    x = np.ones((2, 3, 9), f32)
+@pytest.mark.parametrize("activations", [None, "int8"])
+def test_a_value_that_is_not_finite_stays_within_its_windows(activations, on_cpu):
+    x = np.ones((2, 8, 9), f32)
     x[0, 0, 4] = np.inf
-    w = np.ones((8, 3, 3), f32)
-    assert_array_equal(jdnn.convolution(x, w)[0, 0], [9, 9, np.inf, np.inf, np.inf, 9, 9])
-    narrowed = jdnn.convolution(x, jdnn.prepack(w, "int8", op="convolution", activations="int8"))
-    assert np.isnan(narrowed[0]).all() and np.allclose(narrowed[1], 9)
+    y = jdnn.convolution(x, jdnn.prepack(np.ones((8, 8, 3), f32), "int8", op="convolution", activations=activations))
+    spoilt = np.nan if activations else np.inf
+    np.testing.assert_allclose(y[:, 0], [[24, 24, spoilt, spoilt, spoilt, 24, 24], [24] * 7], rtol=1e-6)
 
 
 def test_a_long_integer_sum_saturates(on_cpu):

@@ -167,14 +167,16 @@ class Convolution(Description):
         return self.first.type in INTEGERS and self.second.type in INTEGERS
 
     def _narrowed(self, x):
-        """To int8 by images, and within each by the weights' groups of channels."""
+        """To int8 by pixels, and within each by the weights' groups of channels, if those are not too few."""
         if self.activations is None:
             return x
         shape, scale = self.second.shape, self.second.scale
         channels = as_groups(scale or None, shape)[1]
-        channels = -1 if channels >= shape[1] else channels
-        channels = math.gcd(channels, shape[1]) if channels > 0 and self.geometry.groups > 1 else channels
-        return x._replace(codes=reference.narrowed(x.codes, self.activations, (1, channels, *[-1] * (len(shape) - 2))))
+        channels = channels if 0 < channels < shape[1] else shape[1]
+        if self.activations == "int8" and channels < 8:
+            return x
+        channels = math.gcd(channels, shape[1]) if self.geometry.groups > 1 else channels
+        return x._replace(codes=reference.narrowed(x.codes, self.activations, (1, channels, *[1] * (len(shape) - 2))))
 
     def _result(self, x, w, chain, out_scale):
         if self._is_integer and self.first.scale is None and self.second.scale is None and self.direction == "forward":

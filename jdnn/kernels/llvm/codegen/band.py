@@ -6,16 +6,18 @@ A row of the register tile keeps one address. Along K a small table gives the of
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from jdnn.kernels.addressing import digits_of
-from jdnn.kernels.llvm.codegen.arrays import Point
+from jdnn.kernels.llvm.codegen.arrays import Array, Point, moved
 from jdnn.kernels.llvm.codegen.grid import Block
 from jdnn.kernels.llvm.codegen.index import Index, IndexLike, maximum, minimum
 from jdnn.kernels.llvm.codegen.ir import I1, I32, PTR, Value
 from jdnn.kernels.llvm.codegen.packing import RowPacker
+from jdnn.kernels.llvm.codegen.rows import QuantizedRows
 from jdnn.kernels.llvm.codegen.scratch import PackedA, RowFormat
 from jdnn.kernels.llvm.plan.convolution import Phase
 from jdnn.kernels.llvm.plan.gemm import PACK_DEPTH
@@ -31,6 +33,38 @@ class _PixelFormat(RowFormat):
     @property
     def stride(self) -> int:
         return self.pitch
+
+
+@dataclass(frozen=True)
+class QuantizedPixels(QuantizedRows):
+    """Quantizes each pixel as a row, and copies its scales to `WindowedGemm.pixel_scales`.
+
+    Tasks whose bands overlap write the same values there.
+
+    Attributes:
+        kept: Those scales. Their "m" counts all pixels.
+        group: The channels that share a scale.
+        origin: The pixel at which the packer's "m" is 0.
+    """
+
+    kept: Array
+    group: int
+    origin: Index = field(default_factory=Index)
+
+    def prepare(self, row: Point) -> None:
+        super().prepare(row)
+        with self._over_scales(row) as (point, place):
+            place.store(self.scales.pointer(point).load(I32))
+
+    def prepare_padding(self, row: Point) -> None:
+        with self._over_scales(row) as (_, place):
+            place.store(place.f.value(0, I32))
+
+    @contextmanager
+    def _over_scales(self, row: Point) -> Iterator[tuple[Point, Value]]:
+        with self.data.f.loop(0, self.kept.extents["k"].size, self.group) as channel:
+            point = {**row, "k": channel}
+            yield point, self.kept.pointer(moved(point, "m", self.origin))
 
 
 @dataclass(frozen=True)
@@ -121,6 +155,9 @@ class Band:
             image, *place = map(Index.of, digits_of(line, [images, *(sweep.length for sweep in sweeps[:-1])]))
             left, right = maximum(first - line * width, 0), minimum(end - line * width, width)
             packed = PackedA(self.pixels, format, first - line * width - across.start, channel)
+            packer = self.packer
+            if isinstance(packer.source, QuantizedPixels):
+                packer = replace(packer, source=replace(packer.source, origin=line * width + across.start))
             point: dict[Any, IndexLike] = {
                 "layer": 0,
                 "phase": 1,
@@ -136,12 +173,12 @@ class Band:
                 has_values &= f.less(inside.start - 1, at) & f.less(at, inside.stop)
             start = f.index(has_values.select(f.value(minimum(maximum(left, across.start), right)), f.value(right)))
             stop = maximum(start, minimum(right, across.stop))
-            self.packer.pad(packed, {**point, "m": left - across.start}, start - left, channels)
+            packer.pad(packed, {**point, "m": left - across.start}, start - left, channels)
             real = maximum(start - across.start, 0)
             if self.in_lines:
                 as_a_row = replace(packed, format=replace(format, depth=width * self.phase.band_channels))
                 corner = {**point, "m": 0, "k": real * self.phase.band_channels}
-                self.packer.pack(as_a_row, corner, 1, (stop - start) * self.phase.band_channels)
+                packer.pack(as_a_row, corner, 1, (stop - start) * self.phase.band_channels)
             else:
-                self.packer.pack(packed, {**point, "m": real}, stop - start, channels)
-            self.packer.pad(packed, {**point, "m": stop - across.start}, right - stop, channels)
+                packer.pack(packed, {**point, "m": real}, stop - start, channels)
+            packer.pad(packed, {**point, "m": stop - across.start}, right - stop, channels)

@@ -63,10 +63,12 @@ class RowPacker:
     def pad(self, packed: PackedA, corner: Point, rows: IndexLike, count: IndexLike) -> None:
         """As `pack`, for rows that all stand for zero. No sums are kept."""
         f, zero_point = packed.base.f, self.summed_zero_point
-        with f.loop(0, rows) as row, f.loop(0, count, PACK_DEPTH) as k:
-            point = moved(moved(corner, "m", row), "k", k)
-            codes = zero_point and zero_point.integers(point, "k", PACK_DEPTH)
-            self._store(codes or f.value(0, Type("i32", PACK_DEPTH)), packed.pointer(point))
+        with f.loop(0, rows) as row:
+            self.source.prepare_padding(moved(corner, "m", row))
+            with f.loop(0, count, PACK_DEPTH) as k:
+                point = moved(moved(corner, "m", row), "k", k)
+                codes = zero_point and zero_point.integers(point, "k", PACK_DEPTH)
+                self._store(codes or f.value(0, Type("i32", PACK_DEPTH)), packed.pointer(point))
 
     def _stretches(self, origin: IndexLike, start: Index, end: Index) -> list[tuple[RowPacker, Index, Index]]:
         """Divides a range of K, counted from `origin`, so that only the vectors that pass K's end pay for a mask."""

@@ -39,6 +39,9 @@ class StoredRows:
     def prepare(self, row: Point) -> None:
         """Called once for each row, before it is read."""
 
+    def prepare_padding(self, row: Point) -> None:
+        """Called instead for a row that stands for zeros."""
+
     def read(self, point: Point) -> Value:
         """`PACK_DEPTH` values along K. Where K is not real they may be anything."""
         return self.data.read(point, "k", PACK_DEPTH)

@@ -84,10 +84,10 @@ def plan(problem: Convolution, isa: Isa, machine: Machine, arithmetic_for: produ
     if (count := math.prod(map(len, by_axis))) > MOST_PHASES:
         return Declined(f"its strides or input dilation make {count} phases, and a kernel takes {MOST_PHASES}")
 
-    windows = [WindowedGemm(narrowed(arranged), own) for own in itertools.product(*by_axis)]
+    windows = [WindowedGemm(arranged, own) for own in itertools.product(*by_axis)]
     if _gathers_filter(windows, arithmetic_for, isa):
         arranged = replace(arranged, weights=replace(arranged.weights, data=_along_n(arranged)))
-        windows = [replace(window, problem=narrowed(arranged)) for window in windows]
+        windows = [replace(window, problem=arranged) for window in windows]
     sums_integers = all(arithmetic_for(window.gemm, isa).is_integer for window in windows)
     if problem.stays_integer and not sums_integers:
         return Declined("only XLA sums integers exactly over the positions of an image")
@@ -100,21 +100,8 @@ def plan(problem: Convolution, isa: Isa, machine: Machine, arithmetic_for: produ
     return Plan(arranged, tiles, "the convolution is too small to be worth a call" if is_small else None)
 
 
-def narrowed(problem: Convolution) -> Convolution:
-    """As the GEMMs see it. The scales of each image have the room that `rows.QuantizedRows` writes."""
-    result = problem.narrowed()
-    assert isinstance(result, Convolution)
-    if problem.activations != "int8" or (scale := result.src.scale) is None:
-        return result
-    axis = len(scale.shape) - len(problem.windows) - 1
-    reach = round_up(problem.src.data.layout.padded_shape(problem.src.data.shape)[axis], PACK_DEPTH)
-    count = 1 if scale.dims[axis] is None else ceil_div(reach, scale.groups[axis])
-    layout = Layout(scale.layout.outer, ((axis, 2 * round_up(count, 8)),))
-    return replace(result, src=replace(result.src, scale=replace(scale, layout=layout)))
-
-
 def _is_pointwise(problem: Convolution) -> bool:
-    """Then it is a plain product, unless it is to scale whole images and not single pixels.
+    """Then it is a plain product.
 
     The weights' pass keeps its band where channels lie side by side, as a product would transpose them.
     """
@@ -125,7 +112,7 @@ def _is_pointwise(problem: Convolution) -> bool:
     ):
         return False
     plain = all((w.size, w.stride, w.padding, w.input_dilation) == (1, 1, (0, 0), 1) for w in problem.windows)
-    return plain and problem.groups == 1 and problem.activations != "int8"
+    return plain and problem.groups == 1
 
 
 def _as_product(problem: Convolution) -> Product:
@@ -270,6 +257,8 @@ def _in_whole_words(window: WindowedGemm, isa: Isa, arithmetic_for: product.Arit
     gemm = window.gemm
     if window.sums_positions:
         return window
+    if window.pixel_scales is not None:  # each tap is a group of scales, and integers take those in eights
+        return replace(window, unit=8)
     in_words = gemm.b_word_depth > 1 and gemm.b.data.layout.blocks[-1:] == (
         (len(gemm.b.data.shape) - len(window.sweeps) - 1, gemm.b_word_depth),
     )

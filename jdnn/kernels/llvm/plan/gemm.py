@@ -54,7 +54,9 @@ class Gemm(NamedTuple):
         """The length of the stretches of K over which all these scales or zero points are constant."""
         runs = (self.k.map(memory).constant_run for memory in memories if memory is not None)
         run = math.gcd(*(run for run in runs if run != UNBOUNDED)) or UNBOUNDED
-        return 1 if self.k.limits and run != UNBOUNDED else run  # a group of padding would read another's scale
+        if run == UNBOUNDED or (self.window and all(_repeats_within(run, index) for index, _ in self.k.limits)):
+            return run
+        return 1 if self.k.limits else run  # a group of padding would read another's scale
 
     @property
     def is_integer(self) -> bool:
@@ -87,6 +89,10 @@ class Gemm(NamedTuple):
     def a_is_transposed(self) -> bool:
         """Whether A's values along K lie apart, so that packing it is a transposition."""
         return self.k.map(self.a.data).run() < 4
+
+
+def _repeats_within(run: int, index: IndexMap) -> bool:
+    return all(term.modulus and run % (term.divisor * term.modulus) == 0 for term in index.terms)
 
 
 def _of_one_row(scale: Memory, problem: Product) -> Memory:

@@ -31,6 +31,8 @@ from jdnn.layouts import Layout, ceil_div, round_up
 
 _ROW, _COLUMN = -2, -3
 """The dims of A, as if it were a row-major matrix."""
+_PIXEL = -4
+"""The dim that counts the pixels of all the padded images."""
 
 
 class Digit(NamedTuple):
@@ -69,6 +71,10 @@ def axis_of(digits: Sequence[Digit], dim: int | None = None) -> Axis:
     )
 
 
+def _with_pixels(digits: Sequence[Digit]) -> list[Digit]:
+    return [d._replace(moves={**d.moves, _PIXEL: d.pixels}) if d.pixels > 0 else d for d in digits]
+
+
 def offset_axis(offsets: dict[int | None, int]) -> Axis:
     """An axis whose index 1 lies so far along each dim."""
     return axis_of([Digit(2, {dim: offset for dim, offset in offsets.items() if offset})])
@@ -76,7 +82,7 @@ def offset_axis(offsets: dict[int | None, int]) -> Axis:
 
 @dataclass(frozen=True)
 class WindowedGemm:
-    """The phase with these `sweeps`, of a `problem` whose src is already as narrow as it is to be.
+    """The phase with these `sweeps`.
 
     Attributes:
         unit: The multiple to which the channels of each tap are padded along K.
@@ -113,6 +119,11 @@ class WindowedGemm:
     @property
     def image_pixels(self) -> int:
         return math.prod(sweep.length for sweep in self.sweeps)
+
+    @property
+    def pixels(self) -> int:
+        """Those of all the padded images."""
+        return self.image_pixels * math.prod(digit.size for digit in self.images)
 
     @property
     def channel_is_last(self) -> bool:
@@ -170,18 +181,36 @@ class WindowedGemm:
     @functools.cached_property
     def gemm(self) -> Gemm:
         problem, digits = self.problem, self._digits
-        m, k = axis_of(digits["m"], _ROW), axis_of(digits["k"], _COLUMN)
-        matrix = replace(
-            problem.src.data, shape=(m.size, k.size), layout=Layout.plain(2), dims=(_ROW, _COLUMN), groups=(1, 1)
-        )
+        m, k = axis_of(_with_pixels(digits["m"]), _ROW), axis_of(_with_pixels(digits["k"]), _COLUMN)
+        src = problem.narrowed().src
+        matrix = replace(src.data, shape=(m.size, k.size), layout=Layout.plain(2), dims=(_ROW, _COLUMN), groups=(1, 1))
         firsts: dict[int | None, int] = {}
         for sweep, result, term in zip(
             self.sweeps, *map(self._spatial, (problem.dst, problem.weights.data)), strict=True
         ):
             firsts |= {result: sweep.results.first, term: sweep.terms.first}
-        a, batch, n = replace(problem.src, data=matrix), axis_of(digits["batch"]), axis_of(digits["n"])
+        a = replace(src, data=matrix, scale=self.pixel_scales or src.scale)
+        batch, n = axis_of(digits["batch"]), axis_of(digits["n"])
         window = "m" if self.sums_positions else "k"
         return Gemm(a, problem.weights, batch, m, n, k, window=window, phase=offset_axis(firsts))
+
+    @functools.cached_property
+    def pixel_scales(self) -> Memory | None:
+        """If the kernel quantizes src, the scales of each pixel of the padded images, which packing leaves in scratch.
+
+        Only the dims of the batch and the channels remain of src's. All others have become `_PIXEL`.
+        """
+        scale = self.problem.narrowed().src.scale
+        if self.problem.activations != "int8" or scale is None:
+            return None
+        kept = [i for i, dim in enumerate(scale.dims) if dim in (*self.problem.batch_dims, self.channel_dim)]
+        shape, dims, groups = (tuple(values[i] for i in kept) for values in (scale.shape, scale.dims, scale.groups))
+        layout = Layout.plain(len(kept) + 1)
+        return replace(scale, shape=(*shape, self.pixels), layout=layout, dims=(*dims, _PIXEL), groups=(*groups, 1))
+
+    @property
+    def pixel_axis(self) -> Axis:
+        return axis_of([Digit(self.pixels, {_PIXEL: 1})])
 
     def pixel(self, axis: str) -> IndexMap:
         """From the index along "m" or "k" to its share of the pixel. Both shares count from `first_pixel`."""
@@ -206,4 +235,4 @@ class WindowedGemm:
         for digit, term in _terms(self._digits["k" if self.sums_positions else "m"]):
             span += ceil_div(positions - 1, term.divisor) * max(0, digit.pixels - reached)  # the jump at each carry
             reached = digit.pixels * digit.size
-        return min(span + self.halo, self.image_pixels * math.prod(digit.size for digit in self.images))
+        return min(span + self.halo, self.pixels)
