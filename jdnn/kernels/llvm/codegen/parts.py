@@ -112,8 +112,8 @@ def _overflow_check(
         return None
     at_once = Scales((*scales.of_values, *scales.of_groups, *scales.of_sums), (), ())
     a = gemm.a if gemm.a_source is None else Operand(gemm.a_source)
-    decoders = (decoder(buffers, operand, at_once, arithmetic, k=gemm.k.size) for operand in (a, gemm.b))
-    return OverflowCheck(*decoders, rounds_a=gemm.a_source is not None, epilogue=epilogue)
+    x, y = (decoder(buffers, operand, at_once, arithmetic, k=gemm.k.size) for operand in (a, gemm.b))
+    return OverflowCheck(x, y, rounds_a=gemm.a_source is not None, epilogue=epilogue)
 
 
 def _sum_type(arithmetic: Arithmetic, grid: Grid, scales_groups: bool) -> Type:

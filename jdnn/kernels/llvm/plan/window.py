@@ -204,9 +204,13 @@ class WindowedGemm:
         if self.problem.activations != "int8" or scale is None:
             return None
         kept = [i for i, dim in enumerate(scale.dims) if dim in (*self.problem.batch_dims, self.channel_dim)]
-        shape, dims, groups = (tuple(values[i] for i in kept) for values in (scale.shape, scale.dims, scale.groups))
-        layout = Layout.plain(len(kept) + 1)
-        return replace(scale, shape=(*shape, self.pixels), layout=layout, dims=(*dims, _PIXEL), groups=(*groups, 1))
+        return replace(
+            scale,
+            shape=(*(scale.shape[i] for i in kept), self.pixels),
+            layout=Layout.plain(len(kept) + 1),
+            dims=(*(scale.dims[i] for i in kept), _PIXEL),
+            groups=(*(scale.groups[i] for i in kept), 1),
+        )
 
     @property
     def pixel_axis(self) -> Axis:
