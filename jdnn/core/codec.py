@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import typing
 from collections.abc import Iterable
 from typing import Any
 
@@ -21,6 +22,19 @@ def dumps(value: Any) -> str:
         raise TypeError(f"a description must be made of fixed sizes, names and dtypes, got {item!r}")
 
     return json.dumps(value, default=plain, separators=(",", ":"))
+
+
+def classes_within(*roots: type) -> set[type]:
+    """The dataclasses `roots`, and all that the annotations of their fields lead to."""
+    found: set[type] = set()
+    waiting: list[Any] = list(roots)
+    while waiting:
+        hint = waiting.pop()
+        waiting += typing.get_args(hint)
+        if isinstance(hint, type) and dataclasses.is_dataclass(hint) and hint not in found:
+            found.add(hint)
+            waiting += typing.get_type_hints(hint).values()
+    return found
 
 
 def loads(text: str | bytes, classes: Iterable[type]) -> Any:

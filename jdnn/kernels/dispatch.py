@@ -19,21 +19,8 @@ from jdnn.core import dtypes, programs
 from jdnn.core.dtypes import DType
 from jdnn.kernels import xla
 from jdnn.kernels.addressing import dim_map, product_axes
-from jdnn.kernels.convolution import Convolution
-from jdnn.kernels.problem import (
-    RESULT,
-    Attention,
-    Copy,
-    Declined,
-    Memory,
-    Operand,
-    Plan,
-    Pooling,
-    Problem,
-    Product,
-    Rowwise,
-)
-from jdnn.kernels.ragged import RaggedProduct
+from jdnn.kernels.kinds import kind_of
+from jdnn.kernels.problem import RESULT, Copy, Declined, Memory, Operand, Plan, Problem, Product
 from jdnn.kernels.xla.narrowing import narrow
 from jdnn.kernels.xla.product import is_bare_dot
 from jdnn.layouts import Layout
@@ -154,7 +141,7 @@ def _without_reuse(problem: Problem) -> str | None:
     A kernel takes a batch entry by entry, and lays its vectors along M, N or K. Where they find little to take, it
     reads value by value, and only a value that is used many times pays for that.
     """
-    if not (isinstance(problem, Product) and is_bare_dot(problem)) or isinstance(problem, Convolution | RaggedProduct):
+    if type(problem) is not Product or not is_bare_dot(problem):
         return None
     (batch, m, n, k), src, weights = product_axes(problem), problem.src.data, problem.weights.data
     if batch.size > 1 and m.size * n.size * k.size < _SMALLEST_ENTRY:
@@ -173,10 +160,8 @@ def _without_reuse(problem: Problem) -> str | None:
 def _ask(name: str, problem: Problem, site: Site, *, warn: bool) -> Plan | Declined:
     if site.platform != _PLATFORMS[name]:
         return Declined(f"it needs the platform {_PLATFORMS[name]}, and this is {site.platform}")
-    if isinstance(problem, Convolution | Pooling | Attention) and name != "llvm":
-        return Declined("on a GPU, convolutions, pooling and attention are left to XLA, which has cuDNN")
-    if isinstance(problem, Rowwise) and name != "llvm":
-        return Declined("on a GPU, XLA fuses elementwise operations and reductions itself")
+    if name != "llvm" and isinstance(declined := kind_of(problem).triton, Declined):
+        return declined
     if site.barrier:
         return Declined(site.barrier)
     if reason := _beyond_kernels(problem):

@@ -15,21 +15,11 @@ import jax
 
 from jdnn.core import dtypes
 from jdnn.core.dtypes import DType
-from jdnn.kernels.convolution import Convolution
+from jdnn.kernels.kinds import kind_of
 from jdnn.kernels.llvm.codegen import arithmetic
-from jdnn.kernels.llvm.plan import (
-    attention,
-    convolution,
-    copy_tiling,
-    product,
-    ragged,
-    rowwise,
-    stencil,
-    stencil_tiling,
-)
+from jdnn.kernels.llvm.plan import copy_tiling
 from jdnn.kernels.llvm.runtime import handler, host
-from jdnn.kernels.problem import Attention, Declined, Plan, Pooling, Problem, Product, Rowwise, result_of
-from jdnn.kernels.ragged import RaggedProduct
+from jdnn.kernels.problem import Declined, Plan, Problem, result_of
 from jdnn.kernels.trial import Trial
 from jdnn.layouts import Layout
 
@@ -81,25 +71,13 @@ def plan(problem: Problem) -> Plan | Declined:
             "kernels need Linux, macOS or Windows, and AVX2 with FMA or NEON with dot products within "
             f"{host.CAP_VARIABLE}; this is {platform.system()} on {platform.machine()}"
         )
-    if isinstance(problem, Pooling) or (isinstance(problem, Convolution) and stencil.takes(problem)):
-        return stencil_tiling.plan(problem, target, host.machine())
-    if isinstance(problem, Convolution):
-        return convolution.plan(problem, target, host.machine(), arithmetic.choose)
-    if isinstance(problem, RaggedProduct):
-        return ragged.plan(problem, target, host.machine(), arithmetic.choose)
-    if isinstance(problem, Product):
-        return product.plan(problem, target, host.machine(), arithmetic.choose)
-    if isinstance(problem, Attention):
-        return attention.plan(problem, target, host.machine(), arithmetic.choose)
-    if isinstance(problem, Rowwise):
-        return rowwise.plan(problem, target, host.machine())
-    return copy_tiling.plan(problem, target, host.machine())
+    return kind_of(problem).llvm.plan(problem, target, host.machine(), arithmetic.choose)
 
 
 def run(plan: Plan, arrays: Sequence[jax.Array]) -> Any:
     from jdnn.kernels.llvm.runtime import jit
 
-    if isinstance(plan.problem, Attention | Rowwise):
+    if kind_of(plan.problem).returns_list:
         return jit.call(plan, arrays)
     (result,) = jit.call(plan, arrays)
     if isinstance(plan.tiles, copy_tiling.CopyTiles) and plan.tiles.dtype != result_of(plan.problem).dtype:

@@ -9,7 +9,7 @@ from jdnn.core import dtypes
 from jdnn.core.dtypes import F32, S32
 from jdnn.kernels import formulas
 from jdnn.kernels.addressing import CopyAxis, IndexMap, Term, copy_axes, digits_of
-from jdnn.kernels.problem import Copy, Memory
+from jdnn.kernels.problem import Copy, Memory, Plan
 from jdnn.kernels.triton import access, elements
 from jdnn.kernels.triton.access import INT32_LIMIT, Span, Walk
 from jdnn.kernels.triton.hardware import Target
@@ -58,6 +58,10 @@ def _cut(axis: CopyAxis) -> tuple[CopyAxis, ...]:
 def _open(term: Term, size: int) -> Term:
     """Without a modulus that no index below `size` reaches."""
     return term._replace(modulus=None) if term.modulus and term.divisor * term.modulus >= size else term
+
+
+def plan(problem: Copy, target: Target) -> Plan:
+    return Plan(problem, choose(problem, target))
 
 
 def choose(problem: Copy, target: Target) -> CopyTiles:

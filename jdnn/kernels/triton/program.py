@@ -10,9 +10,10 @@ from collections.abc import Callable, Sequence
 import jax
 
 from jdnn.kernels import dump
-from jdnn.kernels.problem import Copy, Declined, Plan, Problem, Product
+from jdnn.kernels.kinds import kind_of
+from jdnn.kernels.problem import Declined, Plan, Problem
 from jdnn.kernels.ragged import RaggedProduct
-from jdnn.kernels.triton import copy, product, ragged, tiles
+from jdnn.kernels.triton import ragged
 from jdnn.kernels.triton.hardware import Target
 from jdnn.kernels.triton.source import PREVIOUS, Kernel
 
@@ -35,16 +36,10 @@ def unloadable(module: str, what: str, requirements: str) -> str | None:
 def plan(problem: Problem, target: Target) -> Plan | Declined:
     if target.unsupported:
         return Declined(target.unsupported)
-    if isinstance(problem, Copy):
-        made = Plan(problem, copy.choose(problem, target))
-    elif isinstance(problem, RaggedProduct):
-        if reason := ragged.too_large(problem):
-            return Declined(reason)
-        made = Plan(problem, ragged.choose(problem, target))
-    else:
-        assert isinstance(problem, Product)  # dispatch keeps the other operations from the GPU kernels
-        problem = tiles.with_fast_layouts(problem, target)
-        made = Plan(problem, tiles.choose(problem, target))
+    own = kind_of(problem).triton
+    made = own if isinstance(own, Declined) else own.plan(problem, target)
+    if isinstance(made, Declined):
+        return made
     if (programs := max(kernel.programs for kernel in kernels(made))) > _MOST_PROGRAMS:
         return Declined(f"it takes {programs} programs, and a launch has at most {_MOST_PROGRAMS}")
     return made
@@ -53,12 +48,9 @@ def plan(problem: Problem, target: Target) -> Plan | Declined:
 @functools.lru_cache(maxsize=1024)
 def kernels(plan: Plan) -> tuple[Kernel, ...]:
     """The launches, in order. The last one writes the result."""
-    if isinstance(plan.problem, Copy):
-        return copy.kernels(plan.problem, plan.tiles)
-    if isinstance(plan.problem, RaggedProduct):
-        return ragged.kernels(plan.problem, plan.tiles)
-    assert isinstance(plan.problem, Product)
-    return product.kernels(plan.problem, plan.tiles)
+    own = kind_of(plan.problem).triton
+    assert not isinstance(own, Declined)
+    return own.load()[type(plan.tiles)](plan.problem, plan.tiles)
 
 
 def run(plan: Plan, arrays: Sequence[jax.Array], launch: Launcher) -> jax.Array:

@@ -15,6 +15,7 @@ import jax
 import jax.numpy as jnp
 
 from jdnn.kernels.addressing import digits_of, product_axes
+from jdnn.kernels.problem import Declined, Plan
 from jdnn.kernels.ragged import RaggedProduct, group_ends, group_of, group_starts
 from jdnn.kernels.triton import tiles
 from jdnn.kernels.triton.access import INT32_LIMIT, Span
@@ -27,8 +28,10 @@ from jdnn.kernels.triton.tiles import Tiles
 _FEW_ROWS = 64
 
 
-def too_large(problem: RaggedProduct) -> str | None:
-    return "its rows cannot be counted in 32 bits" if _length(problem) >= INT32_LIMIT else None
+def plan(problem: RaggedProduct, target: Target) -> Plan | Declined:
+    if _length(problem) >= INT32_LIMIT:
+        return Declined("its rows cannot be counted in 32 bits")
+    return Plan(problem, choose(problem, target))
 
 
 def choose(problem: RaggedProduct, target: Target) -> Tiles:

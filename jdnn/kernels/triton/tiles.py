@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from jdnn.core import dtypes
 from jdnn.core.dtypes import BF16, F16, F32, DType
 from jdnn.kernels.addressing import Axis, ProductAxes, following, layer_stride, product_axes
-from jdnn.kernels.problem import EXACT_TERMS, Memory, Operand, Product
+from jdnn.kernels.problem import EXACT_TERMS, Memory, Operand, Plan, Product
 from jdnn.kernels.triton import words
 from jdnn.kernels.triton.access import is_wide
 from jdnn.kernels.triton.arithmetic import EXACT_HALF_TERMS, Arithmetic, arithmetic_of
@@ -87,6 +87,11 @@ def _vector_bits(memory: Memory, axis: Axis, axes: ProductAxes) -> int:
     limits = [limit for _, limit in axis.limits]
     run = math.gcd(axis.map(memory).run(), axis.size, *strides, *limits, 8 * VECTOR_BYTES)
     return min(run * dtypes.bits(memory.dtype), 8 * VECTOR_BYTES)
+
+
+def plan(problem: Product, target: Target) -> Plan:
+    problem = with_fast_layouts(problem, target)
+    return Plan(problem, choose(problem, target))
 
 
 def with_fast_layouts(problem: Product, target: Target) -> Product:

@@ -7,23 +7,9 @@ from typing import Any
 
 import jax
 
-from jdnn.kernels.problem import Attention, Pooling, Problem, Product, Rowwise
-from jdnn.kernels.ragged import RaggedProduct
-from jdnn.kernels.xla import attention
-from jdnn.kernels.xla.copy import copy
-from jdnn.kernels.xla.pooling import pooling
-from jdnn.kernels.xla.product import product
-from jdnn.kernels.xla.ragged import ragged_product
-from jdnn.kernels.xla.rowwise import rowwise
+from jdnn.kernels import kinds
+from jdnn.kernels.problem import Problem
 
 
 def run(problem: Problem, arrays: Sequence[jax.Array], platform: str) -> Any:
-    if isinstance(problem, Attention):
-        return attention.attention(problem, arrays)
-    if isinstance(problem, Rowwise):
-        return rowwise(problem, arrays)
-    if isinstance(problem, Pooling):
-        return pooling(problem, arrays)
-    if isinstance(problem, RaggedProduct):
-        return ragged_product(problem, arrays, platform)
-    return product(problem, arrays, platform) if isinstance(problem, Product) else copy(problem, arrays)
+    return kinds.resolve(kinds.kind_of(problem).xla)(problem, arrays, platform)

@@ -14,7 +14,7 @@ from jdnn.core import dtypes
 from jdnn.kernels.problem import HIDDEN, LAYER, Attention, Memory
 
 
-def attention(problem: Attention, arrays: Sequence[jax.Array]) -> list[jax.Array]:
+def attention(problem: Attention, arrays: Sequence[jax.Array], platform: str | None = None) -> list[jax.Array]:
     if problem.direction == "forward":
         return _forward(problem, arrays)[: len(problem.results)]
     assert problem.d_out is not None

@@ -13,7 +13,7 @@ from jdnn.kernels.xla import math as post_math
 from jdnn.kernels.xla.memory import read, read_spread
 
 
-def copy(problem: Copy, arrays: Sequence[jax.Array]) -> jax.Array:
+def copy(problem: Copy, arrays: Sequence[jax.Array], platform: str) -> jax.Array:
     src, dst, shape = problem.src, problem.dst, problem.sizes
     x = read(src.data, arrays)
     if problem.shuffle is not None:

@@ -18,7 +18,7 @@ from jdnn.kernels.xla.memory import read, read_spread
 from jdnn.layouts import Layout
 
 
-def pooling(problem: Pooling, arrays: Sequence[jax.Array]) -> jax.Array:
+def pooling(problem: Pooling, arrays: Sequence[jax.Array], platform: str) -> jax.Array:
     """The axes are put in the order in which they lie, so that XLA has nothing to transpose round a window."""
     src, dst = problem.src.data, problem.dst
     if 0 in problem.sizes:

@@ -16,7 +16,7 @@ from jdnn.kernels.xla.math import Math
 _REDUCTIONS: dict[str, Callable[..., jax.Array]] = {"row_sum": jnp.sum, "row_max": jnp.max}
 
 
-def rowwise(problem: Rowwise, arrays: Sequence[jax.Array]) -> list[jax.Array]:
+def rowwise(problem: Rowwise, arrays: Sequence[jax.Array], platform: str) -> list[jax.Array]:
     def aligned(memory: Memory) -> list[int]:
         return [n if dim in memory.dims else 1 for dim, n in enumerate(problem.sizes)]
 

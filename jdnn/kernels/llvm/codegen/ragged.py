@@ -32,18 +32,22 @@ class _Group(NamedTuple):
     rows: Index
 
 
-def generate(problem: RaggedProduct, tiles: RaggedTiles | Tiles) -> Program:
+def generate(problem: RaggedProduct, tiles: RaggedTiles) -> Program:
+    """For weights that are the stack."""
     task = Task(len(problem.inputs) + 1, tiles.isa)
-    if isinstance(tiles, RaggedTiles):
-        own_bytes = max(_scratch_bytes(problem, variant) for variant in tiles.variants)
-        pieces, scratch_bytes = tiles.tasks, own_bytes * tiles.workers
-        stage = functools.partial(_multiply_groups, task.alone(own_bytes), problem, tiles)
-    else:
-        outline = _summing_parts(Task(len(problem.inputs) + 1, tiles.isa), problem, tiles, _NO_GROUP)
-        pieces, scratch_bytes = outline.grid.tasks, outline.scratch.nbytes
-        stage = functools.partial(_sum_groups, task, problem, tiles)
-    phases: list[list[loop_nest.Stage]] = [[loop_nest.zeroing(task, problem.dst)], [(pieces, stage)], []]
-    return loop_nest.in_phases(task, phases, tiles.workers, scratch_bytes)
+    own_bytes = max(_scratch_bytes(problem, variant) for variant in tiles.variants)
+    stage = tiles.tasks, functools.partial(_multiply_groups, task.alone(own_bytes), problem, tiles)
+    phases = [loop_nest.zeroing(task, problem.dst)], [stage], ()
+    return loop_nest.in_phases(task, phases, tiles.workers, own_bytes * tiles.workers)
+
+
+def generate_stack_gradient(problem: RaggedProduct, tiles: Tiles) -> Program:
+    """For a dst that is the stack."""
+    task = Task(len(problem.inputs) + 1, tiles.isa)
+    outline = _summing_parts(Task(len(problem.inputs) + 1, tiles.isa), problem, tiles, _NO_GROUP)
+    stage = outline.grid.tasks, functools.partial(_sum_groups, task, problem, tiles)
+    phases = [loop_nest.zeroing(task, problem.dst)], [stage], ()
+    return loop_nest.in_phases(task, phases, tiles.workers, outline.scratch.nbytes)
 
 
 _NO_GROUP = _Group(Index(), Index(), Index())

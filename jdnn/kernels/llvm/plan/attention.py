@@ -12,7 +12,7 @@ from jdnn.core import dtypes
 from jdnn.kernels.addressing import fold
 from jdnn.kernels.llvm.plan.gemm import Gemm
 from jdnn.kernels.llvm.plan.isa import Isa, Machine
-from jdnn.kernels.llvm.plan.product import ArithmeticFor
+from jdnn.kernels.llvm.plan.traits import ArithmeticFor
 from jdnn.kernels.problem import Attention, Operand, Plan
 from jdnn.layouts import ceil_div, round_up
 

@@ -9,13 +9,13 @@ from dataclasses import dataclass, fields, replace
 from jdnn.core import dtypes
 from jdnn.kernels.addressing import dim_map
 from jdnn.kernels.convolution import IMAGES, IN_CHANNELS, OUT_CHANNELS, Convolution, forward_dims
-from jdnn.kernels.llvm.plan import blocking, product, register_tile
+from jdnn.kernels.llvm.plan import blocking, product, register_tile, stencil, stencil_tiling
 from jdnn.kernels.llvm.plan.blocking import Tiles
 from jdnn.kernels.llvm.plan.gemm import PACK_DEPTH, Gemm
 from jdnn.kernels.llvm.plan.isa import Isa, Machine
 from jdnn.kernels.llvm.plan.register_tile import RegisterTile
 from jdnn.kernels.llvm.plan.sweeps import Sweep, sweeps
-from jdnn.kernels.llvm.plan.traits import Traits, b_is_ready, b_load, load_depth
+from jdnn.kernels.llvm.plan.traits import ArithmeticFor, Traits, b_is_ready, b_load, load_depth
 from jdnn.kernels.llvm.plan.window import WindowedGemm
 from jdnn.kernels.problem import Declined, Memory, Plan, Product
 from jdnn.layouts import Layout, ceil_div, round_up
@@ -68,7 +68,9 @@ class ConvolutionTiles:
         return str(largest.tiles) + f", in {len(self.phases)} phases" * (len(self.phases) > 1)
 
 
-def plan(problem: Convolution, isa: Isa, machine: Machine, arithmetic_for: product.ArithmeticFor) -> Plan | Declined:
+def plan(problem: Convolution, isa: Isa, machine: Machine, arithmetic_for: ArithmeticFor) -> Plan | Declined:
+    if stencil.takes(problem):
+        return stencil_tiling.plan(problem, isa, machine, arithmetic_for)
     if _is_pointwise(problem):
         return product.plan(_as_product(problem), isa, machine, arithmetic_for)
     arranged = _arranged(problem)
@@ -203,7 +205,7 @@ def _beyond_the_kernel(problem: Convolution) -> str | None:
     return None
 
 
-def _gathers_filter(windows: list[WindowedGemm], arithmetic_for: product.ArithmeticFor, isa: Isa) -> bool:
+def _gathers_filter(windows: list[WindowedGemm], arithmetic_for: ArithmeticFor, isa: Isa) -> bool:
     """Whether each of many tasks would read the filter value by value."""
     gemm, problem = windows[0].gemm, windows[0].problem
     gathered = b_load(gemm, arithmetic_for(gemm, isa), isa) == "elements" and gemm.panel_width < min(4, gemm.n.size)
@@ -211,7 +213,7 @@ def _gathers_filter(windows: list[WindowedGemm], arithmetic_for: product.Arithme
     return gathered and movable and gemm.m.size >= _GATHERED_AGAIN
 
 
-def _phase(window: WindowedGemm, isa: Isa, machine: Machine, arithmetic_for: product.ArithmeticFor) -> Phase:
+def _phase(window: WindowedGemm, isa: Isa, machine: Machine, arithmetic_for: ArithmeticFor) -> Phase:
     window = _in_whole_words(window, isa, arithmetic_for)
     gemm = window.gemm
     arithmetic = arithmetic_for(gemm, isa)
@@ -252,7 +254,7 @@ def fit_the_channels(tile: RegisterTile, gemm: Gemm, arithmetic: Traits, isa: Is
     return replace(tile, mr=rows(best), vectors=best, rules=(*tile.rules, fit_the_channels.__name__))
 
 
-def _in_whole_words(window: WindowedGemm, isa: Isa, arithmetic_for: product.ArithmeticFor) -> WindowedGemm:
+def _in_whole_words(window: WindowedGemm, isa: Isa, arithmetic_for: ArithmeticFor) -> WindowedGemm:
     """No word of A may straddle two taps, and no stored word of B should."""
     gemm = window.gemm
     if window.sums_positions:

@@ -14,6 +14,7 @@ from jdnn.core import dtypes
 from jdnn.core.dtypes import DType
 from jdnn.kernels.addressing import CopyAxis, IndexMap, copy_axes
 from jdnn.kernels.llvm.plan.isa import Isa, Machine
+from jdnn.kernels.llvm.plan.traits import ArithmeticFor
 from jdnn.kernels.problem import Copy, Plan
 from jdnn.layouts import ceil_div, round_up
 
@@ -60,7 +61,7 @@ def transposable(loops: Sequence[CopyAxis], position: int, across: int) -> bool:
     return along.run() == 1 and other.run() % 4 == 0 and loops[across].size >= 4
 
 
-def plan(problem: Copy, isa: Isa, machine: Machine) -> Plan:
+def plan(problem: Copy, isa: Isa, machine: Machine, arithmetic_for: ArithmeticFor) -> Plan:
     dst = problem.dst.data
     dtype = dst.dtype
     if dtype in dtypes.PACKED and dst.layout.blocks and dst.layout.blocks[-1][1] % 2:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
 
 from jdnn.core import dtypes
@@ -12,11 +11,9 @@ from jdnn.kernels.llvm.plan import blocking, register_tile
 from jdnn.kernels.llvm.plan.gemm import Gemm
 from jdnn.kernels.llvm.plan.isa import Isa, Machine
 from jdnn.kernels.llvm.plan.register_tile import prefers_gemv
-from jdnn.kernels.llvm.plan.traits import Traits
+from jdnn.kernels.llvm.plan.traits import ArithmeticFor, Traits
 from jdnn.kernels.problem import LAYER, Operand, Plan, Product
 from jdnn.layouts import round_up
-
-ArithmeticFor = Callable[[Gemm, Isa], Traits]
 
 _SMALL = 1 << 11
 """Below so many multiply-adds XLA's loop, fused with its neighbours, beats a call."""

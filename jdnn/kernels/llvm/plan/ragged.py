@@ -10,7 +10,7 @@ from jdnn.kernels.llvm.plan import blocking, register_tile
 from jdnn.kernels.llvm.plan.blocking import Tiles
 from jdnn.kernels.llvm.plan.gemm import Gemm
 from jdnn.kernels.llvm.plan.isa import Isa, Machine
-from jdnn.kernels.llvm.plan.product import ArithmeticFor
+from jdnn.kernels.llvm.plan.traits import ArithmeticFor
 from jdnn.kernels.problem import Plan
 from jdnn.kernels.ragged import RaggedProduct
 from jdnn.layouts import ceil_div

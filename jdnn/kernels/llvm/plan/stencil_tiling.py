@@ -14,6 +14,7 @@ from jdnn.kernels.convolution import Convolution
 from jdnn.kernels.llvm.plan.copy_tiling import LINE
 from jdnn.kernels.llvm.plan.isa import Isa, Machine
 from jdnn.kernels.llvm.plan.stencil import CHANNELS, Slide, Stencil, stencil_of
+from jdnn.kernels.llvm.plan.traits import ArithmeticFor
 from jdnn.kernels.problem import Declined, Memory, Plan, Pooling
 from jdnn.layouts import ceil_div, round_up
 
@@ -106,7 +107,7 @@ class StencilTiles:
         )
 
 
-def plan(problem: Convolution | Pooling, isa: Isa, machine: Machine) -> Plan | Declined:
+def plan(problem: Convolution | Pooling, isa: Isa, machine: Machine, arithmetic_for: ArithmeticFor) -> Plan | Declined:
     """Where src is to be narrowed, dispatch has XLA do that first."""
     problem = problem.narrowed() if isinstance(problem, Convolution) else problem  # type: ignore[assignment]
     if problem.dst.dtype in dtypes.PACKED:

@@ -7,6 +7,7 @@ the classes, and the half of their contract that emits code.
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
@@ -105,6 +106,10 @@ class Traits(ABC):
     @property
     def value_bytes(self) -> int:
         return 4 // self.kr
+
+
+ArithmeticFor = Callable[[Gemm, Isa], Traits]
+"""Chooses the arithmetic. Planners are handed this, as the arithmetics belong to the generator."""
 
 
 def b_load(gemm: Gemm, arithmetic: Traits, isa: Isa) -> BLoad:

@@ -17,38 +17,16 @@ import jax
 import numpy as np
 
 from jdnn.core import codec, threads, version
-from jdnn.core.epilogue import Step
-from jdnn.core.windows import Window
 from jdnn.kernels import cache, dump
-from jdnn.kernels import problem as problems
-from jdnn.kernels.convolution import Convolution
-from jdnn.kernels.llvm.codegen import attention, convolution, copy, loop_nest, ragged, rowwise
+from jdnn.kernels.kinds import KINDS
 from jdnn.kernels.llvm.codegen.program import Program
-from jdnn.kernels.llvm.codegen.stencil import loop_nest as stencil_nest
-from jdnn.kernels.llvm.plan import blocking, copy_tiling, stencil_tiling
-from jdnn.kernels.llvm.plan.attention import AttentionTiles, Registers
-from jdnn.kernels.llvm.plan.convolution import ConvolutionTiles, Phase
-from jdnn.kernels.llvm.plan.isa import Isa
-from jdnn.kernels.llvm.plan.ragged import RaggedTiles, Variant
-from jdnn.kernels.llvm.plan.rowwise import RowwiseTiles
-from jdnn.kernels.llvm.plan.sweeps import Progression, Sweep
 from jdnn.kernels.llvm.runtime import compiler, handler, host, systems
 from jdnn.kernels.problem import Plan, results_of
-from jdnn.kernels.ragged import RaggedProduct
-from jdnn.layouts import Layout
 
 TARGET = "jdnn_cpu"
-_VERSION = version.running()
 
-_PLAN_CLASSES = (
-    *(Convolution, Window, ConvolutionTiles, Phase, Sweep, Progression),
-    *(RaggedProduct, RaggedTiles, Variant),
-    *(Plan, problems.Product, problems.Copy, problems.Operand, problems.Memory, Layout, Step),
-    *(Isa, blocking.Tiles, copy_tiling.CopyTiles),
-    *(problems.Pooling, stencil_tiling.StencilTiles, stencil_tiling.Run),
-    *(problems.Rowwise, RowwiseTiles),
-    *(problems.Attention, AttentionTiles, Registers),
-)
+_GENERATORS = {problem: kind.llvm.load() for problem, kind in KINDS.items()}
+_VERSION = version.running()  # after the generators are imported, as it stands for them
 
 _MOST_BUILDERS = 4
 """Python generates IR about as fast as so many threads turn it into machine code."""
@@ -75,7 +53,12 @@ _builds: dict[str, _Build] = {}
 
 
 def plan_of(description: str) -> Plan:
-    return codec.loads(description, _PLAN_CLASSES)
+    return codec.loads(description, _plan_classes())
+
+
+@functools.cache
+def _plan_classes() -> set[type]:
+    return codec.classes_within(Plan, *KINDS, *itertools.chain(*_GENERATORS.values()))
 
 
 @ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64)
@@ -118,19 +101,7 @@ def cache_name(description: str) -> str:
 
 
 def generate(plan: Plan) -> Program:
-    if isinstance(plan.problem, Convolution) and isinstance(plan.tiles, ConvolutionTiles):
-        return convolution.generate(plan.problem, plan.tiles)
-    if isinstance(plan.problem, Convolution | problems.Pooling):
-        return stencil_nest.generate(plan.problem, plan.tiles)
-    if isinstance(plan.problem, RaggedProduct):
-        return ragged.generate(plan.problem, plan.tiles)
-    if isinstance(plan.problem, problems.Product):
-        return loop_nest.generate(plan.problem, plan.tiles)
-    if isinstance(plan.problem, problems.Attention):
-        return attention.generate(plan.problem, plan.tiles)
-    if isinstance(plan.problem, problems.Rowwise):
-        return rowwise.generate(plan.problem, plan.tiles)
-    return copy.generate(plan.problem, plan.tiles)
+    return _GENERATORS[type(plan.problem)][type(plan.tiles)](plan.problem, plan.tiles)
 
 
 def _dump(plan: Plan, program: Program, key: int) -> None:

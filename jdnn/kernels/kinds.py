@@ -1,0 +1,119 @@
+"""The table of kernel kinds: for each class of problem, its XLA form and each back end's planner and generators.
+
+The back ends look their functions up here. So the table gives those by name, as ``module:attribute`` within
+`jdnn.kernels`, and imports no back end.
+"""
+
+from __future__ import annotations
+
+import functools
+import pkgutil
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from jdnn.kernels.convolution import Convolution
+from jdnn.kernels.problem import Attention, Copy, Declined, Pooling, Problem, Product, Rowwise
+from jdnn.kernels.ragged import RaggedProduct
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """One back end's kernels for one kind.
+
+    Attributes:
+        planner: Gives a `Plan` or `Declined`. For LLVM it takes ``(problem, isa, machine, arithmetic_for)``, and for
+            Triton ``(problem, target)``. The plan's problem may be of another kind, whose generator then runs.
+        generators: For each plan class, which is that of `Plan.tiles`, the function of ``(problem, tiles)`` that
+            writes the code.
+    """
+
+    planner: str
+    generators: Mapping[str, str]
+
+    def plan(self, problem: Problem, *hardware: Any) -> Any:
+        return resolve(self.planner)(problem, *hardware)
+
+    def load(self) -> dict[type, Any]:
+        """The `generators`, imported."""
+        return {resolve(tiles): resolve(generator) for tiles, generator in self.generators.items()}
+
+
+@dataclass(frozen=True)
+class Kind:
+    """
+    Attributes:
+        xla: The specification and the fallback, a function of ``(problem, arrays, platform)``.
+        triton: Or why there is no GPU kernel.
+        returns_list: Whether running it gives a list of results, and not one array.
+    """
+
+    xla: str
+    llvm: Kernels
+    triton: Kernels | Declined
+    returns_list: bool = False
+
+
+_GEMM_TILES = "llvm.plan.blocking:Tiles"
+_STENCIL = {"llvm.plan.stencil_tiling:StencilTiles": "llvm.codegen.stencil.loop_nest:generate"}
+_CUDNN = Declined("on a GPU, convolutions, pooling and attention are left to XLA, which has cuDNN")
+
+KINDS: Mapping[type, Kind] = {
+    Product: Kind(
+        xla="xla.product:product",
+        llvm=Kernels("llvm.plan.product:plan", {_GEMM_TILES: "llvm.codegen.loop_nest:generate"}),
+        triton=Kernels("triton.tiles:plan", {"triton.tiles:Tiles": "triton.product:kernels"}),
+    ),
+    RaggedProduct: Kind(
+        xla="xla.ragged:ragged_product",
+        llvm=Kernels(
+            "llvm.plan.ragged:plan",
+            {
+                "llvm.plan.ragged:RaggedTiles": "llvm.codegen.ragged:generate",
+                _GEMM_TILES: "llvm.codegen.ragged:generate_stack_gradient",
+            },
+        ),
+        triton=Kernels("triton.ragged:plan", {"triton.tiles:Tiles": "triton.ragged:kernels"}),
+    ),
+    Convolution: Kind(
+        xla="xla.product:product",
+        llvm=Kernels(
+            "llvm.plan.convolution:plan",
+            {"llvm.plan.convolution:ConvolutionTiles": "llvm.codegen.convolution:generate", **_STENCIL},
+        ),
+        triton=_CUDNN,
+    ),
+    Pooling: Kind(
+        xla="xla.pooling:pooling",
+        llvm=Kernels("llvm.plan.stencil_tiling:plan", _STENCIL),
+        triton=_CUDNN,
+    ),
+    Attention: Kind(
+        xla="xla.attention:attention",
+        llvm=Kernels(
+            "llvm.plan.attention:plan", {"llvm.plan.attention:AttentionTiles": "llvm.codegen.attention:generate"}
+        ),
+        triton=_CUDNN,
+        returns_list=True,
+    ),
+    Rowwise: Kind(
+        xla="xla.rowwise:rowwise",
+        llvm=Kernels("llvm.plan.rowwise:plan", {"llvm.plan.rowwise:RowwiseTiles": "llvm.codegen.rowwise:generate"}),
+        triton=Declined("on a GPU, XLA fuses elementwise operations and reductions itself"),
+        returns_list=True,
+    ),
+    Copy: Kind(
+        xla="xla.copy:copy",
+        llvm=Kernels("llvm.plan.copy_tiling:plan", {"llvm.plan.copy_tiling:CopyTiles": "llvm.codegen.copy:generate"}),
+        triton=Kernels("triton.copy:plan", {"triton.copy:CopyTiles": "triton.copy:kernels"}),
+    ),
+}
+
+
+def kind_of(problem: Problem) -> Kind:
+    return KINDS[type(problem)]
+
+
+@functools.cache
+def resolve(name: str) -> Any:
+    return pkgutil.resolve_name(f"{__package__}.{name}")
