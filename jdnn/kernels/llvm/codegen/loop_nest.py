@@ -25,6 +25,7 @@ from jdnn.kernels.llvm.codegen.parts import Parts, assemble
 from jdnn.kernels.llvm.codegen.program import Program, Task
 from jdnn.kernels.llvm.codegen.rows import QuantizedRows
 from jdnn.kernels.llvm.codegen.scratch import PackedA, Sums
+from jdnn.kernels.llvm.plan import threads
 from jdnn.kernels.llvm.plan.blocking import Tiles
 from jdnn.kernels.llvm.plan.gemm import Gemm
 from jdnn.kernels.problem import RESULT, Memory, Product
@@ -35,8 +36,6 @@ Stage = tuple[int, Callable[[Index], None]]
 
 _ZEROED_PER_TASK = 256 << 10
 _PACKED_PER_TASK = 64 << 10
-_TASKS_PER_WORKER = 32
-"""Beyond so many, a task takes several pieces: claiming one costs more than a tiny product of a batch."""
 
 
 def multiply(f: Function, parts: Parts, work: Share) -> None:
@@ -183,11 +182,11 @@ def adding(f: Function, parts: Parts) -> Stage:
 
 
 def in_phases(task: Task, phases: Sequence[Sequence[Stage]], workers: int, scratch_bytes: int) -> Program:
-    """Deals the pieces of the stages of each of the three `phases` out to tasks."""
+    """Divides the pieces of each stage of the three `phases` among tasks."""
     f, first, ends = task.f, 0, []
     for stages in phases:
         for pieces, stage in stages:
-            if count := min(pieces, _TASKS_PER_WORKER * workers):
+            if count := threads.coalesced(pieces, workers):
                 with f.when(f.less(task.index, first + count)):
                     index = f.index(f.value(task.index) - first) if count > 1 else Index()
                     with f.loop(*share(pieces, count, index)) as piece:

@@ -5,11 +5,11 @@ The *rows* of a key head are all the queries that read it: position by position,
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 
 from jdnn.core import dtypes
 from jdnn.kernels.addressing import fold
+from jdnn.kernels.llvm.plan import threads
 from jdnn.kernels.llvm.plan.gemm import Gemm
 from jdnn.kernels.llvm.plan.isa import Isa, Machine
 from jdnn.kernels.llvm.plan.traits import ArithmeticFor
@@ -18,8 +18,6 @@ from jdnn.layouts import ceil_div, round_up
 
 _SMALL = 1 << 11
 """Below so many multiply-adds XLA's loops, fused with their neighbours, beat a call."""
-_WORK_PER_THREAD = 1 << 17
-"""Multiply-adds, or their cost in bytes streamed, that pay for waking one more thread."""
 _STREAMED_ROWS = 8
 """Up to so many rows fit into one register tile, so that keys and values pass once and need no packing."""
 _STREAMED_BYTES = 16 << 10
@@ -30,8 +28,6 @@ _FEWEST_ROWS = 48
 """Rows are not spread over more threads than leaves each so many: the keys are split instead."""
 _SHORTEST_PART = 128
 """Fewer keys do not pay for keeping and merging their own softmax."""
-_TASKS_PER_WORKER = 4
-"""With so many tasks each, no thread waits long for the last."""
 
 
 @dataclass(frozen=True)
@@ -94,7 +90,7 @@ def plan(problem: Attention, isa: Isa, machine: Machine, arithmetic_for: Arithme
     features = problem.sizes[Attention.FEATURE] + problem.sizes[Attention.VALUE_FEATURE]
     scores = problem.key_heads * problem.sizes[Attention.KEY]
     streamed_cost = _STREAMED_ROWS  # reading a key takes as long as so many rows do
-    workers = min(machine.threads, ceil_div(scores * max(problem.rows, streamed_cost) * features, _WORK_PER_THREAD))
+    workers = threads.ATTENTION.workers(scores * max(problem.rows, streamed_cost) * features, machine)
     if problem.direction == "forward" and problem.rows <= _STREAMED_ROWS:
         tiles = _streamed(problem, isa, workers)
     else:
@@ -110,9 +106,9 @@ def _even(count: int, most: int) -> int:
 
 def _parts_of_keys(problem: Attention, tasks: int, workers: int) -> int:
     """Few tasks are cut into parts until every thread has the same number."""
-    if tasks >= _TASKS_PER_WORKER * workers:
+    if threads.ATTENTION.has_enough(tasks, workers):
         return 1
-    return max(1, min(workers // math.gcd(tasks, workers), problem.sizes[Attention.KEY] // _SHORTEST_PART))
+    return max(1, min(threads.even_parts(tasks, workers), problem.sizes[Attention.KEY] // _SHORTEST_PART))
 
 
 def _parts_to_follow_memory(problem: Attention, workers: int) -> int:
@@ -153,13 +149,13 @@ def _packed(problem: Attention, isa: Isa, machine: Machine, workers: int, name: 
 
     blocks = ceil_div(problem.rows, _MOST_ROWS if is_forward else _MOST_ROWS // 2)
     if workers > 1:
-        wanted = ceil_div(_TASKS_PER_WORKER * workers if is_forward else workers, problem.key_heads)
+        wanted = ceil_div(threads.ATTENTION.tasks(workers) if is_forward else workers, problem.key_heads)
         blocks = max(blocks, min(wanted, problem.rows // _FEWEST_ROWS))
     rows = round_up(ceil_div(problem.rows, blocks), 2 * mr)
     blocks = ceil_div(problem.rows, rows)
     if is_forward:
         parts = _parts_of_keys(problem, problem.key_heads * blocks, workers)
     else:
-        few = problem.key_heads < _TASKS_PER_WORKER * workers and not problem.sums_d_bias
-        parts = min(workers // math.gcd(problem.key_heads, workers), blocks) if few else 1
+        few = not threads.ATTENTION.has_enough(problem.key_heads, workers) and not problem.sums_d_bias
+        parts = min(threads.even_parts(problem.key_heads, workers), blocks) if few else 1
     return AttentionTiles(isa, name, False, scoring, mixing, rows, min(strip, rows), keys, parts, workers)

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 
 from jdnn.core import dtypes
 from jdnn.kernels.addressing import UNBOUNDED
+from jdnn.kernels.llvm.plan import threads
 from jdnn.kernels.llvm.plan.gemm import PACK_DEPTH, Gemm
 from jdnn.kernels.llvm.plan.isa import Isa, Machine
 from jdnn.kernels.llvm.plan.register_tile import RegisterTile
@@ -51,8 +52,6 @@ _C_BYTES = 512 << 10
 """The most that a task's part of C takes while it waits for the next block along K."""
 _SHORTEST_SPLIT = 512
 """Splitting K into shorter parts costs more in partial sums than it gains."""
-_WORK_PER_THREAD = 1 << 17
-"""Multiply-adds, or their cost in bytes streamed, that pay for waking one more thread."""
 _RESULT_COST = 8
 """Taking a value through the epilogue costs about so many multiply-adds."""
 _PAGE = 4096
@@ -193,7 +192,7 @@ def count_workers(gemm: Gemm, arithmetic: Traits, machine: Machine) -> int:
     m = gemm.m.size
     rows = max(m if arithmetic.kr == 1 else m // 2, 2)
     cost = gemm.batch.size * gemm.n.size * (gemm.k.size * rows + m * _RESULT_COST)
-    return max(1, min(machine.threads, cost // _WORK_PER_THREAD))
+    return threads.GEMM.workers(cost, machine)
 
 
 def even_out_nc(gemm: Gemm, nc: int, nr: int, workers: int) -> int:
@@ -208,16 +207,15 @@ def even_out_nc(gemm: Gemm, nc: int, nr: int, workers: int) -> int:
 
 
 def _tasks(gemm: Gemm, mr: int, nc: int, keeps_c: bool, streams: bool, workers: int) -> tuple[int, int]:
-    """The tasks along M and N: several for each worker, as one may start late. Dividing M repeats the work on B."""
+    """The tasks along M and N. Dividing M repeats the work on B."""
     batch, row_tiles = gemm.batch.size, ceil_div(gemm.m.size, mr)
-    wanted = ceil_div(8 * workers if workers > 1 else 1, batch)
+    wanted = threads.GEMM.tasks(workers, batch)
     n_tasks = min(ceil_div(gemm.n.size, nc), wanted if streams else 4 * wanted)
     to_fit_c = ceil_div(gemm.m.size * nc * 4, _C_BYTES) * keeps_c
     to_balance = min(ceil_div(wanted, n_tasks), ceil_div(row_tiles, 40))
-    to_employ_all = min(ceil_div(2 * workers, batch * n_tasks), ceil_div(row_tiles, 4)) * (workers > 1)
-    m_tasks = max(to_fit_c, to_balance, to_employ_all)
+    m_tasks = max(to_fit_c, to_balance, threads.to_employ_all(row_tiles, batch * n_tasks, workers))
     if m_tasks > 1:  # or one worker would do a last task alone
-        m_tasks = round_up(m_tasks, workers // math.gcd(workers, batch * n_tasks))
+        m_tasks = threads.evened(m_tasks, batch * n_tasks, workers)
     return min(m_tasks, row_tiles), n_tasks
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, fields, replace
 from jdnn.core import dtypes
 from jdnn.kernels.addressing import dim_map
 from jdnn.kernels.convolution import IMAGES, IN_CHANNELS, OUT_CHANNELS, Convolution, forward_dims
-from jdnn.kernels.llvm.plan import blocking, product, register_tile, stencil, stencil_tiling
+from jdnn.kernels.llvm.plan import blocking, product, register_tile, stencil, stencil_tiling, threads
 from jdnn.kernels.llvm.plan.blocking import Tiles
 from jdnn.kernels.llvm.plan.gemm import PACK_DEPTH, Gemm
 from jdnn.kernels.llvm.plan.isa import Isa, Machine
@@ -281,9 +281,11 @@ def _tasks_for_images(window: WindowedGemm, tiles: Tiles, machine: Machine) -> T
     fits = 4 * gemm.batch.size * gemm.m.size * gemm.n.size <= machine.l2 // 2
     if not fits or workers == 1 or blocks < 4 * workers or tiles.scales_groups:
         others = gemm.batch.size * tiles.n_tasks * tiles.split_k
-        even = round_up(tiles.m_tasks, workers // math.gcd(workers, others))
+        even = threads.evened(tiles.m_tasks, others, workers)
         return replace(tiles, m_tasks=min(even, ceil_div(gemm.m.size, tiles.mr)))
-    return replace(tiles, m_tasks=1, n_tasks=1, split_k=round_up(min(blocks // 3, 8 * workers), workers))
+    return replace(
+        tiles, m_tasks=1, n_tasks=1, split_k=round_up(min(blocks // 3, threads.GEMM.tasks(workers)), workers)
+    )
 
 
 def _tasks_for_band(window: WindowedGemm, tiles: Tiles, pitch: int, machine: Machine) -> Tiles:
@@ -292,11 +294,10 @@ def _tasks_for_band(window: WindowedGemm, tiles: Tiles, pitch: int, machine: Mac
     pixels_per_row = ceil_div(window.band_pixels(gemm.m.size), gemm.m.size)
     row_bytes = pixels_per_row * pitch + 4 * tiles.nc * (tiles.kc < gemm.k.size)
     rows = max(machine.l2 // 2 // row_bytes, _ROWS_FOR_B[tiles.packs_b], 2 * window.halo // pixels_per_row)
-    row_tiles, wanted = ceil_div(gemm.m.size, tiles.mr), ceil_div(8 * workers if workers > 1 else 1, gemm.batch.size)
+    row_tiles, wanted = ceil_div(gemm.m.size, tiles.mr), threads.GEMM.tasks(workers, gemm.batch.size)
     m_tasks = max(ceil_div(gemm.m.size, rows), min(wanted, gemm.m.size // _ROWS_FOR_B[tiles.packs_b]))
     n_tasks = min(ceil_div(gemm.n.size, tiles.nc), ceil_div(wanted, m_tasks))
-    to_employ_all = min(ceil_div(2 * workers, gemm.batch.size * n_tasks), ceil_div(row_tiles, 4)) * (workers > 1)
-    m_tasks = max(m_tasks, to_employ_all)
+    m_tasks = max(m_tasks, threads.to_employ_all(row_tiles, gemm.batch.size * n_tasks, workers))
     if gemm.batch.size * n_tasks % workers:
         m_tasks = round_up(m_tasks, workers)
     return replace(tiles, m_tasks=min(m_tasks, row_tiles), n_tasks=n_tasks)

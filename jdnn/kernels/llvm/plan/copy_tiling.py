@@ -13,13 +13,13 @@ from dataclasses import dataclass, replace
 from jdnn.core import dtypes
 from jdnn.core.dtypes import DType
 from jdnn.kernels.addressing import CopyAxis, IndexMap, copy_axes
+from jdnn.kernels.llvm.plan import threads
 from jdnn.kernels.llvm.plan.isa import Isa, Machine
 from jdnn.kernels.llvm.plan.traits import ArithmeticFor
 from jdnn.kernels.problem import Copy, Plan
-from jdnn.layouts import ceil_div, round_up
+from jdnn.layouts import round_up
 
 _TILE_ELEMENTS = 4096
-_TASK_BYTES = 128 << 10
 LINE = 16
 """Elements of 32 bits in a cache line."""
 _SMALL = 2048
@@ -85,7 +85,8 @@ def plan(problem: Copy, isa: Isa, machine: Machine, arithmetic_for: ArithmeticFo
     height = 4 * LINE if src_run == 1 or transposes else max(_TILE_ELEMENTS // width, 1)
     height = min(round_up(height, 4), round_up(loops[across].padded, 4 if transposes else 1))
     work = sum(memory.nbytes for memory in (*problem.streams, dst))
-    tasks = min(ceil_div(work, 2 * _TASK_BYTES), 16 * machine.threads)
-    tiles = CopyTiles(isa, dtype, lanes, across, height, width, transposes, tasks, min(tasks, machine.threads))
+    workers = threads.COPY.workers(work, machine)
+    tasks = min(threads.COPY.grains(work), threads.COPY.tasks(workers))
+    tiles = CopyTiles(isa, dtype, lanes, across, height, width, transposes, tasks, workers)
     small = math.prod(problem.sizes) < _SMALL
     return Plan(problem, tiles, "the copy is too small to be worth a call" if small else None)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from jdnn.kernels.addressing import IndexMap
-from jdnn.kernels.llvm.plan import blocking, register_tile
+from jdnn.kernels.llvm.plan import blocking, register_tile, threads
 from jdnn.kernels.llvm.plan.blocking import Tiles
 from jdnn.kernels.llvm.plan.gemm import Gemm
 from jdnn.kernels.llvm.plan.isa import Isa, Machine
@@ -17,8 +17,6 @@ from jdnn.layouts import ceil_div
 
 _RANGE_ENDS = (1, 2, 4, 6, 12, 64, 256)
 """The counts of rows after which the rules for tiles and blocks may decide otherwise. A larger group is cut up."""
-_TASKS_PER_WORKER = 8
-"""Enough that a worker which starts late, or a cost that was guessed badly, is made up for."""
 
 
 @dataclass(frozen=True)
@@ -71,7 +69,7 @@ def plan(problem: RaggedProduct, isa: Isa, machine: Machine, arithmetic_for: Ari
             variant = replace(variant, least=variants.pop().least)
         variants.append(variant)
     workers = blocking.count_workers(gemm, arithmetic_for(gemm, isa), machine)
-    tasks = workers * min(_TASKS_PER_WORKER, 2 * gemm.m.size) if workers > 1 else 1
+    tasks = min(threads.GEMM.tasks(workers), 2 * gemm.m.size * workers)
     return Plan(problem, RaggedTiles(isa, tuple(variants), tasks, workers))
 
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from jdnn.core import dtypes, programs
 from jdnn.kernels.convolution import Convolution
+from jdnn.kernels.llvm.plan import threads
 from jdnn.kernels.llvm.plan.copy_tiling import LINE
 from jdnn.kernels.llvm.plan.isa import Isa, Machine
 from jdnn.kernels.llvm.plan.stencil import CHANNELS, Slide, Stencil, stencil_of
@@ -22,9 +23,6 @@ _CHAINS = 8
 """So many independent sums hide the latency of a multiply-add."""
 _UNROLLED_TERMS = 640
 """The vector operations that the tiles of a row may unroll to. It bounds the time to build a kernel."""
-_TERMS_PER_TASK = 1 << 14
-"""So many vector operations pay for waking a thread."""
-_TASKS_PER_WORKER = 4
 _SMALL = 4096
 """Below so many terms of pooling, XLA's loop, fused with its neighbours, beats a call."""
 _CHEAP = frozenset(
@@ -126,18 +124,18 @@ def plan(problem: Convolution | Pooling, isa: Isa, machine: Machine, arithmetic_
     reach = written if overlaps else round_up(written, group)
 
     terms = stencil.terms // stencil.channels * ceil_div(reach, lanes)
-    workers = max(1, min(machine.threads, terms // _TERMS_PER_TASK))
+    workers = threads.STENCIL.workers(terms, machine)
     block = _block(stencil, machine, workers, reach, group, LINE if staged else side_by_side)
     columns = stencil.outer * ceil_div(reach, block)
-    band = _band(stencil, machine, ceil_div(_TASKS_PER_WORKER * workers, columns) if workers > 1 else 1, block, staged)
+    band = _band(stencil, machine, threads.STENCIL.tasks(workers, columns), block, staged)
     bands = ceil_div(stencil.slides[0].count, band)
     if stencil.reduction == "correlate":
-        parts = min(stencil.batch * bands, ceil_div(_TASKS_PER_WORKER * workers, columns) if workers > 1 else 1)
+        parts = min(stencil.batch * bands, threads.STENCIL.tasks(workers, columns))
         tasks, chains = columns * parts, vectors * stencil.slides[-1].taps
         sets = max(1, min(_CHAINS // chains, width)) if runs[0].is_unrolled else 1
     else:
         pieces = columns * stencil.batch * bands
-        parts, sets, tasks = 1, 1, min(pieces, _TASKS_PER_WORKER * workers) if workers > 1 else 1
+        parts, sets, tasks = 1, 1, min(pieces, threads.STENCIL.tasks(workers))
     tiles = StencilTiles(
         *(isa, lanes, vectors, runs, reach, written, zeroes, block, band, bands),
         staged=tuple(memory.slot for memory in staged),
@@ -271,7 +269,7 @@ def _block(stencil: Stencil, machine: Machine, workers: int, reach: int, group: 
     first, *others = stencil.slides
     under_window = first.needed(1) * math.prod(along.size for along in others) * stencil.src.data.dtype.itemsize
     most = min(side_by_side, reach, max(4 * LINE, machine.l2 // 4 // under_window))
-    if stencil.outer * stencil.batch * first.count < 2 * _TASKS_PER_WORKER * workers and workers > 1:
+    if stencil.outer * stencil.batch * first.count < 2 * threads.STENCIL.tasks(workers) and workers > 1:
         most = min(most, max(LINE, reach // (2 * workers)))
     return min(reach, round_up(ceil_div(reach, ceil_div(reach, most)), group))
 

@@ -23,11 +23,11 @@ from jdnn.kernels.llvm.codegen.attention.head import FEATURE, KEY, VALUE_FEATURE
 from jdnn.kernels.llvm.codegen.index import Index, IndexLike, maximum, minimum, share
 from jdnn.kernels.llvm.codegen.ir import F32, Type
 from jdnn.kernels.llvm.codegen.program import Program, Task
+from jdnn.kernels.llvm.plan import threads
 from jdnn.kernels.llvm.plan.attention import AttentionTiles
 from jdnn.kernels.problem import HIDDEN, Attention, Memory
 from jdnn.layouts import ceil_div, round_up
 
-_TASKS_PER_WORKER = 256
 _OVERHANG = 8
 """A transposed product's tile of keys may pass the last tile of scores by fewer than so many."""
 
@@ -243,7 +243,8 @@ def generate(problem: Attention, tiles: AttentionTiles) -> Program:
     sums = [room.floats(count, memory.shape[-1], shared=parts > 1) for memory in gradients]
 
     if parts == 1:
-        tasks, space = min(heads, _TASKS_PER_WORKER * tiles.workers), _space(room, problem, tiles, arithmetic, sums)
+        tasks = threads.coalesced(heads, tiles.workers, of="heads")
+        space = _space(room, problem, tiles, arithmetic, sums)
         with f.loop(*share(heads, tasks, task.index)) as number:
             head = head_at(number)
             _part_of_head(head, space, Index())

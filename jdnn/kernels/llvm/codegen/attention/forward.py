@@ -26,13 +26,13 @@ from jdnn.kernels.llvm.codegen.ir import I1, Type, Value, Variable
 from jdnn.kernels.llvm.codegen.panels import Words
 from jdnn.kernels.llvm.codegen.prefetch import LINE, MOST_AT_ONCE
 from jdnn.kernels.llvm.codegen.program import Program, Task
+from jdnn.kernels.llvm.plan import threads
 from jdnn.kernels.llvm.plan.attention import AttentionTiles
 from jdnn.kernels.problem import HIDDEN, Attention
 from jdnn.layouts import ceil_div, round_up
 
 _LOWEST = float(np.finfo(np.float32).min)
 """The largest score before the first. Minus infinity would make NaN of a block of scores that are minus infinity."""
-_TASKS_PER_WORKER = 256
 
 Operand = Callable[[Index, Index], Words]
 
@@ -308,7 +308,7 @@ def generate(problem: Attention, tiles: AttentionTiles) -> Program:
     if tiles.parts > 1:
         run(task.index % pieces, task.index // pieces, f.less(pieces * tiles.parts - 1, task.index))
         return Program(task.module, (0, pieces * tiles.parts, pieces), tiles.workers, room.nbytes)
-    tasks = min(pieces, _TASKS_PER_WORKER * tiles.workers)
+    tasks = threads.coalesced(pieces, tiles.workers, of="heads")
     with f.loop(*share(pieces, tasks, task.index)) as piece:
         run(piece, Index(), None)
     return Program(task.module, (0, tasks, 0), tiles.workers, room.nbytes)
