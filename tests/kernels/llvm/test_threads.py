@@ -92,13 +92,13 @@ def test_workers_follow_the_work():
 
 
 def with_rendezvous(kernel):
-    """Each task first waits until two workers have started one, and gives up after half a minute."""
+    """Each task first waits until two workers have started one, and gives up after ten seconds."""
     module, (task,) = kernel.module, kernel.module.functions
     task.name = "work"
     module.globals.append("@started = internal global i64 0")
     f = module.function("task", VOID, PTR, I64, I64)
     f.emit(I64, f"atomicrmw or ptr @started, {f.value(1) << f.arguments[2]} seq_cst")
-    with f.loop(0, 30_000):
+    with f.loop(0, 10_000):
         started = f.emit(I64, "atomicrmw or ptr @started, i64 0 seq_cst")
         with f.when(started & started - 1 != 0):
             f.call("work", VOID, *f.arguments)

@@ -107,7 +107,7 @@ def _lies_in_lines(window: WindowedGemm, phase: Phase, src: Memory) -> bool:
 
 def _packer(task: Task, window: WindowedGemm, parts: Parts, in_lines: bool, room: Value) -> RowPacker:
     """Packs the pixels of a line as a product's packs its rows. Each spatial index counts those that the band takes."""
-    problem, arithmetic, rank = window.problem, parts.product.arithmetic, len(window.sweeps)
+    problem, arithmetic, rank = window.problem, parts.microkernel.arithmetic, len(window.sweeps)
     src, narrow = problem.src.data, replace(problem.narrowed().src, scale=window.gemm.a.scale)
     axes: dict = {
         "batch": window.gemm.batch,

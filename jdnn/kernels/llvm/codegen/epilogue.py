@@ -73,7 +73,7 @@ class Epilogue:
 
 
 class TileEpilogue:
-    """For a register tile. One that `keeps_sums` leaves them in memory, for others to read.
+    """For a register tile. If it `keeps_sums`, they always pass through memory.
 
     Attributes:
         inside: The tiles that end by this column get code without guards.
@@ -86,7 +86,7 @@ class TileEpilogue:
         stores_vectors = dst.maps["n"].run() >= tiles.isa.lanes and not dst.extents["n"].limits
         pays = stores_vectors and len(vector.steps) <= 4 and not (self._ragged and grid.k > _LONG_SUM)
         self.inside = 0 if not pays else grid.n // tiles.nr * tiles.nr if self._ragged else grid.n
-        short = grid.k <= min(_SHORT_SUM, tiles.group) and not tiles.scales_groups and tiles.b_load != "gemv"
+        short = grid.k <= min(_SHORT_SUM, tiles.group) and not tiles.scales_groups
         only_bias = all(step.name == "bias" for step in vector.steps)
         self.takes_registers = short and self.inside > 0 and only_bias and not keeps_sums
         along_m = dst.maps["n"].run() == 1 and dst.maps["m"].run() >= 4 and dst.bits >= 8

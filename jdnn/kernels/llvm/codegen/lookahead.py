@@ -27,8 +27,6 @@ def for_block(
     """Panels that are read once are each fetched a fixed way ahead; else the next block is, during this one."""
     tiles = grid.tiles
     depth, tile_count = min(tiles.kc, grid.k), grid.row_tiles // tiles.m_tasks * (tiles.nc // tiles.nr)
-    if tiles.b_load == "gemv" and grid.row_tiles == 1:
-        return []
     width = min(panel_width, tiles.nc) if tile_count == 1 else tiles.nc
     # The hardware alone keeps up with four streams, or one of 32-bit values, and a prefetch would only slow it.
     leads = tiles.leads_streams and tile_count == 1

@@ -16,11 +16,9 @@ from dataclasses import replace
 from jdnn.kernels.llvm.codegen import lookahead
 from jdnn.kernels.llvm.codegen.arrays import Array, Point, moved
 from jdnn.kernels.llvm.codegen.band import WindowedA
-from jdnn.kernels.llvm.codegen.gemv import Gemv
 from jdnn.kernels.llvm.codegen.grid import Block, Share, Tile
 from jdnn.kernels.llvm.codegen.index import Index, clipped, maximum, minimum, share
 from jdnn.kernels.llvm.codegen.ir import I8, Function, Type
-from jdnn.kernels.llvm.codegen.panels import PackedB, StoredB, pack_b
 from jdnn.kernels.llvm.codegen.parts import Parts, assemble
 from jdnn.kernels.llvm.codegen.program import Program, Task
 from jdnn.kernels.llvm.codegen.rows import QuantizedRows
@@ -40,18 +38,14 @@ _PACKED_PER_TASK = 64 << 10
 
 def multiply(f: Function, parts: Parts, work: Share) -> None:
     """One task's share of the product. The loops have the names that BLIS gives them."""
-    grid, tiles, product, epilogue = parts.grid, parts.grid.tiles, parts.product, parts.epilogue
+    grid, tiles, microkernel, epilogue = parts.grid, parts.grid.tiles, parts.microkernel, parts.epilogue
     first_tile, end_tile = work.row_tiles
     strip = tiles.strip if tiles.a_packing == "strips" else 1
 
+    microkernel.set_up()
     with f.loop(*work.n_blocks) as jc, f.loop(*work.k_blocks) as pc:  # a KC x NC block of B, for L2
         block = _block(f, parts, work, jc, pc)
-        stored = replace(parts.b, corner=block.corner)
-        b: StoredB | PackedB = pack_b(f, stored, parts.scratch, block.depth, block.width) if tiles.packs_b else stored
-        if product.groups.packed_scale is not None:
-            product.pack_scales(product.groups.packed_scale, block)
-        if product.arithmetic.needs_column_sums:
-            product.sum_columns(b, block)
+        b = microkernel.pack_b(replace(parts.b, corner=block.corner), block)
         c_of_block = _c_between_blocks(parts, work, block)
         through_window = _window_on_a(f, parts, work, block, jc, pc)
 
@@ -71,13 +65,11 @@ def multiply(f: Function, parts: Parts, work: Share) -> None:
                 for rows in grid.heights:  # the micro-kernel, for MR rows or for one less
                     with f.when(grid.has_height(f, ir, rows)):
                         tile = Tile(point, jr, rows, number)
-                        if tiles.b_load == "gemv":
-                            rows_of_a = a if isinstance(a, PackedA) else parts.packer.decoder
-                            Gemv(f, grid).add_to(c, rows_of_a, stored.decoder, block, tile)
-                        elif epilogue.takes_registers:
-                            epilogue.from_registers(product.in_registers(a, b, block, tile, c.type), c, point, is_edge)
+                        if epilogue.takes_registers:
+                            sums = microkernel.in_registers(a, b, block, tile, c.type)
+                            epilogue.from_registers(sums, c, point, is_edge)
                         else:
-                            product.add_to(c, a, b, block, tile)
+                            microkernel.add_to(c, a, b, block, tile)
 
                 if tiles.split_k == 1:
                     with f.when(block.is_last):
@@ -85,6 +77,7 @@ def multiply(f: Function, parts: Parts, work: Share) -> None:
                         epilogue.from_memory(c, point, height, is_edge)
                         if parts.overflow is not None:
                             parts.overflow.check_tile(c, point, height, tiles.nr)
+    microkernel.tear_down()
 
 
 def _block(f: Function, parts: Parts, work: Share, jc: Index, pc: Index) -> Block:
@@ -97,7 +90,7 @@ def _block(f: Function, parts: Parts, work: Share, jc: Index, pc: Index) -> Bloc
         width=clipped(corner["n"], tiles.nc, round_up(grid.n, tiles.nr)),
         is_later=f.less(first, pc) if grid.k_blocks > 1 else None,
         is_last=f.less(end - 2, pc) if grid.k_blocks > 1 else None,
-        prefetchers=lookahead.for_block(grid, b.decoder.data, b.arithmetic.gemm.panel_width, corner, pc, jc),
+        prefetchers=parts.microkernel.prefetchers(b, corner, pc, jc),
     )
 
 
@@ -127,7 +120,7 @@ def _strip_of_a(parts: Parts, block: Block, top: Index, bottom: Index) -> Array 
     if packing == "shared":
         return parts.scratch.shared_a(block.corner["batch"])
     strip = parts.scratch.strip_of_a(top, block.corner["k"])
-    parts.packer.pack(strip, {**block.corner, "m": top}, bottom - top, block.depth)
+    parts.microkernel.pack_a(strip, {**block.corner, "m": top}, bottom - top, block.depth)
     return strip
 
 
@@ -143,7 +136,7 @@ def _pack_shared_a(parts: Parts, rows: int, piece: Index) -> None:
     pieces = ceil_div(parts.grid.m, rows)
     batch, row = piece // pieces, piece % pieces * rows
     packed, corner = parts.scratch.shared_a(batch), {**parts.origin, "batch": batch, "m": row, "k": 0}
-    parts.packer.pack(packed, corner, minimum(parts.grid.m - row, rows), packed.format.depth)
+    parts.microkernel.pack_a(packed, corner, minimum(parts.grid.m - row, rows), packed.format.depth)
 
 
 def _add_split_k(f: Function, parts: Parts, pieces: int, piece: Index) -> None:
@@ -165,7 +158,7 @@ def zeroing(task: Task, dst: Memory, has_holes: bool = False) -> Stage:
 
 def _packing(parts: Parts) -> Stage:
     grid, rows = parts.grid, round_up(max(1, _PACKED_PER_TASK // parts.scratch.a_depth), 16)
-    if isinstance(parts.packer.source, QuantizedRows):  # dear enough to share out even a few rows
+    if isinstance(parts.microkernel.packer.source, QuantizedRows):  # dear enough to share out even a few rows
         rows = min(rows, ceil_div(grid.m, 2 * grid.tiles.workers))
     pieces = grid.batch * ceil_div(grid.m, rows) * (grid.tiles.a_packing == "shared")
     return pieces, functools.partial(_pack_shared_a, parts, rows)

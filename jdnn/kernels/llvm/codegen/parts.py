@@ -15,13 +15,14 @@ from jdnn.kernels.llvm.codegen.epilogue import Epilogue, TileEpilogue
 from jdnn.kernels.llvm.codegen.grid import Grid
 from jdnn.kernels.llvm.codegen.index import Index
 from jdnn.kernels.llvm.codegen.ir import I32, Type
+from jdnn.kernels.llvm.codegen.microkernels import MICROKERNELS
+from jdnn.kernels.llvm.codegen.microkernels.contract import GroupArrays, Microkernel
 from jdnn.kernels.llvm.codegen.operands import Buffers, Scales, decoder
 from jdnn.kernels.llvm.codegen.overflow import OverflowCheck
 from jdnn.kernels.llvm.codegen.packing import RowPacker
 from jdnn.kernels.llvm.codegen.panels import StoredB
 from jdnn.kernels.llvm.codegen.program import Task
 from jdnn.kernels.llvm.codegen.scratch import Scratch
-from jdnn.kernels.llvm.codegen.tile_product import GroupArrays, TileProduct
 from jdnn.kernels.llvm.plan.blocking import LONGEST_RUN, Tiles
 from jdnn.kernels.llvm.plan.gemm import PACK_DEPTH, Gemm
 from jdnn.kernels.llvm.plan.traits import load_depth
@@ -44,9 +45,8 @@ class Parts:
     scratch: Scratch
     origin: Point
     a: Array
-    packer: RowPacker
     b: StoredB
-    product: TileProduct
+    microkernel: Microkernel
     epilogue: TileEpilogue
     overflow: OverflowCheck | None
     band: Band | None = None
@@ -96,10 +96,12 @@ def assemble(task: Task, problem: Product, gemm: Gemm, tiles: Tiles, section: Se
     packer = _packer(buffers, gemm, arithmetic, scales, b.interleave, max(a_depth, buffers.extents["k"].reach))
     operands, dst = [buffers.array(extra) for extra in problem.extras], buffers.array(problem.dst)
     epilogue = Epilogue(arithmetic.gain, of_sums, problem.steps, operands, problem.stays_integer, dst)
-    product = TileProduct(task.f, grid, arithmetic, groups, scratch)
+    microkernel = MICROKERNELS[tiles.microkernel](task.f, grid, arithmetic, groups, scratch, packer)
     overflow = _overflow_check(buffers, gemm, arithmetic, scales, epilogue)
-    tile_epilogue = TileEpilogue(epilogue, grid, keeps_sums=overflow is not None)
-    return Parts(grid, scratch, origin, a, packer, b, product, tile_epilogue, overflow)
+    tile_epilogue = TileEpilogue(
+        epilogue, grid, keeps_sums=overflow is not None or not microkernel.has_register_results
+    )
+    return Parts(grid, scratch, origin, a, b, microkernel, tile_epilogue, overflow)
 
 
 def _overflow_check(

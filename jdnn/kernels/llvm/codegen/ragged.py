@@ -114,8 +114,8 @@ def _multiply_segment(f: Function, parts: Parts, n_blocks: tuple[Index, Index]) 
     grid = parts.grid
     assert isinstance(grid, _RowsGrid)
     if grid.tiles.a_packing == "shared":  # among this task's blocks
-        packed = parts.scratch.shared_a(0)
-        parts.packer.pack(packed, {**parts.origin, "batch": 0, "m": grid.top, "k": 0}, grid.rows, packed.format.depth)
+        packed, corner = parts.scratch.shared_a(0), {**parts.origin, "batch": 0, "m": grid.top, "k": 0}
+        parts.microkernel.pack_a(packed, corner, grid.rows, packed.format.depth)
     loop_nest.multiply(
         f, parts, Share(Index(), (Index(), grid.count), n_blocks, (Index(), Index.of(grid.k_blocks)), Index())
     )

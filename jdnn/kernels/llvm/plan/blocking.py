@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import asdict, dataclass, replace
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Protocol
 
 from jdnn.core import dtypes
 from jdnn.kernels.addressing import UNBOUNDED
@@ -12,7 +12,7 @@ from jdnn.kernels.llvm.plan import threads
 from jdnn.kernels.llvm.plan.gemm import PACK_DEPTH, Gemm
 from jdnn.kernels.llvm.plan.isa import Isa, Machine
 from jdnn.kernels.llvm.plan.register_tile import RegisterTile
-from jdnn.kernels.llvm.plan.traits import Traits, a_is_ready, load_depth
+from jdnn.kernels.llvm.plan.traits import Traits, load_depth
 from jdnn.kernels.problem import EXACT_TERMS
 from jdnn.layouts import ceil_div, round_up
 
@@ -99,10 +99,32 @@ class Tiles(RegisterTile):
         )
 
 
-class _Block(NamedTuple):
+class BlockSize(NamedTuple):
+    """KC and NC, and the name of the rule that gave them."""
+
     rule: str
     kc: int
     nc: int
+
+
+class MicrokernelRules(Protocol):
+    """The choices that are a micro-kernel's own, for one GEMM. `streams` says that A stays in cache while B passes."""
+
+    @property
+    def gemm(self) -> Gemm: ...
+    @property
+    def arithmetic(self) -> Traits: ...
+    @property
+    def isa(self) -> Isa: ...
+
+    def applies(self) -> bool: ...
+    def tile(self) -> RegisterTile: ...
+    def block(self, tile: RegisterTile, machine: Machine, streams: bool) -> BlockSize: ...
+
+    def group(self, tile: RegisterTile, kc: int, streams: bool) -> int:
+        """The values along K after which the accumulators are added to C; at most `kc`."""
+
+    def reads_a_in_place(self, tile: RegisterTile, kc: int, machine: Machine) -> bool: ...
 
 
 def _bytes(rule: str, machine: Machine) -> tuple[int, int]:
@@ -110,7 +132,7 @@ def _bytes(rule: str, machine: Machine) -> tuple[int, int]:
     return int(machine.l1 * (l1 or 0)), int(machine.l2 * (l2 or 0))
 
 
-def follow_rows_of_b(gemm: Gemm, value_bytes: int, nr: int, one_tile: bool, machine: Machine) -> _Block:
+def follow_rows_of_b(gemm: Gemm, value_bytes: int, nr: int, one_tile: bool, machine: Machine) -> BlockSize:
     """Few rows by a row-major B: the hardware prefetches along a page, so blocks are shallow and wide.
 
     One tile follows 16 rows of B at once, about as many streams as a core tracks. Several share a block in L2, which
@@ -119,66 +141,50 @@ def follow_rows_of_b(gemm: Gemm, value_bytes: int, nr: int, one_tile: bool, mach
     page = round_up(_PAGE * 8 // dtypes.bits(gemm.b.data.dtype), nr)
     _, size = _bytes(rule := follow_rows_of_b.__name__, machine)
     if one_tile:
-        return _Block(rule, 16, 4 * page)
+        return BlockSize(rule, 16, 4 * page)
     if machine.leads_streams:
-        return _Block(rule, 128 // value_bytes, page)
-    return _Block(rule, size // (page * value_bytes), page // 4)
+        return BlockSize(rule, 128 // value_bytes, page)
+    return BlockSize(rule, size // (page * value_bytes), page // 4)
 
 
-def follow_columns_of_b(gemm: Gemm, nr: int, one_tile: bool, machine: Machine) -> _Block:
+def follow_columns_of_b(gemm: Gemm, nr: int, one_tile: bool, machine: Machine) -> BlockSize:
     """A GEMV reads each column from end to end, unless other row tiles want its NR columns from L1.
 
     A single dot product waits on its one accumulator, so short blocks cost it nothing, and they round less.
     """
     size, _ = _bytes(rule := follow_columns_of_b.__name__, machine)
     if gemm.m.size == gemm.n.size == 1:
-        return _Block(rule, 32 * nr, nr)
-    return _Block(rule, EXACT_TERMS if one_tile else size // (4 * nr), nr)
+        return BlockSize(rule, 32 * nr, nr)
+    return BlockSize(rule, EXACT_TERMS if one_tile else size // (4 * nr), nr)
 
 
-def follow_panels_of_b(gemm: Gemm, value_bytes: int, nr: int, one_tile: bool, machine: Machine) -> _Block:
+def follow_panels_of_b(gemm: Gemm, value_bytes: int, nr: int, one_tile: bool, machine: Machine) -> BlockSize:
     """Few rows by panels: a block is one tile wide, and all of K deep unless other tiles come back to it."""
     width = math.lcm(nr, gemm.panel_width) if gemm.panel_width <= 128 else nr
     _, size = _bytes(rule := follow_panels_of_b.__name__, machine)
-    return _Block(rule, EXACT_TERMS if one_tile and width == nr else size // (width * value_bytes), width)
+    return BlockSize(rule, EXACT_TERMS if one_tile and width == nr else size // (width * value_bytes), width)
 
 
-def block_in_place(value_bytes: int, nr: int, machine: Machine) -> _Block:
+def block_in_place(value_bytes: int, nr: int, machine: Machine) -> BlockSize:
     """Nothing is packed, so a narrow block costs nothing, and a deep one spares trips of C to memory."""
     row, size = _bytes(rule := block_in_place.__name__, machine)
-    return _Block(rule, row // value_bytes, round_up(size // row, nr))
+    return BlockSize(rule, row // value_bytes, round_up(size // row, nr))
 
 
-def block_for_packing(gemm: Gemm, value_bytes: int, nr: int, machine: Machine) -> _Block:
+def block_for_packing(gemm: Gemm, value_bytes: int, nr: int, machine: Machine) -> BlockSize:
     """A is packed anew for each block along N, so blocks are wide; twice as wide if that converts or transposes it."""
     converts = dtypes.bits(gemm.a.data.dtype) != 8 * value_bytes or gemm.a_is_transposed
     row, size = _bytes(rule := block_for_packing.__name__, machine)
     size *= 2 if converts else 1
     kc = min(row // value_bytes, round_up(gemm.k.size, PACK_DEPTH))
-    return _Block(rule, kc, max(1, size // (kc * value_bytes) // (2 * nr)) * 2 * nr)
+    return BlockSize(rule, kc, max(1, size // (kc * value_bytes) // (2 * nr)) * 2 * nr)
 
 
-def block_for_band(gemm: Gemm, nr: int, machine: Machine) -> _Block:
+def block_for_band(gemm: Gemm, nr: int, machine: Machine) -> BlockSize:
     """Where K runs over an image, each of its values takes a line of L1; and the band is packed anew along N."""
     lines, size = _bytes(rule := block_for_band.__name__, machine)
     kc = min(lines // 64, round_up(gemm.k.size, PACK_DEPTH))
-    return _Block(rule, kc, max(1, size // (4 * max(kc, 1)) // (2 * nr)) * 2 * nr)
-
-
-def _block(gemm: Gemm, arithmetic: Traits, tile: RegisterTile, nr: int, machine: Machine, streams: bool) -> _Block:
-    size, one_tile = arithmetic.value_bytes, gemm.m.size <= tile.mr
-    if gemm.window == "m":
-        return block_for_band(gemm, nr, machine)
-    if streams and gemm.b_is_strided and gemm.n.map(gemm.b.data).run() >= 256:
-        return follow_rows_of_b(gemm, size, nr, one_tile, machine)
-    if tile.b_load == "gemv":
-        return follow_columns_of_b(gemm, nr, one_tile, machine)
-    if streams:
-        return follow_panels_of_b(gemm, size, nr, one_tile, machine)
-    deep = block_in_place(size, nr, machine)
-    if not tile.packs_b and arithmetic.is_native(gemm.a) and not gemm.a_is_transposed and gemm.k.size >= deep.kc:
-        return deep
-    return block_for_packing(gemm, size, nr, machine)
+    return BlockSize(rule, kc, max(1, size // (4 * max(kc, 1)) // (2 * nr)) * 2 * nr)
 
 
 def _streams_b(gemm: Gemm, arithmetic: Traits, mr: int, machine: Machine) -> bool:
@@ -233,27 +239,11 @@ def even_out_kc(gemm: Gemm, arithmetic: Traits, tile: RegisterTile, kc: int, spl
     return round_up(ceil_div(k, blocks), unit)
 
 
-def _group(arithmetic: Traits, tile: RegisterTile, kc: int, streams: bool) -> int:
-    """It ends with the block at the latest. A deep stream of floats is summed in runs."""
-    in_runs = streams and tile.group == UNBOUNDED and not arithmetic.is_integer and tile.b_load != "gemv"
-    return math.lcm(LONGEST_RUN, tile.step) if in_runs and kc > 2 * LONGEST_RUN else min(tile.group, kc)
-
-
 def _width(gemm: Gemm, nr: int, nc: int, split_k: int, isa: Isa) -> int:
     """Tasks that overlap store the same results twice. With K split they would add to the same sums, and must not."""
     panel = gemm.panel_width
     overlaps = nc == nr <= gemm.n.size and nr % panel == 0 and panel % isa.lanes == 0 and split_k == 1
     return round_up(gemm.n.size, panel if overlaps else nr)
-
-
-def _reads_a_in_place(gemm: Gemm, arithmetic: Traits, tile: RegisterTile, kc: int, machine: Machine) -> bool:
-    """Packing gains nothing if A already holds words, in whole steps, and a tile's rows lie close enough for L1."""
-    data = gemm.a.data
-    along_k = gemm.k.map(data)
-    if tile.b_load == "gemv":
-        return along_k.run() == UNBOUNDED and arithmetic.is_native(gemm.a)
-    compact = along_k.run() >= 16 or along_k.bound(kc) * dtypes.bits(data.dtype) // 8 <= machine.l1
-    return a_is_ready(gemm, arithmetic) and compact and gemm.k.size % tile.step == 0
 
 
 def _shares_a(gemm: Gemm, arithmetic: Traits, nc: int, streams: bool) -> bool:
@@ -270,10 +260,11 @@ def _fits_shared(gemm: Gemm, arithmetic: Traits) -> bool:
     return gemm.batch.size * gemm.m.size * gemm.k.size * arithmetic.value_bytes <= _LARGEST_SHARED
 
 
-def choose(gemm: Gemm, arithmetic: Traits, tile: RegisterTile, isa: Isa, machine: Machine, swapped: bool) -> Tiles:
+def choose(microkernel: MicrokernelRules, tile: RegisterTile, machine: Machine, swapped: bool) -> Tiles:
+    gemm, arithmetic, isa = microkernel.gemm, microkernel.arithmetic, microkernel.isa
     nr = tile.vectors * isa.lanes
     streams, workers = _streams_b(gemm, arithmetic, tile.mr, machine), count_workers(gemm, arithmetic, machine)
-    rule, kc, nc = _block(gemm, arithmetic, tile, nr, machine, streams)
+    rule, kc, nc = microkernel.block(tile, machine, streams)
     block, nc = (kc, nc), even_out_nc(gemm, nc, nr, workers)
     m_tasks, n_tasks = _tasks(gemm, tile.mr, nc, kc < gemm.k.size, streams, workers)
     split_k = _split_k(gemm, tile, m_tasks * n_tasks, workers)
@@ -283,11 +274,11 @@ def choose(gemm: Gemm, arithmetic: Traits, tile: RegisterTile, isa: Isa, machine
     a_packing: APacking = "none"
     if gemm.a_source is not None:
         a_packing = "shared" if _narrows_once(gemm, arithmetic) else "strips"
-    elif not _reads_a_in_place(gemm, arithmetic, tile, kc, machine):
+    elif not microkernel.reads_a_in_place(tile, kc, machine):
         a_packing = "shared" if _shares_a(gemm, arithmetic, nc, streams) else "strips"
     evened = [even_out_kc.__name__] * (kc != block[0]) + [even_out_nc.__name__] * (nc != block[1])
     return Tiles(
-        **asdict(replace(tile, group=_group(arithmetic, tile, kc, streams), rules=(*tile.rules, rule, *evened))),
+        **asdict(replace(tile, group=microkernel.group(tile, kc, streams), rules=(*tile.rules, rule, *evened))),
         isa=isa,
         swapped=swapped,
         a_packing=a_packing,

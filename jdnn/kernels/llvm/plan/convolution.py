@@ -9,7 +9,7 @@ from dataclasses import dataclass, fields, replace
 from jdnn.core import dtypes
 from jdnn.kernels.addressing import dim_map
 from jdnn.kernels.convolution import IMAGES, IN_CHANNELS, OUT_CHANNELS, Convolution, forward_dims
-from jdnn.kernels.llvm.plan import blocking, product, register_tile, stencil, stencil_tiling, threads
+from jdnn.kernels.llvm.plan import blocking, microkernels, product, stencil, stencil_tiling, threads
 from jdnn.kernels.llvm.plan.blocking import Tiles
 from jdnn.kernels.llvm.plan.gemm import PACK_DEPTH, Gemm
 from jdnn.kernels.llvm.plan.isa import Isa, Machine
@@ -217,12 +217,13 @@ def _phase(window: WindowedGemm, isa: Isa, machine: Machine, arithmetic_for: Ari
     window = _in_whole_words(window, isa, arithmetic_for)
     gemm = window.gemm
     arithmetic = arithmetic_for(gemm, isa)
-    tile = fit_the_channels(register_tile.choose(gemm, arithmetic, isa), gemm, arithmetic, isa)
+    microkernel = microkernels.choose(gemm, arithmetic, isa)
+    tile = fit_the_channels(microkernel.tile(), gemm, arithmetic, isa)
     if gemm.k.size % tile.step:  # a padded step would multiply real values of the band, an infinity perhaps, by zero
         step = math.gcd(tile.step, gemm.k.size)
         packs_b = tile.packs_b or step % load_depth(tile.b_load, gemm, arithmetic) != 0
         tile = replace(tile, step=step, unroll=1 if arithmetic.kr > 1 else max(1, 4 // step), packs_b=packs_b)
-    tiles = replace(blocking.choose(gemm, arithmetic, tile, isa, machine, swapped=False), a_packing="band", strip=1)
+    tiles = replace(blocking.choose(microkernel, tile, machine, swapped=False), a_packing="band", strip=1)
     channels = round_up(window.channels, window.unit)
     if window.sums_positions:
         tiles = _tasks_for_images(window, tiles, machine)

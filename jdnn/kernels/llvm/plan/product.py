@@ -7,10 +7,10 @@ from dataclasses import replace
 
 from jdnn.core import dtypes
 from jdnn.kernels.addressing import Axis, following, product_axes
-from jdnn.kernels.llvm.plan import blocking, register_tile
+from jdnn.kernels.llvm.plan import blocking, microkernels
 from jdnn.kernels.llvm.plan.gemm import Gemm
 from jdnn.kernels.llvm.plan.isa import Isa, Machine
-from jdnn.kernels.llvm.plan.register_tile import prefers_gemv
+from jdnn.kernels.llvm.plan.microkernels import GemvRules
 from jdnn.kernels.llvm.plan.traits import ArithmeticFor, Traits
 from jdnn.kernels.problem import LAYER, Operand, Plan, Product
 from jdnn.layouts import round_up
@@ -24,8 +24,8 @@ def plan(problem: Product, isa: Isa, machine: Machine, arithmetic_for: Arithmeti
     swapped = _swaps(arranged, isa, arithmetic_for)
     gemm = Gemm.of(arranged, swapped)
     arithmetic = arithmetic_for(gemm, isa)
-    tile = register_tile.choose(gemm, arithmetic, isa)
-    tiles = blocking.choose(gemm, arithmetic, tile, isa, machine, swapped)
+    microkernel = microkernels.choose(gemm, arithmetic, isa)
+    tiles = blocking.choose(microkernel, microkernel.tile(), machine, swapped)
     return Plan(arranged, tiles, _why_xla_is_better(problem.narrowed(), arithmetic))
 
 
@@ -77,12 +77,12 @@ def _pads_n_for_long_sums(gemm: Gemm, swapped: Gemm, isa: Isa, arithmetic_for: A
     """Many rows by few columns waste lanes on padding, where a GEMV over the rows of src wastes none."""
     m, n, k = gemm.m.size, gemm.n.size, gemm.k.size
     pads = m > n and k >= 256 and round_up(n, isa.lanes * isa.vectors) > 1.25 * n
-    return pads and prefers_gemv(swapped, arithmetic_for(swapped, isa), isa)
+    return pads and GemvRules(swapped, arithmetic_for(swapped, isa), isa).applies()
 
 
 def _would_transpose_weights(gemm: Gemm, arithmetic: Traits, isa: Isa) -> bool:
     """Few rows by (out, in) weights: broadcasting the weights from where they lie saves transposing them."""
     m, nr = gemm.m.size, isa.lanes * isa.vectors
     in_place = min(gemm.k.map(gemm.b.data).run(), gemm.k.size // 4) >= 16 and arithmetic.is_native(gemm.b)
-    padded = round_up(m, isa.lanes if m <= nr and not prefers_gemv(gemm, arithmetic, isa) else nr)
+    padded = round_up(m, isa.lanes if m <= nr and not GemvRules(gemm, arithmetic, isa).applies() else nr)
     return in_place and m <= 8 * isa.lanes and gemm.n.size >= 4 * m and padded <= 1.1 * m

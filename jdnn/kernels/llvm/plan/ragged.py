@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from jdnn.kernels.addressing import IndexMap
-from jdnn.kernels.llvm.plan import blocking, register_tile, threads
+from jdnn.kernels.llvm.plan import blocking, microkernels, threads
 from jdnn.kernels.llvm.plan.blocking import Tiles
 from jdnn.kernels.llvm.plan.gemm import Gemm
 from jdnn.kernels.llvm.plan.isa import Isa, Machine
@@ -53,9 +53,8 @@ class RaggedTiles:
 
 def plan(problem: RaggedProduct, isa: Isa, machine: Machine, arithmetic_for: ArithmeticFor) -> Plan:
     def tiles_for(gemm: Gemm, machine: Machine) -> Tiles:
-        arithmetic = arithmetic_for(gemm, isa)
-        tile = register_tile.choose(gemm, arithmetic, isa)
-        return blocking.choose(gemm, arithmetic, tile, isa, machine, swapped=False)
+        microkernel = microkernels.choose(gemm, arithmetic_for(gemm, isa), isa)
+        return blocking.choose(microkernel, microkernel.tile(), machine, swapped=False)
 
     gemm = Gemm.of(problem, swapped=False)
     if problem.sums_rows:  # each group is a part of K, which is known too late to split it or to pack A once

@@ -1,4 +1,4 @@
-"""Chooses the micro-kernel of a product: MR and NR, how B reaches the registers, and the step along K."""
+"""Chooses the register tile of the outer-product micro-kernel: MR, NR, the loads of B and the step along K."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from jdnn.core import dtypes
 from jdnn.kernels.addressing import UNBOUNDED
 from jdnn.kernels.llvm.plan.gemm import Gemm
 from jdnn.kernels.llvm.plan.isa import Isa
@@ -24,7 +23,7 @@ class RegisterTile:
     """The choices for the micro-kernel.
 
     Attributes:
-        arithmetic: The name of its multiply-add.
+        microkernel, arithmetic: Its name, and that of its multiply-add.
         packs_b: Whether each block of B is decoded into scratch once, and not in registers by each tile.
         top_byte: See `Traits.has_top_byte`.
         mr: The rows of accumulators. Some tiles have one less.
@@ -37,6 +36,7 @@ class RegisterTile:
         rules: The names of the rules that shaped the plan, for people to read.
     """
 
+    microkernel: str
     arithmetic: str
     b_load: BLoad
     packs_b: bool
@@ -135,16 +135,6 @@ def _even(m: int, most: int) -> int:
     return ceil_div(m, ceil_div(m, most))
 
 
-def prefers_gemv(gemm: Gemm, arithmetic: Traits, isa: Isa) -> bool:
-    """Dot products win while rows are too few to pay for transposing B, and K is long enough to pay for the sums."""
-    data, m = gemm.b.data, gemm.m.size
-    floats = arithmetic.has_gemv and data.dtype not in dtypes.PACKED
-    whole = not any(axis.limits for axis in (gemm.batch, gemm.m, gemm.n, gemm.k))
-    few = m <= (5 if arithmetic.is_native(gemm.b) else 2) * isa.lanes
-    long = gemm.k.size >= (isa.lanes if gemm.n.size < isa.lanes else 4 * max(m, isa.lanes))
-    return floats and whole and few and long and not gemm.window and gemm.k.map(data).run() == UNBOUNDED
-
-
 def share_a_packed_block(tile: _Shape, gemm: Gemm) -> bool:
     """Several row tiles share a packed block if B needs decoding or masking, or would not stay in cache as it lies."""
     return gemm.m.size > tile.mr and (tile.is_shared or gemm.b_is_strided or bool(gemm.k.limits))
@@ -190,12 +180,7 @@ def _takes_top_byte(gemm: Gemm, arithmetic: Traits, load: BLoad, packs_b: bool, 
     return arithmetic.has_top_byte and load != "elements" and not packs_b and by_word and is_checked
 
 
-def choose(gemm: Gemm, arithmetic: Traits, isa: Isa) -> RegisterTile:
-    if prefers_gemv(gemm, arithmetic, isa):
-        mr = _even(gemm.m.size, (isa.registers - 1) // 5)  # each row has its vector of A and four sums
-        why = (prefers_gemv.__name__,)
-        return RegisterTile(arithmetic.name, "gemv", False, False, mr, 1, isa.lanes, 1, UNBOUNDED, False, why)
-
+def choose(microkernel: str, gemm: Gemm, arithmetic: Traits, isa: Isa) -> RegisterTile:
     tile, rules = _Shape(isa.mr, isa.vectors, is_shared=not b_is_ready(gemm, arithmetic, isa)), []
     for rule in _RULES:
         if (changed := rule(tile, gemm, arithmetic, isa)) != tile:
@@ -212,5 +197,16 @@ def choose(gemm: Gemm, arithmetic: Traits, isa: Isa) -> RegisterTile:
     step, unroll = _step(gemm, arithmetic, isa, packs_b, group)
     top_byte = _takes_top_byte(gemm, arithmetic, load, packs_b, scales_groups)
     return RegisterTile(
-        arithmetic.name, load, packs_b, top_byte, tile.mr, tile.vectors, step, unroll, group, scales_groups, (*rules,)
+        microkernel,
+        arithmetic.name,
+        load,
+        packs_b,
+        top_byte,
+        tile.mr,
+        tile.vectors,
+        step,
+        unroll,
+        group,
+        scales_groups,
+        (*rules,),
     )

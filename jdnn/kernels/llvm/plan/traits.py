@@ -16,13 +16,12 @@ from jdnn.kernels.llvm.plan.gemm import Gemm
 from jdnn.kernels.llvm.plan.isa import Isa
 from jdnn.kernels.problem import Operand
 
-BLoad = Literal["words", "transposed", "elements", "gemv"]
+BLoad = Literal["words", "transposed", "elements"]
 """How B reaches the registers.
 
 - "words": each lane of a vector holds successive values along K, as `prepack` lays them out.
 - "transposed": B is contiguous along K, and four words of each column are transposed in registers.
 - "elements": one value for each lane, from any layout.
-- "gemv": B is contiguous along K, and so are the vectors.
 """
 
 
@@ -90,7 +89,7 @@ class Traits(ABC):
 
     @property
     def interleave(self) -> int:
-        """Into how many words it deals the values of a stored word, as cards are dealt. A is packed to match."""
+        """Interleave factor: value i of a stored word goes to word i % interleave. A is packed to match."""
         return 1
 
     @property
@@ -123,7 +122,7 @@ def b_load(gemm: Gemm, arithmetic: Traits, isa: Isa) -> BLoad:
 
 def load_depth(load: BLoad, gemm: Gemm, arithmetic: Traits) -> int:
     """The values along K that one load of B brings."""
-    return {"words": gemm.b_word_depth, "transposed": 4 * gemm.b_word_depth, "elements": arithmetic.kr, "gemv": 1}[load]
+    return {"words": gemm.b_word_depth, "transposed": 4 * gemm.b_word_depth, "elements": arithmetic.kr}[load]
 
 
 def b_is_ready(gemm: Gemm, arithmetic: Traits, isa: Isa) -> bool:

@@ -6,14 +6,17 @@ transposed, and no lane is spent on a column that is not there.
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from jdnn.kernels.llvm.codegen import vectors
 from jdnn.kernels.llvm.codegen.arrays import Point, moved
-from jdnn.kernels.llvm.codegen.grid import Block, Grid, Tile
+from jdnn.kernels.llvm.codegen.grid import Block, Tile
 from jdnn.kernels.llvm.codegen.index import Index, clipped, minimum
-from jdnn.kernels.llvm.codegen.ir import Function, Type, Value
+from jdnn.kernels.llvm.codegen.ir import Type, Value
+from jdnn.kernels.llvm.codegen.microkernels.contract import Microkernel, ReadableA
 from jdnn.kernels.llvm.codegen.operands import Decoder
+from jdnn.kernels.llvm.codegen.panels import StoredB
+from jdnn.kernels.llvm.codegen.prefetch import Prefetcher
 from jdnn.kernels.llvm.codegen.scratch import PackedA, Sums
 from jdnn.layouts import ceil_div
 
@@ -23,20 +26,24 @@ _SHORT_STREAMS = range(512, 8192)
 """Columns of so many bytes are too long for the hardware to prefetch as one stream, and too short for four."""
 
 
-@dataclass(frozen=True)
-class Gemv:
-    f: Function
-    grid: Grid
+class Gemv(Microkernel):
+    def prefetchers(self, b: StoredB, corner: Point, k_block: Index, n_block: Index) -> list[Prefetcher]:
+        """One row tile reads each column once, which the hardware follows."""
+        return [] if self.grid.row_tiles == 1 else super().prefetchers(b, corner, k_block, n_block)
 
-    def add_to(self, c: Sums, a: Decoder | PackedA, b: Decoder, block: Block, tile: Tile) -> None:
-        """Adds the tile's product with the block to `c`, or sets `c` if this is its first block."""
+    def pack_b(self, b: StoredB, block: Block) -> Decoder:
+        """It is read where it lies."""
+        return b.decoder
+
+    def add_to(self, c: Sums, a: ReadableA, b: Decoder, block: Block, tile: Tile) -> None:
+        rows = a if isinstance(a, PackedA) else self.packer.decoder
         f, n, nr = self.f, self.grid.n, self.grid.tiles.nr
         with f.loop(0, clipped(tile.point["n"], nr, n), _COLUMNS) as first:
             columns = [first + tile.point["n"] + i for i in range(min(_COLUMNS, n))]
             if n > _COLUMNS and n % _COLUMNS:
                 columns = [minimum(column, n - 1) for column in columns]
             part = replace(tile, number=tile.number * (nr // _COLUMNS) + first // _COLUMNS)
-            for row, sums in enumerate(self._dot_products(a, b, block, part, columns)):
+            for row, sums in enumerate(self._dot_products(rows, b, block, part, columns)):
                 quad, place = vectors.totals_of_four((sums * _COLUMNS)[:_COLUMNS]).to(c.type.element), c.at(row, first)
                 if block.is_later is not None:
                     quad = block.is_later.select(place.load(quad.type) + quad, quad)

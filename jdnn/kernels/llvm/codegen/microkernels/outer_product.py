@@ -1,59 +1,36 @@
-"""One register tile's product with a block of B: the micro-kernel for each group along K, corrected and scaled."""
+"""The general micro-kernel: the K loop of outer products for each group along K, corrected and scaled."""
 
 from __future__ import annotations
 
 import functools
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass
 
-from jdnn.kernels.llvm.codegen import lookahead
-from jdnn.kernels.llvm.codegen.arithmetic.contract import Arithmetic
+from jdnn.kernels.llvm.codegen import lookahead, panels
 from jdnn.kernels.llvm.codegen.arrays import Array, Point, moved
 from jdnn.kernels.llvm.codegen.band import WindowedA
-from jdnn.kernels.llvm.codegen.grid import Block, Cell, Grid, Tile
+from jdnn.kernels.llvm.codegen.grid import Block, Cell, Tile
 from jdnn.kernels.llvm.codegen.index import Index, minimum
-from jdnn.kernels.llvm.codegen.ir import I32, Function, Type, Value
+from jdnn.kernels.llvm.codegen.ir import I32, Type, Value
 from jdnn.kernels.llvm.codegen.microkernel import Accumulators, microkernel, total
+from jdnn.kernels.llvm.codegen.microkernels.contract import Microkernel, ReadableA
 from jdnn.kernels.llvm.codegen.panels import PackedB, StoredB
-from jdnn.kernels.llvm.codegen.scratch import PackedA, Scratch, Sums
-
-ReadableA = Array | PackedA | WindowedA
-"""Whatever has a `pointer` to each word of A."""
+from jdnn.kernels.llvm.codegen.scratch import PackedA, Sums
 
 
-@dataclass(frozen=True)
-class GroupArrays:
-    """What is applied to each group's sum.
+class OuterProduct(Microkernel):
+    has_register_results = True
 
-    Attributes:
-        packed_scale: B's among the `scales`, if it is packed with each block.
-        a_zero_point, b_zero_point: Those that the arithmetic corrects for.
-        fuses: Whether the last scale and the addition to C may round as one.
-        prefetched: The arrays that hold a value for each group and column.
-        b_offset: Times the sum of A's row and `a_scale`, it is added to the group's scaled sum.
-    """
-
-    scales: list[Array]
-    packed_scale: Array | None
-    a_zero_point: Array | None
-    b_zero_point: Array | None
-    fuses: bool
-    prefetched: list[Array]
-    b_offset: Array | None = None
-    a_scale: Array | None = None
-
-
-@dataclass(frozen=True)
-class TileProduct:
-    f: Function
-    grid: Grid
-    arithmetic: Arithmetic
-    groups: GroupArrays
-    scratch: Scratch
+    def pack_b(self, b: StoredB, block: Block) -> StoredB | PackedB:
+        """With its scales and its column sums, where those are needed."""
+        packed = panels.pack_b(self.f, b, self.scratch, block.depth, block.width) if self.grid.tiles.packs_b else b
+        if self.groups.packed_scale is not None:
+            self._pack_scales(self.groups.packed_scale, block)
+        if self.arithmetic.needs_column_sums:
+            self._sum_columns(packed, block)
+        return packed
 
     def add_to(self, c: Sums, a: ReadableA, b: StoredB | PackedB, block: Block, tile: Tile) -> None:
-        """Adds the tile's product with the block to `c`, or sets `c` if this is its first block."""
         f, tiles = self.f, self.grid.tiles
         places = {(r, v): c.at(r, v * tiles.isa.lanes) for r in range(tile.rows) for v in range(tiles.vectors)}
         if tiles.group == tiles.kc and not self.groups.scales:
@@ -82,14 +59,13 @@ class TileProduct:
     def in_registers(
         self, a: ReadableA, b: StoredB | PackedB, block: Block, tile: Tile, type: Type
     ) -> dict[Cell, Value]:
-        """The tile's product with a block that is one group without scales, as vectors of `type`."""
         lookahead.before_tile(block, tile)
         accumulators = self._multiply(a, b, block, tile, Index())
         return {
             cell: self._corrected(accumulators, cell, a, tile, Index()).to(type.element) for cell in accumulators[0]
         }
 
-    def sum_columns(self, b: StoredB | PackedB, block: Block) -> None:
+    def _sum_columns(self, b: StoredB | PackedB, block: Block) -> None:
         """B's sum over each group of a block, which A's zero point multiplies: the product with a row of ones."""
         f, tiles = self.f, self.grid.tiles
         ones = f.value(0x01010101, Type("i32", tiles.isa.lanes))
@@ -98,7 +74,7 @@ class TileProduct:
             for vector in range(tiles.vectors):
                 self.scratch.column_sums(column + vector * tiles.isa.lanes, start).store(total(sums, (0, vector)))
 
-    def pack_scales(self, scale: Array, block: Block) -> None:
+    def _pack_scales(self, scale: Array, block: Block) -> None:
         """B's scales lie a row apart and so share few cache sets. Packed, they follow the K loop, as float32."""
         f, tiles = self.f, self.grid.tiles
         with f.loop(0, block.depth, tiles.group) as start, f.loop(0, block.width, tiles.isa.lanes) as column:

@@ -1,0 +1,11 @@
+"""The micro-kernels that the loop nest can call. `contract.Microkernel` says what each must provide."""
+
+from __future__ import annotations
+
+from jdnn.kernels.llvm.codegen.microkernels.contract import Microkernel
+from jdnn.kernels.llvm.codegen.microkernels.gemv import Gemv
+from jdnn.kernels.llvm.codegen.microkernels.outer_product import OuterProduct
+from jdnn.kernels.llvm.plan.microkernels import GemvRules, OuterProductRules
+
+MICROKERNELS: dict[str, type[Microkernel]] = {OuterProductRules.name: OuterProduct, GemvRules.name: Gemv}
+"""By the name in the plan."""
