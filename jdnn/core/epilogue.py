@@ -1,9 +1,10 @@
-"""The machinery under `jdnn.post`: a post-op is one formula, which each implementation runs with its own `Math`."""
+"""The machinery under `jdnn.post`: a post-op is one formula, and `lower` makes one `Program` of a chain of them."""
 
 from __future__ import annotations
 
 import functools
 import inspect
+import itertools
 import math
 import numbers
 import sys
@@ -18,6 +19,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from jdnn.core import programs
 from jdnn.core.dtypes import DType
+from jdnn.core.recording import Recorder, Symbol
 
 MAX_POST_OPS = 32
 
@@ -136,20 +138,34 @@ def _constant(value: Any, name: str) -> float:
     return float(value)
 
 
+def lower(steps: Iterable[Step]) -> programs.Program:
+    """A chain as one program, whose inputs "y0", "y1" and so on are the operands of all the steps, in order."""
+    recorder, names = Recorder(), (f"y{i}" for i in itertools.count())
+    x = Symbol(recorder, programs.RUNNING)
+    for step in steps:
+        operands = [Symbol(recorder, next(names)) for _ in step.operands]
+        if step.program:
+            x = recorder.inline(
+                step.program, dict(zip((programs.RUNNING, *step.operands), (x, *operands), strict=True))
+            )
+        else:
+            x = _FORMULAS[step.name](*step.constants, *operands)(recorder, x)
+    return recorder.program(x)
+
+
 def apply(steps: Iterable[Step], m: Math, x: Any, operands: Iterable[Any]) -> Any:
-    """Runs a chain on the tile `x`. `operands` yields the tiles of all the steps' operands, as floats, in order."""
+    """Runs a chain step by step, so that on JAX's arrays each has its derivative rules again."""
     tiles = iter(operands)
     for step in steps:
-        own = [next(tiles) for _ in step.operands]
-        x = _run(step, m, x, *own) if step.program else _FORMULAS[step.name](*step.constants, *own)(m, x)
+        x = _run(step, m, x, *itertools.islice(tiles, len(step.operands)))
     return x
 
 
 def _run(step: Step, m: Math, *tiles: Any) -> Any:
-    """A traced step, on the running value and its operands. On JAX's arrays it has its derivative rules again."""
+    """One step, on the running value and its operands."""
 
-    def value(*tiles: Any) -> Any:
-        return programs.run(step.program, m, dict(zip((programs.RUNNING, *step.operands), tiles, strict=True)))
+    def value(x: Any, *operands: Any) -> Any:
+        return programs.run(lower([step]), m, x, operands)
 
     if step.rule is None or not isinstance(tiles[0], jax.Array):
         return value(*tiles)

@@ -1,4 +1,4 @@
-"""A formula as data: what `post.apply` and `accelerate` make of JAX's elementwise primitives.
+"""A formula as data: the one form in which the back ends get post-ops and other elementwise work.
 
 A program is a tuple of instructions, and its result is that of the last. An instruction is an operation's name and
 its arguments, each of which is the number of an earlier instruction, the name of an input, or a constant as text::
@@ -11,9 +11,10 @@ Every value is a tile of floats, and truth is 1 or 0. As text, NaN equals itself
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from jdnn.core import dtypes
@@ -41,7 +42,7 @@ XLA_ONLY = (
 """The operations that no kernel has."""
 
 _ARITHMETIC = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "div": operator.truediv}
-_COMPARISONS = ("eq", "ge", "gt", "le", "lt", "ne")
+COMPARISONS = ("eq", "ge", "gt", "le", "lt", "ne")
 _IN_MATH = {"max": "maximum", "min": "minimum"}
 
 # A least-squares fit, lowest power first, of exp(z * z) * erfc(z) / t in t = 1 / (1 + z / 2), for z up to 10.5.
@@ -88,19 +89,48 @@ _DERIVED: dict[str, Callable[..., Any]] = {
 """Operations in terms of `Math`, for the implementations that do not have them by name."""
 
 
-def run(program: Program, m: Any, inputs: Mapping[str, Any]) -> Any:
-    """The program's result, on the tiles of the `Math` `m`."""
-    x = inputs[RUNNING]
+def run(program: Program, m: Any, x: Any, operands: Iterable[Any] = ()) -> Any:
+    """The program's result on the tiles of the `Math` `m`. An empty program gives the running value `x`.
+
+    `operands` yields the tiles of "y0", "y1" and so on. Each is asked for just before its first use.
+    """
+    waiting = iter(operands)
+    inputs: list[Any] = []
     results: list[Any] = []
+    conditions: dict[int, Any] = {}
+
+    def value(argument: Argument) -> Any:
+        """A tile, or a constant as a Python float."""
+        if isinstance(argument, int):
+            if results[argument] is None:
+                results[argument] = m.where(conditions[argument], 1.0, 0.0)
+            return results[argument]
+        if argument[0] != "y":
+            return x if argument == RUNNING else float(argument)
+        inputs.extend(itertools.islice(waiting, max(0, int(argument[1:]) + 1 - len(inputs))))
+        return inputs[int(argument[1:])]
 
     def tile(argument: Argument) -> Any:
-        if isinstance(argument, int):
-            return results[argument]
-        return inputs[argument] if argument in inputs else m.where(x == x, float(argument), float(argument))
+        found = value(argument)
+        return m.where(x == x, found, found) if isinstance(found, float) else found
 
-    for instruction in program:
-        results.append(operate(instruction, m, tile))
-    return results[-1]
+    def pair(left: Argument, right: Argument) -> tuple[Any, Any]:
+        """Python's operators take a number on one side."""
+        return tile(left) if isinstance(value(right), float) else value(left), value(right)
+
+    for number, instruction in enumerate(program):
+        name, *arguments = instruction
+        if name in COMPARISONS:  # as a tile of ones and zeros only if something needs that
+            conditions[number] = getattr(operator, name)(*pair(*arguments))
+            results.append(None)
+        elif name == "select":
+            condition = conditions[arguments[0]] if arguments[0] in conditions else tile(arguments[0]) != 0.0
+            results.append(m.where(condition, *map(value, arguments[1:])))
+        elif name in ("add", "sub", "mul"):
+            results.append(_ARITHMETIC[name](*pair(*arguments)))
+        else:
+            results.append(operate(instruction, m, tile))
+    return tile(len(program) - 1 if program else RUNNING)
 
 
 def operate(instruction: Instruction, m: Any, tile: Callable[[Argument], Any]) -> Any:
@@ -111,7 +141,7 @@ def operate(instruction: Instruction, m: Any, tile: Callable[[Argument], Any]) -
     tiles = [tile(argument) for argument in arguments]
     if name in _ARITHMETIC:
         return _ARITHMETIC[name](*tiles)
-    if name in _COMPARISONS:
+    if name in COMPARISONS:
         return m.where(getattr(operator, name)(*tiles), 1.0, 0.0)
     if name in ROUNDINGS:
         return m.narrow(tiles[0], ROUNDINGS[name])

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import jax.numpy as jnp
 
-from jdnn.core import dtypes, epilogue
+from jdnn.core import dtypes, epilogue, programs
 from jdnn.core.dtypes import DType
 from jdnn.kernels.problem import Copy, Memory
 
@@ -22,7 +22,7 @@ def copied(problem: Copy, math: epilogue.Math, x: V, read: Callable[[Memory], V]
     src, dst = problem.src, problem.dst
     x = x if src.zero_point is None else x - read(src.zero_point)
     x = x if src.scale is None else x * read(src.scale)
-    x = epilogue.apply(problem.steps, math, x, extras)
+    x = programs.run(problem.epilogue, math, x, extras)
     x = x if dst.scale is None else x / read(dst.scale)
     return x if dst.zero_point is None else x + read(dst.zero_point)
 

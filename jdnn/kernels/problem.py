@@ -13,7 +13,7 @@ from typing import Any, ClassVar
 
 from jdnn.core import codes, dtypes, programs, storage
 from jdnn.core.dtypes import DType
-from jdnn.core.epilogue import Step
+from jdnn.core.epilogue import Step, lower
 from jdnn.core.programs import Program
 from jdnn.core.windows import Window
 from jdnn.layouts import Layout, Shape
@@ -180,6 +180,11 @@ class Product:
     def memories(self) -> tuple[Memory, ...]:
         return (*self.inputs, self.dst)
 
+    @property
+    def epilogue(self) -> Program:
+        """The `steps` as the back ends take them. Its inputs are the `extras`."""
+        return lower(self.steps)
+
     def _dims(self, *, src: bool, weights: bool, dst: bool) -> tuple[int, ...]:
         pattern = ((self.src.data, src), (self.weights.data, weights), (self.dst, dst))
         return tuple(d for d in range(len(self.sizes)) if all((d in m.dims) == wanted for m, wanted in pattern))
@@ -289,6 +294,11 @@ class Copy:
     @property
     def memories(self) -> tuple[Memory, ...]:
         return (*self.inputs, self.dst.data)
+
+    @property
+    def epilogue(self) -> Program:
+        """The `steps` as the back ends take them. Its inputs are the `extras`."""
+        return lower(self.steps)
 
     @property
     def streams(self) -> tuple[Memory, ...]:

@@ -15,8 +15,9 @@ import math
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from jdnn.core import codes, dtypes, epilogue
+from jdnn.core import codes, dtypes
 from jdnn.core.dtypes import F32, S8, S32, U8
+from jdnn.core.programs import run as run_program
 from jdnn.kernels.addressing import Axis, IndexMap, digits_of, layer_stride, product_axes
 from jdnn.kernels.problem import EXACT_TERMS, Memory, Operand, Product
 from jdnn.kernels.triton import access, elements, words
@@ -307,5 +308,5 @@ class Writer:
                 if scaled and operand.scale and not problem.scales_values(operand):
                     x = x * self._floats(operand.scale, place)
             extras = (self._floats(extra, place) for extra in problem.extras)
-            raw = elements.from_float(epilogue.apply(problem.steps, elements.Math(code), x, extras), dst.dtype)
+            raw = elements.from_float(run_program(problem.epilogue, elements.Math(code), x, extras), dst.dtype)
         access.store(code, dst, self._walks(dst, place), raw)

@@ -26,7 +26,7 @@ def copy(problem: Copy, arrays: Sequence[jax.Array], platform: str) -> jax.Array
     if problem.steps:
         exact = dst.data.dtype in (*dtypes.CODES, dtypes.S32)
         extras = [read(extra, arrays) for extra in problem.extras]
-        x = post_math.apply(problem.steps, dtypes.settled(x) if exact else x, extras, exact=exact)
+        x = post_math.run(problem.epilogue, dtypes.settled(x) if exact else x, extras, exact=exact)
         x = jnp.broadcast_to(x, shape)
     if not problem.moves_bits:
         scale, zero_point = read_spread(dst.scale, arrays, shape), read_spread(dst.zero_point, arrays, shape)

@@ -10,8 +10,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jdnn.core import dtypes, epilogue
+from jdnn.core import dtypes, epilogue, programs
 from jdnn.core.epilogue import Step
+from jdnn.core.programs import Program
 
 # The rest of `Math`, and of the operations of traced steps, has its names in `lax`.
 _RENAMED = {
@@ -24,13 +25,20 @@ _RENAMED = {
 }
 
 
-def apply(steps: Sequence[Step], x: jax.Array, operands: Sequence[jax.Array], *, exact: bool = False) -> jax.Array:
+def run(program: Program, x: jax.Array, operands: Sequence[jax.Array], *, exact: bool = False) -> jax.Array:
     """Runs an epilogue in the type of `x`. If `exact`, XLA is kept from changing how any operation rounds."""
-    tiles = [operand.astype(x.dtype) for operand in operands]
-    m: Any = Math(x.dtype)
+    tiles, m = [operand.astype(x.dtype) for operand in operands], Math(x.dtype)
     if not exact:
-        return epilogue.apply(steps, m, x, tiles)
-    return epilogue.apply(steps, _ExactMath(m), _Exact(x), map(_Exact, tiles)).value  # type: ignore[arg-type]
+        return programs.run(program, m, x, tiles)
+    return programs.run(program, _ExactMath(m), _Exact(x), map(_Exact, tiles)).value
+
+
+def apply(steps: Sequence[Step], x: jax.Array, operands: Sequence[jax.Array], *, exact: bool = False) -> jax.Array:
+    """`run` for the primitives' rules, which JAX may differentiate: the steps keep their custom derivative rules."""
+    if exact:
+        return run(epilogue.lower(steps), x, operands, exact=True)
+    m: Any = Math(x.dtype)
+    return epilogue.apply(steps, m, x, [operand.astype(x.dtype) for operand in operands])
 
 
 class Math:

@@ -57,7 +57,7 @@ def product(problem: Product, arrays: Sequence[jax.Array], platform: str) -> jax
         if operand.scale is not None and not _scales_values(problem, operand, platform):
             scale = _spread(operand.scale, operand, arrays).aligned(dst.dims).astype(wide)
             total = dtypes.settled(total * scale) if exact else total * scale
-    result = post_math.apply(problem.steps, total, extras, exact=exact)
+    result = post_math.run(problem.epilogue, total, extras, exact=exact)
     return storage.store(dtypes.cast(jnp.broadcast_to(result, dst.shape), dst.dtype), dst.layout, dst.dtype)
 
 

@@ -123,5 +123,5 @@ def _without_terms(problem: RaggedProduct, arrays: Sequence[jax.Array]) -> jax.A
     zeros = jnp.zeros_like(arrays[0], wide, shape=dst.shape)
     if problem.stays_integer:
         return storage.store(saturating_sum([*extras, zeros]), dst.layout, dst.dtype)
-    result = post_math.apply(problem.steps, zeros, extras, exact=dtypes.is_integer(dst.dtype))
+    result = post_math.run(problem.epilogue, zeros, extras, exact=dtypes.is_integer(dst.dtype))
     return storage.store(dtypes.cast(jnp.broadcast_to(result, dst.shape), dst.dtype), dst.layout, dst.dtype)

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from jdnn.core import dtypes, epilogue
+from jdnn.core import dtypes, programs
 from jdnn.kernels.llvm.codegen import elements, math, vectors
 from jdnn.kernels.llvm.codegen.arrays import Array, Point, moved
 from jdnn.kernels.llvm.codegen.grid import Cell, Grid
@@ -23,6 +23,8 @@ _SHORT_SUM = 128
 """Up to so many terms, the sums' trip through memory shows in the time."""
 _LONG_SUM = 512
 """Beyond so many, a second copy of the epilogue for a ragged result is not worth building."""
+_SHORT_PROGRAM = 64
+"""Nor is one of more operations."""
 
 
 @dataclass(frozen=True)
@@ -31,13 +33,13 @@ class Epilogue:
 
     Attributes:
         gain: How much too large the sums are.
-        operands: Those of the `steps`, in order.
+        operands: The inputs of the `program`.
         stays_integer: See `Product.stays_integer`.
     """
 
     gain: float
     scales: list[Array]
-    steps: tuple[epilogue.Step, ...]
+    program: programs.Program
     operands: list[Array]
     stays_integer: bool
     dst: Array
@@ -59,7 +61,7 @@ class Epilogue:
             bits = elements.saturate(sum(terms, total.convert("sext", "i64")) if terms else total, dtypes.S32)
         else:
             x = self.scaled(total, point, reach)
-            x = epilogue.apply(self.steps, math, x, (operand.floats(point, "n", lanes) for operand in operands))
+            x = programs.run(self.program, math, x, (operand.floats(point, "n", lanes) for operand in operands))
             bits = elements.from_floats(x, self.dst.memory.dtype)
         return bits
 
@@ -84,11 +86,11 @@ class TileEpilogue:
         self.vector, self._grid, tiles, dst = vector, grid, grid.tiles, vector.dst
         self._ragged = grid.n != tiles.width
         stores_vectors = dst.maps["n"].run() >= tiles.isa.lanes and not dst.extents["n"].limits
-        pays = stores_vectors and len(vector.steps) <= 4 and not (self._ragged and grid.k > _LONG_SUM)
+        operations = programs.operations(vector.program)
+        pays = stores_vectors and len(operations) <= _SHORT_PROGRAM and not (self._ragged and grid.k > _LONG_SUM)
         self.inside = 0 if not pays else grid.n // tiles.nr * tiles.nr if self._ragged else grid.n
         short = grid.k <= min(_SHORT_SUM, tiles.group) and not tiles.scales_groups
-        only_bias = all(step.name == "bias" for step in vector.steps)
-        self.takes_registers = short and self.inside > 0 and only_bias and not keeps_sums
+        self.takes_registers = short and self.inside > 0 and operations in ([], ["add"]) and not keeps_sums
         along_m = dst.maps["n"].run() == 1 and dst.maps["m"].run() >= 4 and dst.bits >= 8
         guarded = any(x.limits or (axis in ("batch", "m") and x.reach > x.size) for axis, x in dst.extents.items())
         self._transposes = along_m and not guarded and tiles.mr >= 4 and grid.n >= tiles.isa.lanes

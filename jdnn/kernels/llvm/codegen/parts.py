@@ -95,7 +95,7 @@ def assemble(task: Task, problem: Product, gemm: Gemm, tiles: Tiles, section: Se
     a = buffers.array(gemm.a_source or gemm.a.data)
     packer = _packer(buffers, gemm, arithmetic, scales, b.interleave, max(a_depth, buffers.extents["k"].reach))
     operands, dst = [buffers.array(extra) for extra in problem.extras], buffers.array(problem.dst)
-    epilogue = Epilogue(arithmetic.gain, of_sums, problem.steps, operands, problem.stays_integer, dst)
+    epilogue = Epilogue(arithmetic.gain, of_sums, problem.epilogue, operands, problem.stays_integer, dst)
     microkernel = MICROKERNELS[tiles.microkernel](task.f, grid, arithmetic, groups, scratch, packer)
     overflow = _overflow_check(buffers, gemm, arithmetic, scales, epilogue)
     tile_epilogue = TileEpilogue(

@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from jdnn.core.epilogue import Step
+from jdnn.core.programs import Program
 from jdnn.core.windows import Window
 from jdnn.kernels.addressing import IndexMap, dim_map, fold, layer_stride
 from jdnn.kernels.convolution import IMAGES, IN_CHANNELS, OUT_CHANNELS, Convolution, forward_dims
@@ -115,7 +115,7 @@ class Stencil:
     dst: Memory
     views: Mapping[Memory, View]
     channel_dims: tuple[int, ...]
-    steps: tuple[Step, ...] = ()
+    epilogue: Program = ()
     extras: tuple[Memory, ...] = ()
     scales_of_sums: tuple[Memory, ...] = ()
     stays_integer: bool = False
@@ -223,7 +223,7 @@ def _of_convolution(problem: Convolution) -> Stencil:
         dst=problem.dst,
         views=views,
         channel_dims=channels,
-        steps=problem.steps,
+        epilogue=problem.epilogue,
         extras=problem.extras,
         scales_of_sums=tuple(scale for scale in scales if not any(views[scale].maps[axis] for axis in summed)),
         stays_integer=problem.stays_integer,

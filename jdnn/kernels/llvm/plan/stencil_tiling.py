@@ -25,23 +25,7 @@ _UNROLLED_TERMS = 640
 """The vector operations that the tiles of a row may unroll to. It bounds the time to build a kernel."""
 _SMALL = 4096
 """Below so many terms of pooling, XLA's loop, fused with its neighbours, beats a call."""
-_CHEAP = frozenset(
-    (
-        "bias",
-        "out_scale",
-        "out_zero_point",
-        "relu",
-        "clip",
-        "clip_v2",
-        "linear",
-        "add",
-        "sub",
-        "mul",
-        "max",
-        "min",
-        "sum",
-    )
-)
+_CHEAP = frozenset(("add", "sub", "mul", "div", "max", "min", "select"))
 
 
 @dataclass(frozen=True)
@@ -298,5 +282,5 @@ def _stages_weights(stencil: Stencil, lanes: int, starts_early: bool) -> bool:
 
 
 def _has_short_epilogue(stencil: Stencil) -> bool:
-    names = [name for step in stencil.steps for name in (programs.operations(step.program) or [step.name])]
-    return len(names) <= 6 and _CHEAP.issuperset(names) and stencil.dst.dtype not in dtypes.FLOAT_CODES
+    names = [name for name in programs.operations(stencil.epilogue) if name not in programs.COMPARISONS]
+    return len(names) <= 8 and _CHEAP.issuperset(names) and stencil.dst.dtype not in dtypes.FLOAT_CODES

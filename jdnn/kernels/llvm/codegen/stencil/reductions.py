@@ -85,7 +85,7 @@ class Convolve(Reduction):
         self.other = Decoder(arrays.staged_weights(corner), None, None) if self.tiles.stages_weights else self.other
         scales = [arrays.stored(scale) for scale in stencil.scales_of_sums]
         operands = [arrays.at(extra, corner) for extra in stencil.extras]
-        self.epilogue = Epilogue(1, scales, stencil.steps, operands, stencil.stays_integer, self.dst)
+        self.epilogue = Epilogue(1, scales, stencil.epilogue, operands, stencil.stays_integer, self.dst)
 
     def add(self, state: State, term: Term) -> State:
         assert self.other is not None
