@@ -1,8 +1,9 @@
-"""Equinox layers on jdnn's products, and `convert`, which swaps them into an existing model."""
+"""Equinox models on jdnn: a `Linear` with a fused activation, and `convert` for the layers of an existing model."""
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, TypeVar
 
@@ -15,33 +16,48 @@ try:
 except ImportError as error:
     raise ImportError(f"jdnn.equinox needs Equinox: pip install 'jdnn[equinox]' ({error})") from error
 
+from jdnn import migrations
 from jdnn.core import dtypes
 from jdnn.core.dtypes import DType
 from jdnn.core.epilogue import PostOp, Step
-from jdnn.frameworks import framework, states
-from jdnn.frameworks.framework import Framework, Role
-from jdnn.frameworks.layers import as_steps, chain, linear, pixels, unconverted_dtype
-from jdnn.frameworks.readers import Readers
-from jdnn.ops.inner_product import inner_product
-from jdnn.ops.take import take
-from jdnn.rewrite.recipes import Use, dotted, is_frozen
+from jdnn.frameworks import models, states
+from jdnn.frameworks.conversions import Conversion
+from jdnn.frameworks.framework import IMAGE_SIZE, Example, Framework, shaped
+from jdnn.frameworks.frozen import Dequantizing
+from jdnn.frameworks.layers import as_steps, chain, layer_weights, linear
+from jdnn.rewrite.accelerate import accelerate
+from jdnn.rewrite.recipes import Use, dotted
 from jdnn.tensor import Tensor, as_array, as_tensor, settled_format
 
 __all__ = ["Conv", "Embedding", "Frozen", "Linear", "convert", "restore", "state"]
 
 M = TypeVar("M")
 
-_PADDING_MODES = {"ZEROS": "constant", "REFLECT": "reflect", "REPLICATE": "edge", "CIRCULAR": "wrap"}
+
+@jax.tree_util.register_pytree_with_keys_class
+@dataclasses.dataclass(frozen=True)
+class _Bits:
+    """A `Tensor` of bit patterns. It has the same leaves, but `accelerate` does not take it for an array."""
+
+    tensor: Tensor
+
+    def tree_flatten_with_keys(self) -> tuple[Any, Any]:
+        leaves, tree = jax.tree.flatten_with_path(self.tensor, is_leaf=lambda x: x is not self.tensor)
+        return [(key, leaf) for (key,), leaf in leaves], tree
+
+    @classmethod
+    def tree_unflatten(cls, tree: Any, leaves: Any) -> _Bits:
+        return cls(jax.tree.unflatten(tree, leaves))
 
 
-class Frozen(eqx.Module):
-    """Holds quantized weights with every leaf as integers.
+class Frozen(Dequantizing, eqx.Module):
+    """Holds quantized weights with every leaf as integers. Indexing, operators and `jax.numpy` get their values.
 
     Equinox trains each floating array, and weight decay shrinks one even behind `stop_gradient`. So scales and 8-bit
     floats are kept as their bits, which `eqx.filter_grad` passes by and `eqx.filter_jit` still traces.
     """
 
-    bits: Tensor
+    bits: _Bits
     leaf_dtypes: tuple[DType, ...] = eqx.field(static=True)
 
     def __init__(self, tensor: Tensor) -> None:
@@ -51,36 +67,31 @@ class Frozen(eqx.Module):
             )
 
         self.leaf_dtypes = tuple(leaf.dtype for leaf in jax.tree.leaves(tensor))
-        self.bits = Tensor(*jax.tree.map(bits, tensor.leaves), format=settled_format(tensor))
+        self.bits = _Bits(Tensor(*jax.tree.map(bits, tensor.leaves), format=settled_format(tensor)))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        bits = state["bits"]
+        vars(self).update(state, bits=_Bits(bits) if isinstance(bits, Tensor) else bits)
 
     @property
     def tensor(self) -> Tensor:
-        bits, tree = jax.tree.flatten(self.bits.leaves)
+        bits, tree = jax.tree.flatten(self.bits.tensor.leaves)
         leaves = jax.tree.unflatten(tree, [_bitcast(x, to) for x, to in zip(bits, self.leaf_dtypes, strict=True)])
-        return Tensor(*leaves, format=settled_format(self.bits))
+        return Tensor(*leaves, format=settled_format(self.bits.tensor))
+
+    def _held(self) -> Tensor:
+        return self.tensor
 
 
 def _bitcast(x: Any, dtype: DType) -> Any:
     return x if x.dtype == dtype else states.apply(lambda x: lax.bitcast_convert_type(x, dtype), x)
 
 
-def _value(holder: Any) -> Any:
-    return holder.tensor if isinstance(holder, Frozen) else holder
-
-
-def _holder(value: Any) -> Any:
-    return Frozen(value) if isinstance(value, Tensor) and is_frozen(value) else value
-
-
-def _weights(layer: Any, rank: int) -> tuple[Tensor, DType]:
-    """The weights of one layer, and the type that they would have had they not been converted."""
-    weight = as_tensor(_value(layer.weight), "weight")
-    if weight.ndim != rank:
-        needed = "be a matrix" if rank == 2 else f"have {rank} axes"
-        raise ValueError(f"weight must {needed}, got shape {weight.shape}: map or scan over a stack of layers")
-    if layer.original_dtype is None:
-        return weight, weight.dtype
-    return weight, unconverted_dtype(weight, layer.original_dtype, layer.bias, layer.original_bias_dtype)
+def _unpickle(layer: Any, state: dict[str, Any]) -> None:
+    vars(layer).update(state)
+    if "jdnn_conversion" not in state:
+        formats = migrations.equinox_layer(layer)
+        vars(layer)["jdnn_conversion"] = None if formats is None else Conversion(formats)
 
 
 class Linear(eqx.nn.Linear):
@@ -88,16 +99,12 @@ class Linear(eqx.nn.Linear):
 
     The arguments are those of `eqx.nn.Linear`, and `activation`: a post-op without operands, such as
     ``post.gelu_tanh()``, or a list of them.
-
-    Attributes:
-        weight: ``[out_features, in_features]``: an array, or after `convert` a `Tensor` or a `Frozen` one.
-        original_dtype: The type that converted weights had, which still takes part in the result's.
-        original_bias_dtype: That of the bias at the time, by which a later cast of the model shows.
     """
 
     activation: tuple[Step, ...] = eqx.field(static=True, default=())
-    original_dtype: DType | None = eqx.field(static=True, default=None)
-    original_bias_dtype: DType | None = eqx.field(static=True, default=None)
+    jdnn_conversion: Conversion | None = eqx.field(static=True, default=None)
+
+    __setstate__ = _unpickle
 
     def __init__(
         self,
@@ -111,49 +118,61 @@ class Linear(eqx.nn.Linear):
     ) -> None:
         super().__init__(in_features, out_features, use_bias, dtype, key=key)
         self.activation = as_steps(activation)
-        self.original_dtype = self.original_bias_dtype = None
+        self.jdnn_conversion = None
 
     def __call__(self, x: Any, *, key: jax.Array | None = None, post_ops: Sequence[PostOp] = ()) -> jax.Array:
         """``post_ops(activation(weight @ x + bias))``. `x` may be a `Tensor`, quantized or not."""
         x = as_array(x, "x")[..., None] if self.in_features == "scalar" else x
         as_tensor(x, "x")
-        weight, original = _weights(self, 2)
-        y = linear(x, weight.T, self.bias, original=original, post_ops=chain(self.activation, post_ops))
+        weight = layer_weights(self.jdnn_conversion, "weight", _EQUINOX.value(self.weight), self.bias)
+        if weight.ndim != 2:
+            raise ValueError(f"weight must be a matrix, got shape {weight.shape}: map or scan over a stack of layers")
+        y = linear(x, weight.T, self.bias, post_ops=chain(self.activation, post_ops))
         return y[..., 0] if self.out_features == "scalar" else y
 
 
-class Conv(eqx.nn.Conv):
-    """What `convert` makes of a 1x1 `eqx.nn.Conv`, `Conv1d`, `Conv2d` or `Conv3d`: a product for each pixel."""
+@functools.cache
+def _subclass(base: Any) -> Any:
+    """What `convert` makes of a module of class `base`."""
 
-    original_dtype: DType | None = eqx.field(static=True, default=None)
-    original_bias_dtype: DType | None = eqx.field(static=True, default=None)
+    def unconverted(module: Any, weights: dict[str, Any], args: Any, kwargs: Any) -> Any:
+        return base.__call__(_EQUINOX.unconverted(module, weights), *args, **kwargs)
 
-    def __call__(self, x: Any, *, key: jax.Array | None = None) -> jax.Array:
-        x, rank = as_array(x, "x"), self.num_spatial_dims
-        if x.ndim != rank + 1:
-            raise ValueError(f"x must have channels and then {rank} spatial axes, got shape {x.shape}")
-        padding = [(0, 0)] * rank if isinstance(self.padding, str) else self.padding  # a named one adds nothing here
-        x = pixels(jnp.moveaxis(x, 0, -1), self.stride, padding, [1] * rank, _PADDING_MODES[self.padding_mode])
-        weight, original = _weights(self, rank + 2)
-        bias = None if self.bias is None else self.bias.ravel()
-        y = linear(x.reshape(-1, x.shape[-1], *[1] * rank), weight, bias, original=original, op=inner_product)
-        return jnp.moveaxis(y.reshape(*x.shape[:-1], y.shape[-1]), -1, 0)
+    compiled = eqx.filter_jit(accelerate(unconverted))
+
+    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if self.jdnn_conversion is None:
+            return base.__call__(self, *args, **kwargs)
+        return compiled(self, _EQUINOX.tensors(self, but=Linear), args, kwargs)
+
+    members: dict[str, Any] = {
+        "__module__": __name__,
+        "__doc__": f"What `convert` makes of `{base.__name__}`: its calls run under `jdnn.accelerate`.",
+        "__annotations__": {"jdnn_conversion": Conversion | None},
+        "__reduce_ex__": lambda self, _: (_blank, (base,), vars(self)),
+        "jdnn_conversion": eqx.field(static=True, default=None, kw_only=True),
+    }
+    if "__call__" in dir(base):
+        members["__call__"] = call
+    if base in (eqx.nn.Conv, eqx.nn.Embedding):
+        members["__setstate__"] = _unpickle
+    return type(base)(base.__name__, (base,), members)
 
 
-class Embedding(eqx.nn.Embedding):
-    """What `convert` makes of `eqx.nn.Embedding`: it decodes only the rows asked for, of one index or many."""
+def _blank(base: Any) -> Any:
+    """Pickles name this function."""
+    return object.__new__(_subclass(base))
 
-    original_dtype: DType | None = eqx.field(static=True, default=None)
 
-    def __call__(self, x: Any, *, key: jax.Array | None = None) -> jax.Array:
-        table = as_tensor(_value(self.weight), "weight")
-        return take(table, x, dtype=unconverted_dtype(table, self.original_dtype))
+Conv = _subclass(eqx.nn.Conv)
+Embedding = _subclass(eqx.nn.Embedding)
 
 
 def convert(
     model: M,
     dtype: Any,
     *,
+    example_args: Sequence[Any] | None = None,
     overrides: Mapping[str, Any] | None = None,
     group_size: int | None = None,
     symmetric: bool = True,
@@ -161,7 +180,7 @@ def convert(
     activations: Any = None,
     platform: str | None = None,
 ) -> M:
-    """A copy of `model`, any pytree, whose linear layers run on jdnn.
+    """A copy of `model`, any pytree, whose layers run on jdnn.
 
     Weights of 8 or 4 bits are quantized and prepacked, and become `Frozen`; wider ones keep their shape and order, and
     stay trainable. Weights tied by `eqx.nn.Shared`, or by being one array, stay tied. An `Embedding` is converted if
@@ -171,12 +190,12 @@ def convert(
     The arguments are those of `jdnn.nnx.convert`.
     """
     options = {"group_size": group_size, "symmetric": symmetric, "scale_dtype": scale_dtype, "activations": activations}
-    return _Equinox().convert(model, overrides, platform, dtype=dtype, **options)
+    return models.convert(_EQUINOX, model, example_args, overrides, platform, dtype=dtype, **options)
 
 
 def state(model: Any) -> dict[str, Any]:
     """The arrays of `model` by path, for `jdnn.save`. Packed weights are `Tensor`s, which take their layouts along."""
-    return _Equinox().state(model)
+    return models.state(_EQUINOX, model)
 
 
 def restore(model: M, state: Mapping[str, Any]) -> M:
@@ -185,97 +204,93 @@ def restore(model: M, state: Mapping[str, Any]) -> M:
     `model` may come from `eqx.filter_eval_shape`, and need not be converted: a layer is, if the state has its weights
     packed.
     """
-    return _Equinox().restore(model, state)
-
-
-_SWAPS: dict[type, type] = {
-    **dict.fromkeys((Linear, eqx.nn.Linear), Linear),
-    **dict.fromkeys((Conv, eqx.nn.Conv, eqx.nn.Conv1d, eqx.nn.Conv2d, eqx.nn.Conv3d), Conv),
-    **dict.fromkeys((Embedding, eqx.nn.Embedding), Embedding),
-}
+    return models.restore(_EQUINOX, model, state)
 
 
 class _Equinox(Framework):
+    normalizers = (eqx.nn.WeightNorm, eqx.nn.SpectralNorm)
+
     def is_holder(self, node: Any) -> bool:
         return isinstance(node, Frozen | Tensor | jax.ShapeDtypeStruct) or eqx.is_array(node)
 
-    def is_container(self, node: Any) -> bool:
-        return isinstance(node, Mapping | Sequence | eqx.nn.Shared)
+    def is_module(self, node: Any) -> bool:
+        return isinstance(node, eqx.Module) and not isinstance(node, eqx.nn.Shared)
+
+    def is_parameter(self, holder: Any) -> bool:
+        return True
 
     def value(self, holder: Any) -> Any:
-        return _value(holder)
+        return holder.tensor if isinstance(holder, Frozen) else holder
 
     def identity(self, holder: Any) -> int:
         return id(jax.tree.leaves(holder)[0])  # a `Tensor` is rebuilt with its tree; its data is not
 
-    def role(self, node: Any) -> Role | None:
-        role = Role("weight", op="inner_product", obstacle=None if type(node) in _SWAPS else framework.SUBCLASS)
-        if isinstance(node, eqx.nn.Linear):
-            return role
-        if isinstance(node, eqx.nn.Embedding):
-            return role._replace(kind="embedding")
-        if isinstance(node, eqx.nn.Conv):
-            if set(node.kernel_size) != {1} or node.groups != 1:
-                return role._replace(obstacle=framework.WINDOW)
-            if node.num_spatial_dims > 3:
-                return role._replace(obstacle="it has more than 3 spatial axes")
-            return role._replace(rank=node.num_spatial_dims + 2, may_be_plain=True)
-        if isinstance(node, eqx.nn.ConvTranspose):
-            return role._replace(obstacle=framework.TRANSPOSED)
-        if isinstance(node, eqx.nn.GRUCell | eqx.nn.LSTMCell):
-            return Role("weight_ih", obstacle="a recurrent cell holds bare arrays, and no layers")
+    def example(self, module: Any) -> Example | None:
+        if isinstance(module, eqx.nn.Linear):
+            example = Example(("weight",), 2, shaped(() if module.in_features == "scalar" else (module.in_features,)))
+            return example._replace(call=eqx.nn.Linear.__call__) if type(module) is Linear else example
+        if isinstance(module, eqx.nn.Conv | eqx.nn.ConvTranspose):
+            rank = module.num_spatial_dims
+            return Example(("weight",), rank + 2, shaped((module.in_channels, *[IMAGE_SIZE] * rank)))
+        if isinstance(module, eqx.nn.Embedding):
+            return Example(("weight",), 2, lambda _: [jax.ShapeDtypeStruct((), jnp.int32)], kind="embedding")
+        if isinstance(module, eqx.nn.GRUCell | eqx.nn.LSTMCell):
+            example = Example(("weight_ih", "weight_hh"), 2, shaped((module.input_size,), (module.hidden_size,)))
+            is_lstm = isinstance(module, eqx.nn.LSTMCell)
+            return example._replace(call=lambda cell, x, h: cell(x, (h, h))) if is_lstm else example
         return None
-
-    def readers(self) -> Readers:
-        return Readers(eqx.Module)
 
     def opened(self, model: Any) -> tuple[Any, list[Use]]:
         computed: list[Use] = []
         return _expand(model, computed), computed
 
-    def swapped(self, opened: Any, weights: Mapping[int, Any]) -> Any:
-        holders = {identity: _holder(value) for identity, value in weights.items()}
-
-        def is_swapped(node: Any) -> bool:
-            return type(node) in _SWAPS and self.is_holder(node.weight) and self.identity(node.weight) in holders
+    def swapped(
+        self, opened: Any, values: Mapping[int, Any], conversions: Mapping[int, Conversion], is_whole: bool
+    ) -> Any:
+        holders = {key: Frozen(value) if isinstance(value, Tensor) else value for key, value in values.items()}
 
         def swap(node: Any) -> Any:
-            if not is_swapped(node):
+            if self.is_holder(node):
+                return holders.get(self.identity(node), node)
+            if jax.tree_util.all_leaves([node]):
                 return node
-            bias, original = getattr(node, "bias", None), getattr(node, "original_dtype", None)
-            if original is None:
-                original = node.weight.dtype
-            elif isinstance(old := _value(node.weight), Tensor):
-                original = unconverted_dtype(old, original, bias, getattr(node, "original_bias_dtype", None))
-            types = {"original_dtype": original, "original_bias_dtype": getattr(bias, "dtype", None)}
-            return _recast(node, weight=holders[self.identity(node.weight)], **types)
+            new = jax.tree.map(swap, node, is_leaf=lambda child: child is not node)
+            return _recast(new, conversions[id(node)], is_whole) if id(node) in conversions else new
 
-        return _collapse(jax.tree.map(swap, opened, is_leaf=is_swapped))
+        return _collapse(swap(opened))
 
     def arrays(self, model: Any) -> dict[str, Any]:
         arrays: dict[str, Any] = {}
-        for steps, _, holder in self.holders(model):
-            if (path := ".".join(steps)) in arrays:
-                raise ValueError(f"each array of model must have a path of its own, got two at {path!r}")
-            arrays[path] = _value(holder)
+        for site in self.sites(model):
+            if site.name in arrays:
+                raise ValueError(f"each array of model must have a path of its own, got two at {site.name!r}")
+            arrays[site.name] = self.value(site.holder)
         return arrays
 
     def with_arrays(self, model: Any, values: Mapping[str, Any]) -> Any:
         def replaced(keys: Any, old: Any) -> Any:
             if (path := dotted(keys)) not in values or not self.is_holder(old):
                 return old
-            if isinstance(old, Tensor) and not is_frozen(old):
-                return Tensor(values[path].data, format=old.format)
-            return Frozen(values[path]) if isinstance(old, Frozen) else values[path]
+            return (
+                Frozen(values[path]) if isinstance(old, Frozen) and isinstance(values[path], Tensor) else values[path]
+            )
 
         return jax.tree.map_with_path(replaced, model, is_leaf=self.is_holder)
 
 
-def _recast(layer: Any, **changes: Any) -> Any:
-    """`layer` as an instance of jdnn's class, without drawing new weights in its `__init__`."""
-    new: Any = object.__new__(_SWAPS[type(layer)])
-    for field in dataclasses.fields(new):
-        object.__setattr__(new, field.name, changes.get(field.name, getattr(layer, field.name, field.default)))
+_EQUINOX = _Equinox()
+
+
+def _recast(module: Any, conversion: Conversion, is_whole: bool) -> Any:
+    """`module` as an instance of jdnn's class, without drawing new weights in its `__init__`."""
+    cls: Any = type(module)
+    if cls is eqx.nn.Linear and not is_whole:
+        cls = Linear
+    elif cls in (eqx.nn.Conv1d, eqx.nn.Conv2d, eqx.nn.Conv3d):
+        cls = Conv
+    new: Any = object.__new__(cls if cls.__module__ == __name__ else _subclass(cls))
+    defaults = {"activation": ()} if type(new) is Linear else {}
+    vars(new).update(defaults | vars(module), jdnn_conversion=conversion)
     return new
 
 

@@ -60,7 +60,8 @@ def test_scalar_features_and_result_types_are_equinoxs():
 def test_convert_gives_each_path_its_type():
     model = eqx.nn.MLP(16, 16, 16, 2, key=KEYS[0])
     new = jdnn.equinox.convert(model, "int4", group_size=8, overrides={"layers.0": None, "*.2": "bfloat16"})
-    assert [type(layer.weight) for layer in new.layers][1:] == [jdnn.equinox.Frozen, jdnn.Tensor]
+    assert [type(layer.weight) for layer in new.layers][1:] == [jdnn.equinox.Frozen, type(model.layers[2].weight)]
+    assert new.layers[2].weight.dtype == jnp.bfloat16
     assert type(new.layers[0]) is eqx.nn.Linear
     assert (new.layers[1].weight.tensor.dtype, new.layers[1].weight.tensor.groups[0]) == (jnp.int4, (1, 8))
     y = X
@@ -99,14 +100,14 @@ def test_a_shared_embedding_is_stored_once():
     embed, head = new["tied"]()
     table, tokens = value(embed.weight), np.array([3, 15])
     np.testing.assert_allclose(table, pair[0].weight, atol=0.4)
-    got = eqx.filter_jit(lambda embed, head: head(embed(tokens)))(embed, head)
+    got = eqx.filter_jit(lambda embed, head: head(jax.vmap(embed)(tokens)))(embed, head)
     np.testing.assert_allclose(got, table[tokens] @ table.T + value(head.bias), atol=1e-5)
 
 
 def test_one_array_in_two_layers_stays_one():
     first = linear(0)
     a, b = jdnn.equinox.convert([first, eqx.tree_at(lambda m: m.weight, linear(1), first.weight)], "int4", group_size=8)
-    assert a.weight.bits.data is b.weight.bits.data
+    assert a.weight.tensor.data is b.weight.tensor.data
 
 
 def test_a_computed_tie_is_left_working():

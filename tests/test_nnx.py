@@ -139,23 +139,21 @@ def test_a_checkpoint_from_another_platform_restores(tmp_path):
         jdnn.nnx.restore(here, state | {"extra": X})
 
 
-def test_layers_that_compute_something_else_are_left():
-    class Doubled(nnx.Linear):
-        def __call__(self, x):
-            return 2 * super().__call__(x)
+def test_a_layer_that_is_left_keeps_those_that_are_tied_to_it():
+    class Gated(nnx.Linear):
+        def __call__(self, x, gate):
+            return gate * super().__call__(x)
 
-    model = nnx.Sequential(Doubled(16, 16, **INIT), linear(dot_general=lambda *args, **_: 0), linear(), linear())
-    model.layers[2].kernel = model.layers[0].kernel
+    model = nnx.List([Gated(16, 16, **INIT), linear(), linear()])
+    model[1].kernel = model[0].kernel
     with pytest.warns(UserWarning) as caught:
         new = jdnn.nnx.convert(model, "float32")
-    assert [str(warning.message) for warning in caught] == [
-        "'layers.0' is left as it is: a subclass may compute something else",
-        "'layers.2' is left as it is: its weights are tied to 'layers.0.kernel', which cannot be converted",
-        "'layers.1' is left as it is: it has its own dot_general",
-    ]
+    gated, tied = (str(warning.message) for warning in caught)
+    assert gated.startswith("'0' is left as it is: a call with its base class's arguments raised TypeError")
+    assert tied == "'1' is left as it is: its weights are tied to '0.kernel', which cannot be converted"
     assert {warning.filename for warning in caught} == {__file__}
-    assert [type(layer) for layer in new.layers] == [Doubled, nnx.Linear, nnx.Linear, jdnn.nnx.Linear]
-    assert new.layers[2].kernel is new.layers[0].kernel
+    assert [type(layer) for layer in new] == [Gated, nnx.Linear, jdnn.nnx.Linear]
+    assert new[1].kernel is new[0].kernel
 
 
 @pytest.mark.parametrize(

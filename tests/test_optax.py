@@ -6,10 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import serialization
 
 import jdnn
-from tests.support.layers import INIT, filled, linear, nnx, normal
+from tests.support.layers import normal
 
 ADAFACTOR = optax.adafactor(0.1, min_dim_size_to_factor=2)
 
@@ -42,46 +41,14 @@ def test_a_tree_of_tensors(optimizer):
     assert np.count_nonzero(updates["w"].data) == 2 * 10 * 6
 
 
-@pytest.mark.quick
-def test_an_nnx_optimizer():
-    model = nnx.Sequential(linear(10, 6), nnx.LinearGeneral(6, (3, 5), **INIT))
-    packed, x = jdnn.nnx.convert(model, "float32"), normal(4, 10)
-    optimizers = [nnx.Optimizer(m, jdnn.optax.logical(ADAFACTOR), wrt=nnx.Param) for m in (model, packed)]
-
-    @nnx.jit
-    def step(models, optimizers):
-        for model, optimizer in zip(models, optimizers, strict=True):
-            optimizer.update(model, nnx.grad(lambda model: (model(x) ** 2).sum())(model))
-
-    before = np.array(model.layers[0].kernel[...])
-    for _ in range(2):
-        step([model, packed], optimizers)
-    assert (model.layers[0].kernel[...] != before).all()
-    for old, new in zip(model.layers, packed.layers, strict=True):
-        assert_close(plain(jdnn.nnx.weights(new.kernel)).reshape(old.kernel.shape), old.kernel[...])
-
-
-def test_nnx_states_and_the_optimizers_checkpoint(tmp_path):
-    params = nnx.state(jdnn.nnx.convert(linear(10, 6), "float32"))
-    optimizer = jdnn.optax.logical(optax.trace(0.5))
-    updates, state = jax.jit(lambda params: optimizer.update(params, optimizer.init(params)))(params)
-    assert_close(updates, params)
-    assert_close(plain(jdnn.nnx.weights(state.inner_state.trace["kernel"])), plain(jdnn.nnx.weights(params["kernel"])))
-    jdnn.save(tmp_path / "state", state)
-    assert_close(jdnn.load(tmp_path / "state", like=state), state)
-    state = state._replace(inner_state=nnx.to_pure_dict(state.inner_state.trace))
-    assert_close(serialization.from_bytes(state, serialization.to_bytes(state)), state)
-
-
-def test_an_equinox_model_with_a_frozen_layer():
-    model = [filled(eqx.nn.Conv1d, 10, 6, 1), filled(eqx.nn.Linear, 16, 16)]
-    model = jdnn.equinox.convert(model, "int4", group_size=8, overrides={"0": "float32"})
-    params = eqx.filter(model, eqx.is_inexact_array)
+def test_filtered_tensors_pass():
+    whole = {"w": jdnn.pack(normal(10, 6), "BA4b4a"), "frozen": jdnn.prepack(normal(16, 16), "int8")}
+    params = eqx.filter(whole, lambda leaf: leaf is whole["w"].data)
     optimizer = jdnn.optax.logical(ADAFACTOR)
     updates, _ = jax.jit(lambda params: optimizer.update(params, optimizer.init(params), params))(params)
     assert jax.tree.structure(updates) == jax.tree.structure(params)
-    expected, _ = jax.jit(lambda w: ADAFACTOR.update(w, ADAFACTOR.init(w), w))(plain(params[0].weight))
-    assert_close(plain(updates[0].weight), expected)
+    expected, _ = jax.jit(lambda w: ADAFACTOR.update(w, ADAFACTOR.init(w), w))(plain(params["w"]))
+    assert_close(plain(updates["w"]), expected)
 
 
 def test_a_line_search_evaluates_packed_parameters():

@@ -2,6 +2,7 @@
 
 import functools
 import pickle
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -199,3 +200,28 @@ def test_training_goes_on_from_an_nnx_optimizers_state():
         return model(x)
 
     np.testing.assert_allclose(after_a_step(model, optimizer), saved["expected"], atol=1e-5)
+
+
+def test_kernels_that_were_saved_as_matrices():
+    nnx, made = flax("nnx"), runpy.run_path(LATER / "make_kernels.py")
+    saved, outline = jdnn.load(LATER / "kernels.safetensors"), nnx.eval_shape(made["layers"])
+    # Groups of 8 cut through the second kernel's rows of 6, so they come back as groups of 2.
+    converted = jdnn.nnx.convert(outline, "int4", overrides=made["OVERRIDES"] | {"1": {"group_size": 2}})
+    like = jdnn.nnx.state(converted) | {"5.kernel": saved["state"]["5.kernel"]}
+    from_bytes = flax("serialization").from_bytes(like, (LATER / "kernels.msgpack").read_bytes())
+    for model, state in ((outline, saved["state"]), (converted, from_bytes)):
+        results = nnx.jit(lambda model: [layer(made["X"]) for layer in model])(jdnn.nnx.restore(model, state))
+        for found, expected in zip(results, saved["results"]["nnx"], strict=True):
+            np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+def test_equinoxs_own_file_of_a_quantized_model():
+    flax("nnx")  # the script imports both frameworks
+    eqx, made = pytest.importorskip("equinox"), runpy.run_path(LATER / "make_kernels.py")
+    like = jdnn.equinox.convert(
+        jax.tree.map(lambda x: -x if eqx.is_array(x) else x, made["mlp"]()), "int4", group_size=4
+    )
+    if like.layers[0].weight.tensor.layout.tag != "AB16a8b":
+        pytest.skip("Equinox's files hold no layout, and this machine's is another")
+    found = eqx.tree_deserialise_leaves(LATER / "leaves.eqx", like)(made["X"][0, 0])
+    np.testing.assert_allclose(found, jdnn.load(LATER / "kernels.safetensors")["results"]["equinox"], atol=1e-5)

@@ -9,20 +9,21 @@ from typing import Any
 import jax
 from jax.sharding import AbstractMesh, NamedSharding, Sharding
 
+from jdnn import migrations
 from jdnn.checkpoints import schema, trees
 from jdnn.checkpoints.entries import Archive, Entry
 from jdnn.checkpoints.schema import RandomKeys
 from jdnn.checkpoints.trees import Keys, place
 from jdnn.formats import GROUPED, Format
 from jdnn.ops.prepack import in_format
-from jdnn.tensor import Tensor
+from jdnn.tensor import Tensor, unpack
 
 _NUMBERS = (bool, int, float)
 
 
 def check(saved: Any, like: Any, path: Keys = ()) -> None:
     """Refuses a target that is not the `saved` tree but for values, classes, layouts and shardings."""
-    own, wanted = _level(saved), _level(like)
+    own, wanted = _levels(saved, like)
     if own and wanted:
         if odd := sorted(own.children.keys() ^ wanted.children.keys(), key=repr):
             came = "none" if odd[0] in own.children else "one more"
@@ -37,6 +38,11 @@ def check(saved: Any, like: Any, path: Keys = ()) -> None:
 
 def _level(x: Any) -> trees.Level | None:
     return None if isinstance(x, Tensor) else trees.level(x)
+
+
+def _levels(saved: Any, like: Any) -> tuple[trees.Level | None, trees.Level | None]:
+    wanted = _level(like)
+    return _level(migrations.without_logical_state(saved, wanted.children) if wanted else saved), wanted
 
 
 def _outline(x: Any) -> str:
@@ -54,7 +60,10 @@ def _outline(x: Any) -> str:
 
 
 def _stands_for(saved: Any, like: Any) -> bool:
-    """Functions are saved as None, and `jit` and `eval_shape` make scalar arrays of numbers."""
+    """Functions are saved as None, `jit` and `eval_shape` make scalar arrays of numbers, and a layout may go."""
+    if isinstance(saved, Tensor):
+        is_array = not isinstance(like, Tensor) and _outline(like) == f"{saved.dtype}{list(saved.shape)}"
+        return is_array and not saved.is_quantized
     if saved is None:
         return callable(like) and not _level(like)
     return any(type(a) in _NUMBERS and getattr(b, "shape", None) == () for a, b in ((saved, like), (like, saved)))
@@ -78,7 +87,8 @@ class Loader:
 
     def tree(self, saved: Any, like: Any, path: Keys = ()) -> Any:
         """The `saved` tree with its arrays read. `like` is that tree itself, or has passed `check`."""
-        if (own := _level(saved)) and (wanted := _level(like)):
+        own, wanted = _levels(saved, like)
+        if own and wanted:
             children = wanted.children.items()
             return wanted.rebuild([self.tree(own.children[key], child, (*path, key)) for key, child in children])
         try:
@@ -87,6 +97,8 @@ class Loader:
             raise ValueError(f"{place(path)}: {error}") from None
 
     def _leaf(self, saved: Any, like: Any) -> Any:
+        if isinstance(saved, Tensor) and not isinstance(like, Tensor):
+            return jax.device_put(unpack(self._leaf(saved, saved)), _sharding(like))
         if isinstance(saved, Tensor):
             shardings = tuple(map(_sharding, like.leaves))
             if saved.format != like.format:

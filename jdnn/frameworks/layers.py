@@ -1,20 +1,18 @@
-"""What the layers of both frameworks compute: a fused activation, the framework's types, a pointwise convolution."""
+"""What `Linear` computes in both frameworks: a product with a fused activation, in the framework's types."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-from jax import lax
 
-from jdnn import post
 from jdnn.core import dtypes
 from jdnn.core.epilogue import PostOp, Step
+from jdnn.frameworks.conversions import Conversion
 from jdnn.ops.matmul import matmul
 from jdnn.rewrite.recipes import is_frozen
-from jdnn.tensor import Tensor, as_tensor, cast_dtype
+from jdnn.tensor import Tensor, as_tensor
 
 
 def as_steps(activation: PostOp | Sequence[PostOp] | None) -> tuple[Step, ...]:
@@ -35,14 +33,10 @@ def chain(activation: tuple[Step, ...], post_ops: Sequence[PostOp]) -> list[Post
     return [*map(PostOp, activation), *post_ops]
 
 
-def unconverted_dtype(weights: Tensor, original: Any, bias: Any = None, original_bias: Any = None) -> Any:
-    """The type that a layer's weights would have now, had they kept their `original` one at `convert`.
-
-    A cast of all floats since then shows in them, unless they have no floats of another type: then in the bias.
-    """
-    if (cast := cast_dtype(weights)) is not None:
-        return cast
-    return original if bias is None or original_bias is None or bias.dtype == original_bias else bias.dtype
+def layer_weights(conversion: Conversion | None, name: str, held: Any, bias: Any) -> Tensor:
+    """The weights that a `Linear` has `held` under this `name`."""
+    converted = None if conversion is None else conversion.tensor(name, {name: held, "bias": bias})
+    return as_tensor(held if converted is None else converted, "the layer's weights")
 
 
 def linear(
@@ -50,15 +44,12 @@ def linear(
     weights: Tensor,
     bias: Any,
     *,
-    original: Any,
     dtype: Any = None,
     preferred: Any = None,
-    addend: jax.Array | None = None,
     post_ops: Sequence[PostOp] = (),
-    op: Callable[..., jax.Array] = matmul,
     **options: Any,
 ) -> jax.Array:
-    """``post_ops(op(inputs, weights) + bias + addend)``, in the type that JAX gives with weights of type `original`.
+    """``post_ops(inputs @ weights + bias)``, in the type that JAX gives with the logical type of the weights.
 
     `dtype` is what Flax casts the inputs and the parameters to; by default their promotion. `preferred` is the type of
     the bare product, by default `dtype`; adding the bias promotes the two.
@@ -67,7 +58,7 @@ def linear(
     has_codes = isinstance(inputs, Tensor) and is_frozen(x)
     if dtype is None:
         arrays: list[Any] = [None if has_codes else x.data, bias]  # not their types, so that a weak type gives way
-        common = dtypes.promote(original, *(array for array in arrays if array is not None))
+        common = dtypes.promote(weights.logical_dtype, *(array for array in arrays if array is not None))
     else:
         common = dtypes.promote(dtype)
         if not is_frozen(weights) and weights.dtype.itemsize > common.itemsize:
@@ -76,20 +67,4 @@ def linear(
         x = x.astype(common)
 
     result = common if preferred is None else dtypes.promote(preferred, *([] if bias is None else [common]))
-    if addend is not None:
-        result, post_ops = dtypes.promote(result, addend.dtype), [post.add(addend), *post_ops]
-    return op(x, weights, bias, post_ops=post_ops, out_dtype=result, **options)
-
-
-def pixels(
-    x: jax.Array, strides: Sequence[int], padding: Sequence[Sequence[int]], dilation: Sequence[int], mode: str
-) -> jax.Array:
-    """What a window of one element sees of ``[..., *spatial, channels]``. `mode` fills the padding, as in `jnp.pad`."""
-    before = x.ndim - 1 - len(strides)
-    widths = [*[(0, 0)] * before, *map(tuple, padding), (0, 0)]
-    if mode != "constant":
-        x = jnp.pad(x, widths, mode)
-    elif any(map(any, padding)) or max(dilation, default=1) > 1:
-        gaps = [*[1] * before, *dilation, 1]
-        x = lax.pad(x, x.dtype.type(0), [(low, high, gap - 1) for (low, high), gap in zip(widths, gaps, strict=True)])
-    return x[(..., *(slice(None, None, stride) for stride in strides), slice(None))]
+    return matmul(x, weights, bias, post_ops=post_ops, out_dtype=result, **options)

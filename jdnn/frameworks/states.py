@@ -47,7 +47,10 @@ def outline(x: Any) -> str:
         return type(x).__name__
     text = f"{x.dtype}{list(x.shape)}"
     if isinstance(x, Tensor):
-        return f"a Tensor of {text} with groups {x.leaf_groups} and activations={x.activations!r}"
+        groups = tuple(
+            own and tuple(g if 0 < g < n else -1 for g, n in zip(own, x.shape, strict=True)) for own in x.leaf_groups
+        )
+        return f"a Tensor of {text} with groups {groups} and activations={x.activations!r}"
     return text
 
 

@@ -10,6 +10,7 @@ import pytest
 
 import jdnn
 from tests.support.layers import INIT, embed, filled, linear, lora, nnx, normal
+from tests.support.programs import assert_close, unpacked
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -20,11 +21,21 @@ def einsum(subscripts, kernel, bias=None, **options):
     return nnx.Einsum(subscripts, kernel, bias, **INIT, **options)
 
 
-def assert_same(new, old, *args, products=1):
-    assert len(jdnn.explain(lambda: new(*args))) == products
+def assert_same(module, layer, *args):
+    """The layer, converted to int8, multiplies by its codes, and gives what it gives with their values."""
+    new = module.convert(layer, "int8")
+    decisions = jdnn.explain(lambda: new(*args))
+    assert any("int8" in d.problem for d in decisions) and "unpack" not in {d.operation for d in decisions}
+    old = module.restore(layer, unpacked(module.state(new)))
     got, expected = jax.jit(lambda: (new(*args), old(*args)))()
-    assert (got.shape, got.dtype) == (expected.shape, expected.dtype)
-    np.testing.assert_allclose(got, expected, atol=1e-5)
+    assert isinstance(new, jdnn.equinox.Conv if type(layer) is eqx.nn.Conv2d else type(layer))
+    assert jax.tree.map(jax.typeof, got) == jax.tree.map(jax.typeof, expected)
+    assert_close(got, expected)
+
+
+class Doubled(nnx.Linear):
+    def __call__(self, x):
+        return 2 * super().__call__(x)
 
 
 @pytest.mark.quick
@@ -32,45 +43,48 @@ def assert_same(new, old, *args, products=1):
     ("layer", "shape"),
     [
         (lora(), (3, 16)),
+        (Doubled(16, 8, **INIT), (3, 16)),
+        (linear(dot_general=lambda *args, **kwargs: -jax.lax.dot_general(*args, **kwargs)), (3, 16)),
         (nnx.LinearGeneral((3, 4), (2, 5), axis=(-1, 1), batch_axis={0: 2}, **INIT), (2, 3, 6, 4)),
         (einsum("btd,hdk->bhtk", (2, 6, 4), (2, 4)), (3, 5, 6)),
         (einsum("...nh,nhd->d...", (2, 4, 6), (6,)), (3, 5, 2, 4)),
         (einsum("ec,fec->fe", (5, 2, 4), (5, 2)), (2, 4)),
-        (nnx.Conv(6, 8, (1, 1), strides=2, **INIT), (2, 5, 4, 6)),
         (nnx.Conv(6, 8, (1, 1), strides=(1, 2), padding=(1, (2, -1)), input_dilation=2, **INIT), (5, 4, 6)),
+        (nnx.Conv(6, 8, (3, 3), feature_group_count=2, **INIT), (2, 5, 4, 6)),
+        (nnx.ConvTranspose(6, 8, 3, strides=2, **INIT), (2, 5, 6)),
     ],
     ids=lambda value: type(value).__name__,
 )
 def test_nnx_values(layer, shape, strict):
-    assert_same(jdnn.nnx.convert(layer, "float32"), layer, normal(*shape))
+    assert_same(jdnn.nnx, layer, normal(*shape))
 
 
 def test_an_einsum_takes_other_subscripts_in_a_call(strict):
-    layer = einsum("bd,hdk->bhk", (2, 6, 4))
-    new = jdnn.nnx.convert(layer, "float32")
-    assert_same(new, layer, normal(3, 2, 4), "bhk, hdk -> bd")
-    assert_same(new, layer, normal(3, 4), "bk,hdk->bhd", products=0)
-    with pytest.raises(ValueError, match="must be explicit"):
-        new(normal(3, 6), "bd,hdk")
-
-
-def test_a_table_of_one_row_takes_any_index():
-    layer = embed(1)
-    assert_same(jdnn.nnx.convert(layer, None, overrides={"": "float32"}), layer, np.int32([0, 5]), products=0)
+    assert_same(jdnn.nnx, einsum("bd,hdk->bhk", (2, 6, 4)), normal(3, 2, 4), "bhk, hdk -> bd")
 
 
 @pytest.mark.parametrize(
-    ("layer", "shape"),
+    ("layer", "args"),
     [
-        (filled(eqx.nn.Conv2d, 6, 8, 1, stride=(2, 1), padding=1, padding_mode="REFLECT"), (6, 5, 4)),
-        (filled(eqx.nn.Conv1d, 6, 8, 1, stride=2, padding="SAME", use_bias=False), (6, 5)),
+        (filled(eqx.nn.Conv2d, 6, 8, 3, stride=(2, 1), padding=1, padding_mode="REFLECT"), [normal(6, 5, 4)]),
+        (filled(eqx.nn.ConvTranspose1d, 6, 8, 3, stride=2), [normal(6, 5)]),
+        (filled(eqx.nn.GRUCell, 6, 8), [normal(6), normal(8)]),
+        (filled(eqx.nn.LSTMCell, 6, 8), [normal(6), (normal(8), normal(8))]),
     ],
     ids=lambda value: type(value).__name__,
 )
-def test_equinox_values(layer, shape, strict):
-    new = jdnn.equinox.convert(layer, "float32")
-    assert new.weight.shape == layer.weight.shape
-    assert_same(new, layer, normal(*shape))
+def test_equinox_values(layer, args):
+    assert_same(jdnn.equinox, layer, *args)
+
+
+@pytest.mark.parametrize("framework", ["nnx", "equinox"])
+def test_a_stack_of_convolutions(framework):
+    layer = nnx.Conv(4, 4, 3, **INIT) if framework == "nnx" else filled(eqx.nn.Conv1d, 4, 4, 3, padding=1)
+    module, stack, x = getattr(jdnn, framework), jax.tree.map(lambda w: jnp.stack([w, -w]), layer), normal(4, 4)
+    new = module.convert(stack, "int8")
+    old = module.restore(stack, unpacked(module.state(new)))
+    scan = jax.jit(lambda stack: jax.lax.scan(lambda x, layer: (layer(x), None), x, stack)[0])
+    assert_close(scan(new), scan(old))
 
 
 def test_an_adapter_trains_over_a_frozen_layer():
@@ -109,7 +123,7 @@ def test_result_types_are_flaxs(name, share):
         reported,
         *(TYPES[i] for i in rng.permutation(len(TYPES))[::share]),
     ]:
-        if name == "conv" and preferred == BF16:  # JAX refuses to narrow a convolution
+        if name not in ("linear", "jdnn") and preferred == BF16:  # `convert` leaves a layer that narrows so
             preferred = F32
         options = {"dtype": dtype, "param_dtype": param_dtype, "preferred_element_type": preferred}
         layer = LAYERS[name](use_bias=use_bias, **options)
@@ -139,17 +153,10 @@ def test_a_tables_result_types_are_flaxs(options):
 @pytest.mark.parametrize(
     ("framework", "layer", "reason"),
     [
-        ("nnx", nnx.Conv(4, 4, (3, 3), **INIT), "only if it is 1x1"),
-        ("nnx", nnx.Conv(4, 4, 1, feature_group_count=2, **INIT), "in one group"),
-        ("nnx", nnx.Conv(4, 4, 1, mask=np.ones((1, 4, 4)), **INIT), "it has a mask"),
-        ("nnx", nnx.ConvTranspose(4, 4, 1, **INIT), "no transposed convolution"),
-        ("nnx", einsum("bd,d->bd", (4,)), "'bd,d->bd' is no matrix product"),
-        ("nnx", einsum("bd,dd->b", (4, 4)), "is no matrix product"),
-        ("nnx", einsum("bd,df->bf", (4, 4), einsum_op=lambda *args, **_: 0), "its own einsum_op"),
-        ("nnx", linear(param_dtype=np.complex64), "complex"),
-        ("equinox", filled(eqx.nn.Conv2d, 4, 4, 3), "only if it is 1x1"),
-        ("equinox", filled(eqx.nn.ConvTranspose1d, 4, 4, 1), "no transposed convolution"),
-        ("equinox", filled(eqx.nn.GRUCell, 4, 4), "a recurrent cell"),
+        ("nnx", nnx.Conv(4, 4, 1, mask=np.ones((1, 4, 4)), **INIT), "it goes to mul"),
+        ("nnx", einsum("bd,d->bd", (4,)), "it is no matrix"),
+        ("nnx", linear(param_dtype=np.complex64), "its type is not float32"),
+        ("equinox", filled(eqx.nn.Linear, 4, 1), "`jdnn.convert` reports"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -162,8 +169,10 @@ def test_what_is_left_is_named_with_its_reason(framework, layer, reason):
     module.convert(model, "int8", overrides={"*": None})  # what was asked for needs no warning
 
 
-def test_a_tie_between_different_matrices_is_left():
+def test_a_tie_between_different_matrices_is_one_tensor():
     model = nnx.List([einsum("bd,hdk->bhk", (2, 6, 4)), einsum("bk,hdk->bhd", (2, 6, 4))])
     model[1].kernel = model[0].kernel
-    with pytest.warns(UserWarning, match="each of '0', '1' is left as it is: its weights are tied to '1.kernel'"):
-        assert type(jdnn.nnx.convert(model, "int8")[0]) is nnx.Einsum
+    first, second = jdnn.nnx.convert(model, "int8")
+    assert first.kernel is second.kernel
+    x = normal(3, 4)
+    assert_close(second(x), np.einsum("bk,hdk->bhd", x, np.asarray(first.kernel, np.float64)))

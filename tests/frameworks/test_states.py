@@ -12,7 +12,7 @@ import pytest
 from flax import serialization
 
 import jdnn
-from tests.support.layers import INIT, filled, linear, lora, nnx, normal
+from tests.support.layers import INIT, filled, linear, nnx, normal
 
 X = normal(16)
 CHOICES = {"group_size": 8, "activations": "int8", "overrides": {"*0": "float32"}}
@@ -72,8 +72,6 @@ def test_weights_in_the_right_layout_are_not_copied():
     assert jdnn.nnx.restore(nnx.eval_shape(linear), state).kernel.get_value().data is state["kernel"].data
     with pytest.raises(ValueError, match=r"state\['kernel'\] must have shape \(8, 16\), as in the model, got a Tensor"):
         jdnn.nnx.restore(nnx.eval_shape(lambda: linear(8)), state)
-    with pytest.raises(ValueError, match=r"state\['kernel'\] must be a Tensor of int4.*got float32\[16, 16\]"):
-        jdnn.nnx.restore(jdnn.nnx.restore(linear(), state), jdnn.nnx.state(linear()))
 
 
 def test_a_shared_table_restores_into_a_model_without_values():
@@ -90,13 +88,13 @@ def test_a_shared_table_restores_into_a_model_without_values():
 @pytest.mark.parametrize(
     ("framework", "layer", "shape"),
     [
-        ("nnx", lora(), (16,)),
+        ("nnx", linear(), (16,)),
         ("nnx", nnx.Einsum("d,hdk->hk", (2, 16, 4), **INIT), (16,)),
         ("equinox", filled(eqx.nn.Conv1d, 16, 8, 1), (16, 1)),
     ],
-    ids=["lora", "einsum", "conv"],
+    ids=["linear", "einsum", "conv"],
 )
-def test_a_checkpoint_that_has_such_a_layer_in_floats_restores_whole(framework, layer, shape):
+def test_a_checkpoint_that_has_a_layer_in_floats_restores_whole(framework, layer, shape):
     module, x = getattr(jdnn, framework), X.reshape(shape)
     outline = BUILD[framework][1](lambda layer: module.convert(layer, "int8"), layer)
     new = module.restore(outline, module.state(layer))
@@ -117,7 +115,7 @@ def test_activations_are_narrowed_and_must_agree(saved):
     assert (first.activations, last.activations) == (None, "int8")
     layer, x = model.layers[-1], np.asarray(X, np.float64).reshape(2, 8)
     scale = np.abs(x).max(1, keepdims=True) / 127
-    w = np.asarray(jdnn.dequantize(last if module is jdnn.nnx else last.T), np.float64)
+    w = np.asarray(jdnn.dequantize(last if module is jdnn.nnx else last.T), np.float64).reshape(16, 16)
     expected = (np.round(x / scale) * scale).ravel() @ w + np.ravel(layer.bias[...])
     np.testing.assert_allclose(layer(X).ravel(), expected, atol=1e-5)
     with pytest.raises(ValueError, match=r"activations='int8', as in the model, got .* activations=None"):
@@ -166,6 +164,12 @@ def test_flax_refuses_what_is_not_the_targets_tensor():
     for other, came in ((X, r"float32\[16\]"), ({"format": "{"}, "dict"), (jdnn.pack(X, "a"), "a Tensor of float32")):
         with pytest.raises(ValueError, match=f"the value at ./w must be a Tensor.*got {came}"):
             serialization.from_bytes({"w": t}, serialization.to_bytes({"w": other}))
+
+
+def test_an_array_in_the_target_gets_the_values_of_a_tensor(tmp_path):
+    w = normal(10, 6)
+    jdnn.save(tmp_path / "w", {"packed": jdnn.pack(w, "BA4b4a")})
+    np.testing.assert_array_equal(jdnn.load(tmp_path / "w", like={"packed": -w})["packed"], w)
 
 
 def test_flax_may_be_imported_after_jdnn_which_imports_no_framework():

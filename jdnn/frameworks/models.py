@@ -1,0 +1,139 @@
+"""`convert`, `state` and `restore` for the models of any `Framework`.
+
+`jdnn.convert` finds and packs the weights. A module that holds any of them becomes an instance of a subclass, whose
+calls run under `jdnn.accelerate`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from typing import Any
+
+import jax
+
+from jdnn import migrations
+from jdnn.core import dtypes
+from jdnn.formats import Format
+from jdnn.frameworks import states
+from jdnn.frameworks.conversions import Conversion, standing_for
+from jdnn.frameworks.framework import Framework
+from jdnn.frameworks.tracer import Tracer
+from jdnn.ops.prepack import in_format
+from jdnn.ops.quantization import dequantize
+from jdnn.rewrite.recipes import is_frozen, recipes
+from jdnn.tensor import Tensor, settled_format, unpack
+
+
+def convert(
+    framework: Framework,
+    model: Any,
+    example_args: Any,
+    overrides: Mapping[str, Any] | None,
+    platform: str | None,
+    **defaults: Any,
+) -> Any:
+    if example_args is not None and not isinstance(example_args, tuple | list):
+        raise TypeError(f"example_args must be a tuple of the model's arguments, got {type(example_args).__name__}")
+    if example_args is not None and not (framework.is_module(model) and callable(model)):
+        raise TypeError(f"model must be a module that can be called for example_args, got {type(model).__name__}")
+    tracer = Tracer(framework, model, example_args)
+    uses = tracer.uses()
+    chosen = recipes(uses, overrides, **defaults)
+    named = {use.weights for use in uses if any(fnmatchcase(use.path, pattern) for pattern in overrides or ())}
+    options = {"platform": platform} | ({} if defaults["dtype"] is None else defaults)
+
+    def converted(keys: list[int], is_abstract: bool) -> dict[int, Tensor]:
+        own = {str(key): vars(chosen[key]) for key in keys if key in named}
+        return tracer.convert(keys, is_abstract, overrides=own, **options) if keys else {}
+
+    weights = converted([key for key in chosen if chosen[key].dtype in dtypes.CODES], False)
+    for key, t in converted([key for key in chosen if key not in weights], True).items():
+        data = states.apply(lambda w, t=t: w.astype(t.dtype), tracer.arrays[key])  # type: ignore[misc]
+        weights[key] = Tensor(data, format=Format(activations=t.activations))
+    return _with_weights(tracer, weights)
+
+
+def state(framework: Framework, model: Any) -> dict[str, Any]:
+    tensors = framework.tensors(model)
+    return {path: tensors.get(path, states.storable(value)) for path, value in framework.arrays(model).items()}
+
+
+def restore(framework: Framework, model: Any, state: Mapping[str, Any]) -> Any:
+    own, tensors = framework.arrays(model), framework.tensors(model)
+    states.check_paths(state, own)
+    alike, others = {}, {}
+    modules = {site.name: site.module for site in framework.sites(model)}
+    for path, target in own.items():
+        saved = migrations.unfolded_weights(state[path], modules.get(path))
+        is_packed_there = isinstance(saved, Tensor) and not isinstance(target, Tensor)
+        if path in tensors and isinstance(saved, Tensor):
+            saved = states.like(saved, tensors[path], f"state[{path!r}]")
+            if isinstance(target, Tensor):
+                alike[path] = _in_format(saved, replace(settled_format(target), logical=target.format.logical))
+            else:
+                alike[path] = saved.data
+        elif path in tensors or (is_packed_there and modules.get(path) is not None):
+            if getattr(saved, "shape", None) != target.shape:
+                came = states.outline(saved)
+                raise ValueError(f"state[{path!r}] must have shape {target.shape}, as in the model, got {came}")
+            others[path] = saved
+        else:
+            alike[path] = states.like(saved, target, f"state[{path!r}]")
+    model = framework.with_arrays(model, alike)
+    return _adopt(framework, model, others) if others else model
+
+
+def _adopt(framework: Framework, model: Any, state: Mapping[str, Any]) -> Any:
+    """Restores the weights that only one of the model and the state has converted, as the state has them."""
+    tracer = Tracer(framework, model, None)
+    normalized = {framework.identity(site.holder) for site in tracer.sites if framework.normalizer(site)}
+    weights: dict[int, Any] = {}
+    laid_out: dict[int, Tensor] = {}
+    for site in (site for site in tracer.sites if site.name in state):
+        key, saved = framework.identity(site.holder), state[site.name]
+        if not isinstance(saved, Tensor):
+            weights[key] = saved
+        elif key in normalized:
+            weights[key] = dequantize(saved, tracer.arrays[key].dtype)
+        elif not is_frozen(saved):
+            weights[key] = Tensor(unpack(saved), format=Format(activations=saved.activations))
+        else:
+            if id(saved.data) not in laid_out:
+                laid_out[id(saved.data)] = tracer.laid_out(key, saved)
+            weights[key] = laid_out[id(saved.data)]
+    return _with_weights(tracer, weights)
+
+
+def _with_weights(tracer: Tracer, weights: Mapping[int, Any]) -> Any:
+    """The opened model with these weights. Each module that has converted ones is converted."""
+    framework = tracer.framework
+    values: dict[int, Any] = {}
+    is_whole = tracer.whole is not None
+    own: dict[int, tuple[dict[str, Tensor], dict[str, Any]]] = {id(tracer.model): ({}, {})} if is_whole else {}
+    for site in tracer.sites:
+        key = framework.identity(site.holder)
+        if key in weights and (isinstance(weights[key], Tensor) or site.name in tracer.tensors):
+            own.setdefault(id(site.module), ({}, {}))
+    for site in tracer.sites:
+        key, t = framework.identity(site.holder), tracer.tensors.get(site.name)
+        if key in weights:
+            values[key] = t = weights[key]
+        if key in weights and isinstance(t, Tensor):
+            t = standing_for(t, jax.dtypes.canonicalize_dtype(tracer.arrays[key].dtype))
+            values[key] = t if is_frozen(t) else t.data
+        if id(site.module) in own:
+            tensors, others = own[id(site.module)]
+            if isinstance(t, Tensor):
+                tensors[site.attribute] = t
+            elif t is None:
+                others[site.attribute] = framework.value(site.holder)
+    return framework.swapped(tracer.model, values, {key: Conversion.of(*parts) for key, parts in own.items()}, is_whole)
+
+
+def _in_format(t: Tensor, format: Format) -> Tensor:
+    """The same codes; not a copy, if they and their scales lie as `format` has them."""
+    orders = [[grouping and grouping.order for grouping in f.groupings] for f in (t.format, format)]
+    is_alike = t.format.layout == format.layout and orders[0] == orders[1]
+    return Tensor(*t.leaves, format=format) if is_alike else in_format(t, format)

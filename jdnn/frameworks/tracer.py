@@ -1,0 +1,155 @@
+"""Shows `jdnn.convert` a model without inputs, by calling each layer on one that its attributes imply."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+
+from jdnn.core import dtypes
+from jdnn.frameworks import states
+from jdnn.frameworks.framework import Example, Framework, Path, Site, shaped
+from jdnn.rewrite.convert import convert
+from jdnn.rewrite.recipes import Use, is_frozen
+from jdnn.tensor import Tensor, pack
+
+
+class _Call(NamedTuple):
+    """A call to trace, of a `module` whose arrays have these identities, by path."""
+
+    module: Any
+    keys: dict[str, int]
+    stack: tuple[int, ...]
+    example: Example
+    inputs: Sequence[Any]
+
+
+class Tracer:
+    """Hands the arrays of a model to `jdnn.convert`, with a function that calls the modules that use them.
+
+    Attributes:
+        arrays: Each array by its identity.
+        call_at, calls: The call of the layer whose weights lie at a path; those of all layers that share an array.
+        whole: The call of the model, if there is an example of it.
+    """
+
+    def __init__(self, framework: Framework, model: Any, example_args: Sequence[Any] | None) -> None:
+        self.framework = framework
+        self.model, self.hidden_uses = framework.opened(model)
+        self.sites = list(framework.sites(self.model))
+        self.tensors = framework.tensors(self.model)
+        self.arrays = {framework.identity(site.holder): self._array(site) for site in self.sites}
+        self.call_at: dict[Path, _Call] = {}
+        self.calls: dict[int, list[_Call]] = {}
+        by_module: dict[int, _Call] = {}
+        for site in self.sites:
+            if (example := framework.example(site.module)) and site.attribute in example.weights:
+                w = self.arrays[key := framework.identity(site.holder)]
+                call = self._call(
+                    site.module, w.shape[: max(0, w.ndim - example.rank)], example, example.inputs(w.dtype)
+                )
+                self.call_at[site.path] = call = by_module.setdefault(id(site.module), call)
+                self.calls.setdefault(key, []).append(call)
+        self.whole = (
+            None if example_args is None else self._call(self.model, (), Example((), 0, shaped()), example_args)
+        )
+
+    def _array(self, site: Site) -> Any:
+        """What the module computed with, before any conversion. Quantized weights have only their outline."""
+        if (t := self.tensors.get(site.name)) is None:
+            return self.framework.value(site.holder)
+        if is_frozen(t):
+            return jax.ShapeDtypeStruct(t.shape, t.logical_dtype)
+        return states.apply(lambda data: data.astype(t.logical_dtype), t.data)
+
+    def _call(self, module: Any, *rest: Any) -> _Call:
+        keys = {site.name: self.framework.identity(site.holder) for site in self.framework.sites(module)}
+        return _Call(module, keys, *rest)
+
+    def uses(self) -> list[Use]:
+        """Every use of an array, as `recipes` takes them."""
+        uses, identity = list(self.hidden_uses), self.framework.identity
+        sites = [site for site in self.sites if not isinstance(self.framework.value(site.holder), Tensor)]
+        keys = [identity(site.holder) for site in sites if self.framework.is_parameter(site.holder)]
+        in_whole = {} if self.whole is None else self._obstacles(self.whole, keys)
+        obstacles: dict[int, dict[int, str | None]] = {}
+        for site in sites:
+            key, layer = identity(site.holder), ".".join(site.path[: max(site.depth, 0)])
+            if site.path not in self.call_at:
+                is_weight = in_whole.get(key, "") is None and not self.framework.normalizer(site)
+                uses.append(Use(site.name, key, "linear" if is_weight else "other"))
+                continue
+            call = self.call_at[site.path]
+            example = call.example
+            if normalizer := self.framework.normalizer(site):
+                obstacle: str | None = f"{type(normalizer).__name__} computes new weights for it"
+            elif example.kind == "embedding":
+                table = self.arrays[key]
+                is_usable = min(table.shape[-2:]) > 1 and table.dtype in dtypes.FLOATS
+                obstacle = None if is_usable else f"its table of {states.outline(table)} is no matrix of floats"
+            else:
+                if id(call) not in obstacles:
+                    obstacles[id(call)] = self._layer_obstacles(call, [call.keys[name] for name in example.weights])
+                obstacle = obstacles[id(call)][key]
+            uses.append(Use(layer, key, example.kind, obstacle))
+            uses += [Use(site.name, key, "other")] if obstacle else []
+        return uses
+
+    def _layer_obstacles(self, call: _Call, keys: Sequence[int]) -> dict[int, str | None]:
+        try:
+            return self._obstacles(call, keys)
+        except Exception as error:  # a subclass may take other arguments, and do anything with them
+            first_line = str(error).strip().partition("\n")[0]
+            return dict.fromkeys(
+                keys, f"a call with its base class's arguments raised {type(error).__name__}: {first_line}"
+            )
+
+    def _obstacles(self, call: _Call, keys: Sequence[int]) -> dict[int, str | None]:
+        """Why `jdnn.convert` would leave each array; None if it would not."""
+        report: list[Any] = []
+        weights = {str(key): self.arrays[key] for key in keys}
+        jax.eval_shape(lambda w: report.extend(self._convert([call], w)[1]), weights)
+        return {
+            int(leaf.path): None if leaf.converted else f"of its weights, `jdnn.convert` reports that {leaf.note}"
+            for leaf in report
+        }
+
+    def convert(self, keys: Sequence[int], is_abstract: bool, **options: Any) -> dict[int, Tensor]:
+        """The arrays with these identities as `Tensor`s, or only their outlines."""
+        calls = {id(call): call for key in keys for call in (*self.calls.get(key, ()), self.whole) if call is not None}
+
+        def run(weights: dict[str, Any]) -> Any:
+            return self._convert(list(calls.values()), weights, **options)[0]
+
+        weights = {str(key): self.arrays[key] for key in keys}
+        found = jax.eval_shape(run, weights) if is_abstract else states.apply(run, weights)
+        return {int(key): t for key, t in found.items() if isinstance(t, Tensor)}
+
+    def laid_out(self, key: int, saved: Tensor) -> Tensor:
+        """The same codes in the layout that `convert` would pick here; not a copy, if they are in it."""
+        if key not in self.calls:
+            return saved
+        is_table = any(call.example.kind == "embedding" for call in self.calls[key]) and min(saved.shape[-2:]) > 1
+        overrides = {"*": saved.dtype} if is_table else None
+        like = self.convert([key], True, dtype=saved.dtype, overrides=overrides).get(key, saved)
+        return saved if like.layout == saved.layout else pack(saved, like.layout)
+
+    def _convert(self, calls: Sequence[_Call], weights: dict[str, Any], **options: Any) -> Any:
+        others = {key: self.arrays[key] for call in calls for key in call.keys.values() if str(key) not in weights}
+
+        def fn(weights: dict[str, Any], others: dict[int, Any], inputs: Sequence[Any]) -> list[Any]:
+            results = []
+            for call, own in zip(calls, inputs, strict=True):
+                arrays = {path: weights.get(str(key), others.get(key)) for path, key in call.keys.items()}
+                layer = {path: _first_layer(x, call.stack) for path, x in arrays.items()}
+                results.append(call.example.call(self.framework.unconverted(call.module, layer), *own))
+            return results
+
+        return convert(fn, weights, others, [call.inputs for call in calls], return_report=True, **options)
+
+
+def _first_layer(x: Any, stack: tuple[int, ...]) -> Any:
+    for _ in stack if getattr(x, "shape", ())[: len(stack)] == stack else ():
+        x = x[0]
+    return x
