@@ -10,6 +10,8 @@ from jdnn import display, post
 from jdnn import migrations as _migrations
 from jdnn.checkpoints.pretrained.loading import load_pretrained
 from jdnn.checkpoints.serialization import load, save
+from jdnn.compiler.accelerate import accelerate
+from jdnn.conversion.convert import convert
 from jdnn.core.settings import config
 from jdnn.explanation import explain
 from jdnn.frameworks import serialization as _flax
@@ -35,8 +37,6 @@ from jdnn.ops.take import take
 from jdnn.primitives.contraction import checkpoint_policy
 from jdnn.primitives.sharding import partition_specs
 from jdnn.profiling.profile import profile
-from jdnn.rewrite.accelerate import accelerate
-from jdnn.rewrite.convert import convert
 from jdnn.tensor import Tensor, pack, unpack
 
 _llvm.register_early()

@@ -17,6 +17,8 @@ except ImportError as error:
     raise ImportError(f"jdnn.equinox needs Equinox: pip install 'jdnn[equinox]' ({error})") from error
 
 from jdnn import migrations
+from jdnn.compiler.accelerate import accelerate, dotted
+from jdnn.conversion.recipes import Use
 from jdnn.core import dtypes
 from jdnn.core.dtypes import DType
 from jdnn.core.epilogue import PostOp, Step
@@ -25,8 +27,6 @@ from jdnn.frameworks.conversions import Conversion
 from jdnn.frameworks.framework import IMAGE_SIZE, Example, Framework, shaped
 from jdnn.frameworks.frozen import Dequantizing
 from jdnn.frameworks.layers import as_steps, chain, layer_weights, linear
-from jdnn.rewrite.accelerate import accelerate
-from jdnn.rewrite.recipes import Use, dotted
 from jdnn.tensor import Tensor, as_array, as_tensor, settled_format
 
 __all__ = ["Conv", "Embedding", "Frozen", "Linear", "convert", "restore", "state"]

@@ -2,27 +2,28 @@
 
 from __future__ import annotations
 
-import contextlib
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any
-from urllib.parse import quote, unquote
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.extend.core import jaxprs_in_params
-from jax.interpreters import partial_eval
+from jax.extend.core import Primitive, jaxprs_in_params
+from jax.interpreters import ad, batching, mlir, partial_eval
 
 from jdnn.core import meshes
 from jdnn.kernels import dispatch
+from jdnn.kernels.problem import Problem
 from jdnn.primitives import base, lowering, partitioning
 
-_NOTE = re.compile(r"jdnn\{(\w+) ([^{}]*)\}")
-_OPERATION = re.compile(r"(ragged_)?dot_general|conv_general|reduce_window|select_and")
-"""The primitives that `accelerate` may leave to XLA."""
+_IN_FULL, _IN_BRIEF, _WIDTH = 8, 24, 120
+"""Up to so many different calls are printed with their plans; so many with a line each, of this width."""
+_WITH_EPILOGUES = ("matmul", "convolution", "ragged_dot")
 
-_platform = jax.make_user_context(None)
+_explained = jax.make_user_context(None)
+"""The platform for which `explain` is tracing. It is part of `jit`'s cache key, so notes never reach a real run."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class Decision:
         reorders: The copies inserted before or after the kernel.
         declined: The implementations passed over, each with its reason.
         note: Under `accelerate`, what ended the epilogue, or what needs the values of the `Tensor`.
+        source: The line of the user's code, for what `accelerate` left to XLA or had to unpack.
     """
 
     operation: str
@@ -47,6 +49,7 @@ class Decision:
     reorders: tuple[str, ...]
     declined: tuple[tuple[str, str], ...]
     note: str = ""
+    source: str = ""
 
     def __str__(self) -> str:
         lines = [
@@ -55,14 +58,97 @@ class Decision:
         ]
         lines += [f"  reorders {reorder}" for reorder in self.reorders]
         lines += [f"  not {name}: {reason}" for name, reason in self.declined]
-        return "\n".join(lines + [f"  {self.note}"] * bool(self.note))
+        return "\n".join(lines + [f"  {self.note}"] * bool(self.note) + [f"  at {self.source}"] * bool(self.source))
 
 
 class Explanation(tuple[Decision, ...]):
-    """The decisions in program order. A call in a loop's body counts once."""
+    """The decisions in program order. A call in a loop's body counts once.
+
+    Attributes:
+        misses: The attentions, rows and loops that `accelerate` saw and did not take, each with its reason.
+    """
+
+    misses: tuple[Decision, ...] = ()
+
+    def summary(self) -> str:
+        kinds: dict[str, Counter[str]] = {}
+        for d in (*self, *self.misses):
+            kind = "left to XLA" if d.implementation == "xla" else f"on {d.implementation}"
+            kinds.setdefault(kind, Counter())[d.operation] += 1
+        counts = {kind: ", ".join(f"{n} {name}" for name, n in own.most_common()) for kind, own in kinds.items()}
+        return "; ".join(f"{counts[kind]} {kind}" for kind in sorted(counts, reverse=True)) or "no jdnn calls"
+
+    def merged(self) -> dict[Decision, int]:
+        """The decisions and the misses, with equal layers as one and their count. A star stands for their numbers."""
+        groups: dict[Decision, list[Decision]] = {}
+        for d in (*self, *self.misses):
+            key = replace(d, problem=re.sub(r"(?<=[._])\d+(?=\.|: )", "*", d.problem)) if d.operation == "unpack" else d
+            groups.setdefault(key, []).append(d)
+        return {own[0] if len(set(own)) == 1 else key: len(own) for key, own in groups.items()}
 
     def __repr__(self) -> str:
-        return "\n".join(map(str, self)) or "no jdnn calls"
+        groups = self.merged()
+        if len(groups) <= _IN_FULL:
+            return "\n".join([self.summary(), *(f"{n} x " * (n > 1) + str(d) for d, n in groups.items())])
+        kernels = Counter[str]()
+        left: dict[tuple[str, str, str], int] = Counter()
+        for d, n in groups.items():
+            if d.implementation == "xla":
+                left[d.operation, d.declined[0][1] if d.declined else f"{d.problem} {d.note}", d.source] += n
+            else:
+                kernels[f"{d.operation}: {d.problem}"] += n
+        on_kernels = [_shortened(f"{n:4} x {text}") for text, n in kernels.most_common()]
+        on_xla = [f"{n:4} x {name}: {why}" + f"\n       at {at}" * bool(at) for (name, why, at), n in left.items()]
+        sections = (*_section("On kernels:", on_kernels, _IN_BRIEF), *_section("Left to XLA:", on_xla, _IN_BRIEF // 2))
+        return "\n".join([self.summary(), *sections])
+
+
+def _shortened(line: str) -> str:
+    return line if len(line) <= _WIDTH else f"{line[: _WIDTH - 45]} ... {line[-40:]}"
+
+
+def _section(title: str, rows: list[str], most: int) -> list[str]:
+    rest = [f"     and {len(rows) - most} more, which `.merged()` gives"] * (len(rows) > most)
+    return [title, *rows[:most], *rest] if rows else []
+
+
+class Note(NamedTuple):
+    """What the compiler has to say about a value.
+
+    Attributes:
+        kind: "left" for an operation that stays with XLA, "miss" for any other near match, "unpack" for a use of a
+            `Tensor`'s values, or "end" for what ended the epilogue of the last product.
+    """
+
+    kind: str
+    text: str
+    operation: str = ""
+    problem: str = ""
+    source: str = ""
+
+
+NOTE = Primitive("jdnn_note")
+"""The identity. It carries `notes` through transformations, and goes with its value if that is dead."""
+NOTE.def_impl(lambda x, notes: x)
+NOTE.def_abstract_eval(lambda x, notes: x)
+mlir.register_lowering(NOTE, lambda ctx, x, notes: [x])
+batching.defvectorized(NOTE)
+ad.primitive_jvps[NOTE] = lambda primals, tangents, notes: (NOTE.bind(*primals, notes=notes), tangents[0])
+ad.primitive_transposes[NOTE] = lambda cotangent, x, notes: [cotangent]
+
+
+def is_stale_note(equation: Any) -> bool:
+    """Whether it is a note that a second compilation of the same program would make anew."""
+    return equation.primitive is NOTE and all(note.kind != "unpack" for note in equation.params["notes"])
+
+
+def is_explaining() -> bool:
+    return _explained.value is not None
+
+
+def target_platform() -> str:
+    """The platform for which a function is being traced, as far as that can be known."""
+    return _explained.value or dispatch.default_platform()
 
 
 def explain(fn: Callable[..., Any], *args: Any, platform: str | None = None, **kwargs: Any) -> Explanation:
@@ -82,54 +168,47 @@ def explain(fn: Callable[..., Any], *args: Any, platform: str | None = None, **k
 
     def traced(arrays: dict[int, Any]) -> Any:
         args, kwargs = jax.tree.unflatten(tree, [arrays.get(i, leaf) for i, leaf in enumerate(leaves)])
-        return fn(*args, **kwargs)
+        return [x for x in jax.tree.leaves(fn(*args, **kwargs)) if isinstance(x, jax.Array)]
 
-    with _platform(platform):
+    platform = platform or dispatch.default_platform()
+    with _explained(platform):
         jaxpr = jax.make_jaxpr(traced)(arrays).jaxpr
-    live, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
-    equations = list(_equations(live, ""))
-    partitioned = any(is_partitioned(var.aval) for e, _ in equations for var in (*e.invars, *e.outvars))
-    decisions = []
-    for equation, notes in equations:
-        if isinstance(equation.params.get("call"), base.Call):
-            decisions.append(_decide(equation, platform or dispatch.default_platform(), partitioned, notes.get("end")))
-        elif "unpacked" in notes and equation.primitive.name == "jit":
-            tensor, _, use = notes["unpacked"].rpartition("\n")
-            decisions.append(Decision("unpack", tensor, "xla", "", (), (), f"for {use}"))
-        elif "left" in notes:
-            types = [f"{var.aval.dtype}{list(var.aval.shape)}" for var in (*equation.invars, *equation.outvars)]
-            problem = f"{' x '.join(types[:-1])} -> {types[-1]}"
-            decisions.append(Decision(equation.primitive.name, problem, "xla", "", (), (("jdnn", notes["left"]),)))
-    return Explanation(decisions)
+        live, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
+    return _explanation(list(equations(live)), platform)
 
 
-def target_platform() -> str:
-    """The platform for which a function is being traced, as far as that can be known."""
-    return _platform.value or dispatch.default_platform()
+def _explanation(program: list[Any], platform: str) -> Explanation:
+    partitioned = any(is_partitioned(var.aval) for e in program for var in (*e.invars, *e.outvars))
+    decisions: list[Decision] = []
+    misses, product = [], None
+    for equation in program:
+        if is_call(equation):
+            product = len(decisions) if equation.params["call"].spec.name in _WITH_EPILOGUES else product
+            decisions.append(_decide(equation, platform, partitioned))
+        for note in equation.params["notes"] if equation.primitive is NOTE else ():
+            left = Decision(note.operation, note.problem, "xla", "", (), (("jdnn", note.text),), "", note.source)
+            if note.kind == "end" and product is not None:
+                decisions[product] = replace(decisions[product], note=f"the epilogue ends at {note.text}")
+            elif note.kind == "miss":
+                misses.append(left)
+            elif note.kind != "end":
+                decisions.append(replace(left, declined=(), note=note.text) if note.kind == "unpack" else left)
+    explanation = Explanation(decisions)
+    explanation.misses = tuple(misses)
+    return explanation
 
 
-def noting(kind: str, text: str) -> contextlib.AbstractContextManager[Any]:
-    """Leaves a note for `explain` on the equations made inside.
-
-    It lies in their name stack, so it costs nothing when they run, and is still there when `jit` has cached the trace.
-
-    Args:
-        kind: "left" on a product that stays with XLA, "unpacked" on the one `jit` that unpacks a `Tensor`, or "end"
-            round a fused product.
-        text: The reason. Without one there is no note.
-    """
-    return jax.named_scope(f"jdnn{{{kind} {quote(text, safe=' ,:[]')}}}") if text else contextlib.nullcontext()
-
-
-def _equations(jaxpr: Any, end: str) -> Iterator[tuple[Any, dict[str, str]]]:
-    """Each equation with its notes. That of the `end` of an epilogue also holds inside a call."""
+def equations(jaxpr: Any) -> Iterator[Any]:
+    """In order, with those of each body after the equation that holds it."""
     for equation in jaxpr.eqns:
-        notes = {"end": end} | {k: unquote(text) for k, text in _NOTE.findall(str(equation.source_info.name_stack))}
-        if "left" in notes and not _OPERATION.match(equation.primitive.name):
-            del notes["left"]  # what differentiation made beside the products
-        yield equation, notes
+        yield equation
         for inner in jaxprs_in_params(equation.params):
-            yield from _equations(inner, notes["end"])
+            yield from equations(inner)
+
+
+def is_call(equation: Any) -> bool:
+    """Whether it is one of jdnn's operations."""
+    return isinstance(equation.params.get("call"), base.Call)
 
 
 def _mesh(aval: Any) -> Any:
@@ -153,15 +232,20 @@ def _shard(spec: Any, operands: Any, mesh: Any) -> Any:
     return base.problem_of(parts.spec, parts.inputs(jax.tree.map(local, operands, parts.in_specs)))
 
 
-def _decide(equation: Any, platform: str, partitioned: bool, end: str | None) -> Decision:
+def dispatched(equation: Any, platform: str, partitioned: bool = False) -> tuple[Problem, dispatch.Choice]:
+    """What lowering would make of a call. One that lies on no mesh is `partitioned` if the rest of the program is."""
     call, result = equation.params["call"], equation.outvars[0].aval
     operands, mesh = call.operands([var.aval for var in equation.invars]), _mesh(result)
     problem = _shard(call.spec, operands, mesh) if mesh.explicit_axes else base.problem_of(call.spec, operands)
     partitioned = partitioned if mesh.empty else is_partitioned(result)
-    choice = dispatch.choose(
-        problem, dispatch.Site(platform, lowering.AUTO_BARRIER if partitioned else None), call.spec.implementation
-    )
+    site = dispatch.Site(platform, lowering.AUTO_BARRIER if partitioned else None)
+    return problem, dispatch.choose(problem, site, call.spec.implementation)
+
+
+def _decide(equation: Any, platform: str, partitioned: bool) -> Decision:
+    problem, choice = dispatched(equation, platform, partitioned)
     reorders = tuple(f"{role}: {copy}" for role, copy in dispatch.reorders(problem, choice.plan).items())
     tiles = "" if choice.plan.tiles is None else str(choice.plan.tiles)
-    note = f"the epilogue ends at {end}" if end and call.spec.name in ("matmul", "convolution", "ragged_dot") else ""
-    return Decision(call.spec.name, str(problem), choice.implementation, tiles, reorders, choice.declined, note)
+    return Decision(
+        equation.params["call"].spec.name, str(problem), choice.implementation, tiles, reorders, choice.declined
+    )

@@ -31,6 +31,8 @@ MOVED = {
     "jdnn.optax:Packing": "jdnn.migrations:Dropped",
     "jdnn.optax:Packings": "jdnn.migrations:Dropped",
     "jdnn.quantization": "jdnn.ops.quantization",
+    "jdnn.rewrite.accelerate": "jdnn.compiler.accelerate",
+    "jdnn.rewrite.convert": "jdnn.conversion.convert",
     "jdnn.serialization": "jdnn.checkpoints.serialization",
     "jdnn.settings": "jdnn.core.settings",
     "jdnn.sharding": "jdnn.primitives.sharding",

@@ -18,14 +18,14 @@ except ImportError as error:
     raise ImportError(f"jdnn.nnx needs Flax: pip install 'jdnn[nnx]' ({error})") from error
 
 from jdnn import migrations
+from jdnn.compiler.accelerate import accelerate, dotted
+from jdnn.conversion.recipes import Use
 from jdnn.core.epilogue import PostOp
 from jdnn.frameworks import models
 from jdnn.frameworks.conversions import Conversion
 from jdnn.frameworks.framework import IMAGE_SIZE, Example, Framework, shaped
 from jdnn.frameworks.frozen import Dequantizing
 from jdnn.frameworks.layers import as_steps, chain, layer_weights, linear
-from jdnn.rewrite.accelerate import accelerate
-from jdnn.rewrite.recipes import Use, dotted
 from jdnn.tensor import Tensor, as_tensor
 
 __all__ = [

@@ -13,8 +13,8 @@ except ImportError as error:
     raise ImportError(f"jdnn.optax needs Optax: pip install 'jdnn[optax]' ({error})") from error
 
 from jdnn import migrations
+from jdnn.compiler.storage import is_frozen
 from jdnn.core import storage
-from jdnn.rewrite.recipes import is_frozen
 from jdnn.tensor import Tensor, unpack
 
 __all__ = ["logical"]

@@ -1,11 +1,17 @@
-"""Every use of what JAX does not make public. Each has a test, which shows when a new JAX has changed it."""
+"""Every use of what JAX and the frameworks do not make public. Each has a test, which shows when that has changed."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import functools
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
+from jax._src import checkify
+from jax.experimental.layout import Format
+
+_JITTED = type(jax.jit(abs))
 
 
 class Producer(NamedTuple):
@@ -21,3 +27,77 @@ def producer(x: Any) -> Producer | None:
     equation = getattr(x, "parent", None) if isinstance(x, jax.core.Tracer) else None
     inputs = getattr(equation, "in_tracers", None)
     return None if equation is None or inputs is None else Producer(equation.primitive.name, equation.params, inputs)
+
+
+def placement(equation: Any) -> str | None:
+    """The setting by which an equation is to run elsewhere or otherwise than its primitive says, if any."""
+    context = equation.ctx
+    if context.xla_metadata:
+        return "xla_metadata"
+    if getattr(context, "compute_type", None):  # from JAX 0.12 on, it is a primitive
+        return "compute_on"
+    spaces = (getattr(var.aval, "memory_space", jax.memory.Space.Device) for var in equation.outvars)
+    return "a memory space" if any(space != jax.memory.Space.Device for space in spaces) else None
+
+
+def rejitted(fn: Any, transform: Callable[[Any], Any]) -> Any:
+    """If `fn` comes from `jax.jit`, `nnx.jit` or `eqx.filter_jit`: the same of the `transform` of its function."""
+    nnx, eqx = sys.modules.get("flax.nnx"), sys.modules.get("equinox")
+    if isinstance(fn, _JITTED):
+        inner, options = fn._fun, _jit_options(fn)  # type: ignore[attr-defined]
+        if "in_shardings" in options:  # they describe arrays, and the outer call may be given a `Tensor` for one
+            kept = ("in_shardings", "static_argnums", "static_argnames")
+            jitted = jax.jit(inner, **{name: options[name] for name in kept})
+            inner = functools.wraps(inner, updated=())(lambda *args, **kwargs: jitted(*args, **kwargs))
+            del options["in_shardings"]
+        return jax.jit(transform(inner), **options)
+    if nnx and type(fn).__name__ in ("JitWrapped", "SimpleJitWrapped") and not getattr(fn, "partial_args", ()):
+        options = {name: x for name, x in _jit_options(fn.jitted_fn).items() if name != "compiler_options"}
+        options["out_shardings"] = fn.out_shardings
+        if type(fn).__name__ == "JitWrapped":
+            options |= {"in_shardings": _without_statics(fn), "graph": True, "graph_updates": True}
+        else:
+            options |= {"in_shardings": fn.in_shardings, "graph": fn.graph, "graph_updates": False}
+        return nnx.jit(transform(fn.fun), **options)
+    if eqx and type(fn).__name__ == "_JitWrapper":
+        donate = {(True, True): "all", (False, True): "all-except-first", (False, False): "none"}
+        mode = donate[fn.donate_first, fn.donate_rest]
+        mode = mode if fn.filter_warning or mode == "none" else mode.replace("all", "warn")
+        options = {name: x for name, x in _jit_options(fn._cached).items() if not name.startswith(("static", "donate"))}
+        return eqx.filter_jit(transform(fn.__wrapped__), donate=mode, **options)
+    return None
+
+
+def _without_statics(fn: Any) -> Any:
+    """`nnx.jit` keeps its `in_shardings` with a None for each static argument."""
+    if not isinstance(fn.in_shardings, tuple | list):
+        return fn.in_shardings
+    statics = fn.jitted_fn._jit_info.static_argnums
+    return tuple(sharding for position, sharding in enumerate(fn.in_shardings) if position not in statics)
+
+
+def _jit_options(jitted: Any) -> dict[str, Any]:
+    info = jitted._jit_info
+    names = ("static_argnums", "static_argnames", "donate_argnums", "donate_argnames", "keep_unused", "inline")
+    options = {name: getattr(info, name) for name in names} | {
+        "compiler_options": dict(info.compiler_options_kvs) or None
+    }
+    if placed := {name: value for name in ("device", "backend") if (value := getattr(info, name)) is not None}:
+        return options | placed
+    for side in ("in", "out"):
+        shardings, layouts = getattr(info, f"{side}_shardings_leaves"), getattr(info, f"{side}_layouts_leaves")
+        if any(isinstance(sharding, jax.sharding.Sharding | jax.P) for sharding in shardings):
+            formats = (s if layout is None else Format(layout, s) for s, layout in zip(shardings, layouts, strict=True))
+            options[f"{side}_shardings"] = getattr(info, f"{side}_shardings_treedef").unflatten(formats)
+    return options
+
+
+def check_as(primitive: Any, plain: Callable[..., list[jax.Array]]) -> None:
+    """Has `checkify` look at ``plain(*arguments, **params)`` in the place of `primitive`."""
+
+    def rule(error: Any, enabled: Any, *arguments: Any, **params: Any) -> tuple[Any, Any]:
+        jaxpr = jax.make_jaxpr(lambda *arguments: plain(*arguments, **params))(*arguments)
+        error, results = checkify.checkify_jaxpr(jaxpr, enabled, error, *arguments)
+        return error, results if primitive.multiple_results else results[0]
+
+    checkify.error_checks[primitive] = rule

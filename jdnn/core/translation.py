@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Literal
 
-from jdnn.core import dtypes
+from jdnn.core import dtypes, parameters
 from jdnn.core.programs import MAX_INSTRUCTIONS, ROUNDINGS, XLA_ONLY, Argument, Instruction, Program
 
 _EXACT = ("abs", "ceil", "floor", "max", "min", "neg", "sign")
@@ -26,6 +26,17 @@ _IDENTITIES = ("copy", "name", "pvary", "stop_gradient")
 _CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
 _RULES = {"custom_jvp_call": "jvp", "stop_gradient": "jvp", "custom_vjp_call": "vjp"}
 _EXACT_INTEGERS = 2**24
+
+OPERAND_TYPES = (*dtypes.FLOATS, dtypes.BOOL, dtypes.S32, dtypes.S8, dtypes.U8, dtypes.E4M3, dtypes.E5M2)
+"""What a kernel's program can read."""
+
+ELEMENTWISE = frozenset(
+    (
+        *(*_EXACT, *_ROUNDED, *_COMPARISONS, *_LOGIC, "add_any", "clamp", "convert_element_type", "integer_pow"),
+        *("is_finite", "not", "pow", "round", "select_n", "stop_gradient"),
+    )
+)
+"""The primitives that compute each element by itself."""
 
 
 class Untranslatable(Exception):
@@ -80,6 +91,8 @@ class Translator:
 
     def equation(self, equation: Any, arguments: Sequence[Argument]) -> list[Argument]:
         name = equation.primitive.name
+        if (name in ELEMENTWISE or name in _CALLS) and (setting := parameters.unknown(name, equation.params)):
+            raise Untranslatable(f"{name} with {setting}")
         if name in _RULES:
             self.rules.add(_RULES[name])
         if name in _CALLS:
@@ -123,8 +136,6 @@ class Translator:
             raise Untranslatable(f"{name} of {source.dtype}" if integral else f"{name}, which is not elementwise")
         if not _is_float(dtype):
             raise Untranslatable(f"{name} of {dtype}, while post-ops compute in floats")
-        if params.get("accuracy") is not None:
-            raise Untranslatable(f"{name} with a stated accuracy")
         result = self.emit(*operation)
         return result if name in _EXACT else self.rounded(result, dtype)
 
@@ -139,6 +150,17 @@ class Translator:
             if dtypes.is_integer(old) and dtypes.is_integer(new) and np.can_cast(old, new):
                 return x
         raise Untranslatable(f"convert_element_type from {old} to {new}, while post-ops compute in floats")
+
+
+def is_elementwise(equation: Any) -> bool:
+    """Whether it is one of `ELEMENTWISE`, or a call that a program could hold."""
+    if equation.primitive.name not in _CALLS:
+        return equation.primitive.name in ELEMENTWISE
+    try:
+        Translator().equation(equation, ["y"] * len(equation.invars))
+    except Untranslatable:
+        return False
+    return len(equation.outvars) == 1
 
 
 def literal(atom: Any) -> str:

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from jdnn.compiler.storage import is_frozen
 from jdnn.core import dtypes
 from jdnn.core.dtypes import DType
 from jdnn.formats import Format
-from jdnn.rewrite.recipes import is_frozen
 from jdnn.tensor import Tensor, cast_dtype, settled_format
 
 

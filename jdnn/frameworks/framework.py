@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 import jax
 
+from jdnn.compiler.accelerate import dotted
+from jdnn.conversion.recipes import Use
 from jdnn.frameworks.conversions import Conversion
-from jdnn.rewrite.recipes import Use, dotted
 from jdnn.tensor import Tensor
 
 Path = tuple[str, ...]

@@ -7,11 +7,11 @@ from typing import Any
 
 import jax
 
+from jdnn.compiler.storage import is_frozen
 from jdnn.core import dtypes
 from jdnn.core.epilogue import PostOp, Step
 from jdnn.frameworks.conversions import Conversion
 from jdnn.ops.matmul import matmul
-from jdnn.rewrite.recipes import is_frozen
 from jdnn.tensor import Tensor, as_tensor
 
 

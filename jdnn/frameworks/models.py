@@ -14,6 +14,8 @@ from typing import Any
 import jax
 
 from jdnn import migrations
+from jdnn.compiler.storage import is_frozen
+from jdnn.conversion.recipes import recipes
 from jdnn.core import dtypes
 from jdnn.formats import Format
 from jdnn.frameworks import states
@@ -22,7 +24,6 @@ from jdnn.frameworks.framework import Framework
 from jdnn.frameworks.tracer import Tracer
 from jdnn.ops.prepack import in_format
 from jdnn.ops.quantization import dequantize
-from jdnn.rewrite.recipes import is_frozen, recipes
 from jdnn.tensor import Tensor, settled_format, unpack
 
 

@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 
 import jax
 
+from jdnn.compiler.storage import is_frozen
+from jdnn.conversion.convert import convert
+from jdnn.conversion.recipes import Use
 from jdnn.core import dtypes
 from jdnn.frameworks import states
 from jdnn.frameworks.framework import Example, Framework, Path, Site, shaped
-from jdnn.rewrite.convert import convert
-from jdnn.rewrite.recipes import Use, is_frozen
 from jdnn.tensor import Tensor, pack
 
 

@@ -377,7 +377,7 @@ class Pooling:
 class Attention:
     """``out = softmax(scale * query . key + bias) . value`` for each head, or its gradients. All arrays are row-major.
 
-    A score is replaced by `HIDDEN` where the mask is false, outside the window and past either length. So a row that
+    A score is replaced by `hidden` where the mask is false, outside the window and past either length. So a row that
     sees no key gets the mean of all values; but one past its length gets zeros. Lengths may be any int32.
 
     Attributes:
@@ -407,6 +407,7 @@ class Attention:
     layers: tuple[tuple[int, int], ...] = ()
     saved: tuple[Memory, ...] = ()
     d_out: Memory | None = None
+    hidden: float = HIDDEN
 
     steps: ClassVar[tuple[Step, ...]] = ()
 

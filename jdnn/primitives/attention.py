@@ -18,7 +18,7 @@ from jax import lax
 from jax.interpreters import ad, batching, mlir
 
 from jdnn.core import dtypes
-from jdnn.kernels.problem import LAYER, RESULT, Attention, Dims, Memory
+from jdnn.kernels.problem import HIDDEN, LAYER, RESULT, Attention, Dims, Memory
 from jdnn.kernels.xla import attention as xla
 from jdnn.layouts import Layout
 from jdnn.primitives import base, lowering
@@ -78,6 +78,7 @@ class Attend:
     heads_first: tuple[bool, bool] = (False, False)
     more_results: bool = False
     implementation: str | None = None
+    hidden: float = HIDDEN
 
     name = "attention"
 
@@ -143,6 +144,7 @@ class Attend:
             layers=tuple(zip(stacked, (layer.slot for layer in layers if layer), strict=True)),
             saved=tuple(map(memory, x.saved, (out, row, row))),
             d_out=memory(x.d_out, out),
+            hidden=self.hidden,
         )
 
     def __str__(self) -> str:
@@ -218,7 +220,9 @@ def _forward_jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], *, call:
         results = attend(spec, x)
         return results, [base.zero_tangent(result) for result in results]
     saved = attend(replace(spec, more_results=True), x)
-    linear = AttendTangent(spec.scale, spec.window, implementation="xla", forced=spec.implementation)
+    linear = AttendTangent(
+        spec.scale, spec.window, implementation="xla", hidden=spec.hidden, forced=spec.implementation
+    )
     tangent = attend(linear, x._replace(saved=tuple(saved), tangents=tuple(moving)))
     count = 3 if spec.more_results else 1
     return saved[:count], [*tangent, *map(base.zero_tangent, saved[1:count])]
@@ -240,7 +244,7 @@ def _tangent_transpose(cotangents: Sequence[Any], *args: Any, call: base.Call) -
     if base.is_zero(cotangents[0]):
         return [None] * len(args)
     backward = AttendBackward(
-        spec.scale, spec.window, more_results=x.tangents[3] is not None, implementation=spec.forced
+        spec.scale, spec.window, more_results=x.tangents[3] is not None, implementation=spec.forced, hidden=spec.hidden
     )
     gradients = attend(backward, x._replace(tangents=(), d_out=cotangents[0]))
     given = [(t, gradient) for t, gradient in zip(x.tangents, gradients, strict=False) if t is not None]
@@ -251,7 +255,9 @@ def _tangent_transpose(cotangents: Sequence[Any], *args: Any, call: base.Call) -
 def _backward_transpose(cotangents: Sequence[Any], *args: Any, call: base.Call) -> list[Any]:
     spec, x = call.spec, call.operands(args)
     moving = [None if base.is_zero(t) else t for t in cotangents] + [None] * (4 - len(cotangents))
-    linear = AttendTangent(spec.scale, spec.window, implementation="xla", forced=spec.implementation)
+    linear = AttendTangent(
+        spec.scale, spec.window, implementation="xla", hidden=spec.hidden, forced=spec.implementation
+    )
     (tangent,) = attend(linear, x._replace(d_out=None, tangents=tuple(moving)))
     return [None] * (len(args) - 1) + [_summed_to(tangent, x.d_out.aval)]
 

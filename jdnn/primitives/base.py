@@ -8,14 +8,17 @@ from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jdnn.core import meshes, storage
+from jdnn.core import meshes, private, storage
 from jdnn.core.dtypes import DType
 from jdnn.formats import Format
+from jdnn.kernels import xla
 from jdnn.kernels.problem import RESULT, Dims, Memory, Operand, Problem, result_of, results_of
 from jdnn.layouts import Layout, Shape
 from jdnn.tensor import Tensor
@@ -135,13 +138,33 @@ def new_primitive(name: str, *, several_results: bool = False) -> Primitive:
         return jax.jit(functools.partial(primitive.bind, call=call))
 
     def evaluate(*args: jax.Array, call: Call) -> jax.Array:
-        with jax.disable_jit(False):
-            return compiled(call)(*args)
+        # `jit` answers a NaN by running its function again outside `jit`, which would come back here.
+        with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
+            results = compiled(call)(*args)
+        if jax.debug_nans.value or jax.debug_infs.value:
+            _check_finite(name, results)
+        return results
+
+    def on_xla(*args: jax.Array, call: Call) -> list[jax.Array]:
+        with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+            return jax.tree.leaves(xla.run(call.problem(args), args, "cpu"))
 
     primitive.def_impl(evaluate)
+    private.check_as(primitive, on_xla)
     primitive.multiple_results = several_results
     primitive.def_abstract_eval(_abstract_results if several_results else _abstract_eval)
     return primitive
+
+
+def _check_finite(name: str, results: Any) -> None:
+    for x in jax.tree.leaves(results):
+        for kind, setting, found in (("nan", jax.debug_nans, np.isnan), ("inf", jax.debug_infs, np.isinf)):
+            if (
+                setting.value
+                and jnp.issubdtype(x.dtype, jnp.inexact)
+                and any(found(s.data).any() for s in x.addressable_shards)
+            ):
+                raise FloatingPointError(f"invalid value ({kind}) encountered in {name}")
 
 
 def _abstract_results(*avals: Any, call: Call) -> list[Any]:

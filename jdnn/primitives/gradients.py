@@ -11,7 +11,7 @@ Narrowing src is straight-through: only the products that give values narrow, an
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -24,17 +24,12 @@ from jdnn.core.dtypes import DType
 from jdnn.formats import Format
 from jdnn.kernels.xla import math as post_math
 from jdnn.layouts import Layout
-from jdnn.primitives import base, sharding
+from jdnn.primitives import base, hooks, sharding
 from jdnn.primitives.contraction import PRIMITIVES, Contraction, Factors, contract
 from jdnn.tensor import Layer, Tensor, logical_values, real_values
 
 _ADDITIVE = ("bias", "add", "sub", "sum", "out_zero_point")
 """Steps whose slope in the running value is 1, so that their derivative needs no pre-activation."""
-
-
-def in_regions(fn: Callable[[Any], jax.Array], operands: Any) -> jax.Array:
-    """``fn(operands)``, for an epilogue that is parted from its product. `rewrite` replaces this with its kernel."""
-    return fn(operands)
 
 
 def backward_data(forward: Contraction, layout: Layout, dtype: DType) -> Contraction:
@@ -156,7 +151,7 @@ def _jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], *, call: base.Ca
     narrow = dtypes.promote(spec.out_dtype, *(t.dtype for t in (x.src, x.weights) if t.dtype not in dtypes.CODES))
     tangent = _product_tangent(replace(bare, out_dtype=narrow), x, dx, wide)
     d_total = base.zero_tangent(total) if tangent is None else tangent.astype(wide)
-    return base.partial_jvp(functools.partial(in_regions, finish), (total, x.extras), (d_total, dx.extras))
+    return base.partial_jvp(functools.partial(hooks.compiled, finish), (total, x.extras), (d_total, dx.extras))
 
 
 def _stored_for(layout: Layout, extra: Tensor) -> jax.Array:

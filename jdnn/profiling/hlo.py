@@ -11,7 +11,7 @@ from jdnn.kernels import llvm
 _COMPUTATION = re.compile(r"^(?:ENTRY )?%(\S+) [^\n]*\{\n(.*?)^\}", re.MULTILINE | re.DOTALL)
 _INSTRUCTION = re.compile(r"^ +(?:ROOT )?%(\S+) = (.*?) ([a-z][\w-]*)\((.*?)\)(, .*)?$", re.MULTILINE)
 _ARRAY = re.compile(r"(\w+\[[\d,]*\])(?:\{([\d,]*))?")
-_MACHINERY = re.compile(r"jdnn\{[^{}]*\}|\bjit\([^()]*\)|\b(?:closed_call|eval_jaxpr|ffi_call)\b")
+_MACHINERY = re.compile(r"\bjit\([^()]*\)|\b(?:closed_call|eval_jaxpr|ffi_call)\b")
 
 _CONTROL_FLOW = ("while", "conditional", "call")
 _COMPILED_WHOLE = "xla_cpu_small_call"

@@ -83,7 +83,7 @@ def main(argv=None):
         if time.monotonic() - start > args.seconds:
             break
     print(f"{tally.total()} programs in {time.monotonic() - start:.0f} s: {dict(tally)}")
-    print(f"Programs with each kernel: {dict(operations.most_common())}")
+    print(f"Programs with each operation: {dict(operations.most_common())}")
     return int(tally["failed"] > 0)
 
 

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jdnn
+from jdnn import explanation
 
 _QUICK_BUILD = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
 _TOLERANCES = {"float32": 2e-5, "float16": 2**-8, "bfloat16": 2**-5}
@@ -114,9 +115,13 @@ def _converted(f, arguments, setting):
         return rest | jdnn.convert(lambda weights, rest: f(weights | rest), weights, rest, **setting.storage)
 
 
+def _of_a_dict(f):
+    return lambda arguments: f(**arguments)
+
+
 def _functions(program, setting):
     """The function under jdnn and the plain one, which share no trace, and the program itself."""
-    ours, theirs = (lambda arguments, f=program.function(): f(**arguments) for _ in range(2))
+    ours, theirs = (_of_a_dict(program.function()) for _ in range(2))
     if "vmap" in setting.mode and setting.mode.startswith("packed"):  # map the same arguments on both sides
         held = lambda f: lambda arguments: _mapped(lambda xs: f(arguments | xs))(_moving(arguments, "x"))  # noqa: E731
         return held(jdnn.accelerate(ours)), held(theirs), ours
@@ -132,7 +137,7 @@ def _configured(setting):
 
 
 def check(program, setting, *, runs):
-    """Raises if jdnn differs from plain JAX. Returns the operations that ran on kernels, or None if JAX refuses."""
+    """Raises if jdnn differs from plain JAX. Returns jdnn's operations in it, or None if JAX refuses."""
     try:
         return _check(program, setting, runs)
     except NotImplementedError as error:
@@ -155,7 +160,10 @@ def _check(program, setting, runs):
         types = [(jax.tree.structure(t.out_info), list(map(_type, t.jaxpr.out_avals))) for t in (got, wanted)]
         if types[0] != types[1]:
             raise Mismatch(f"the types are {types[0]}, where plain JAX has {types[1]}")
-        operations = [d.operation for d in jdnn.explain(jitted, packed) if d.implementation != "xla"]
+        calls = filter(explanation.is_call, explanation.equations(got.jaxpr.jaxpr))
+        operations = [equation.params["call"].spec.name for equation in calls]
+        if runs:
+            repr(jdnn.explain(jitted, packed))
     if runs:
         try:
             plain = wanted.lower().compile(_QUICK_BUILD)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jdnn.core import dtypes
-from jdnn.kernels.problem import HIDDEN, LAYER, Attention, Memory
+from jdnn.kernels.problem import LAYER, Attention, Memory
 
 
 def attention(problem: Attention, arrays: Sequence[jax.Array], platform: str | None = None) -> list[jax.Array]:
@@ -80,7 +80,7 @@ def _forward(problem: Attention, arrays: Sequence[jax.Array]) -> list[jax.Array]
         problem.key_lengths and s < length(problem.key_lengths),
     ]
     for condition in conditions:
-        scores = scores if condition is None else jnp.where(condition, scores, HIDDEN)
+        scores = scores if condition is None else jnp.where(condition, scores, problem.hidden)
 
     largest = lax.stop_gradient(scores.max(-1, keepdims=True, initial=jnp.finfo(wide).min))
     weights = jnp.exp(scores - largest)

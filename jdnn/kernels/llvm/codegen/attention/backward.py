@@ -133,7 +133,8 @@ def _softmax_backward(
     largest, factor, mean = (matrix.load(row).shuffle(repeated) for matrix in (space.largest, space.share, space.mean))
     with f.loop(start, end, tile.nr) as column:
         scores, d_weights = (strip.at(i, column).load(largest.type) for strip in (by_key, by_value))
-        weights = math.decay(scores - largest) * factor
+        filled = scores if problem.hidden == HIDDEN else (scores == HIDDEN).select(problem.hidden, scores)
+        weights = math.decay(filled - largest) * factor
         d_scores = weights * (d_weights - mean)
         if head.may_skip or problem.mask:
             d_scores = (scores == HIDDEN).select(0.0, d_scores)

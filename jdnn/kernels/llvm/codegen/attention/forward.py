@@ -3,7 +3,7 @@
 A row keeps the largest score so far, the total of its weights ``exp(score - largest)``, and the values mixed with
 those weights. When the largest grows, the other two shrink to match.
 
-Hidden keys are skipped, as their weights are zero beside any score above `HIDDEN`. A row that has met no such score
+Hidden keys are skipped, as their weights are zero beside any much larger score. A row that has met no such score
 does depend on them, and then its block is computed again without skipping.
 """
 

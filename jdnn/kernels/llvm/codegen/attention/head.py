@@ -25,6 +25,8 @@ from jdnn.kernels.problem import HIDDEN, LAYER, Attention, Memory
 from jdnn.layouts import Layout, round_up
 
 HEAD, QUERY, KEY, FEATURE, VALUE_FEATURE = range(Attention.BATCH)
+_NEGLIGIBLE = 104.0
+"""A score so far below the largest has a weight that is zero in float32."""
 _AHEAD = 16
 """Packing fetches so many rows ahead: those of one head lie too far apart for the hardware to follow."""
 
@@ -195,10 +197,11 @@ class Head:
         return [memory for memory in (self.problem.mask, self.problem.bias) if memory and KEY in memory.dims][:1]
 
     def is_blind(self, largest: Matrix, count: Index) -> Value:
-        """Whether any of `count` rows has no score above `HIDDEN`, so that hidden keys weigh something in it."""
+        """Whether any of `count` rows has no score well above a hidden one, so that hidden keys count in it."""
+        limit = max(self.problem.hidden, HIDDEN) + _NEGLIGIBLE
         blind = self.f.variable(self.f.value(0, I1))
         with self.f.loop(0, count) as row:
-            blind.set(blind.get() | (largest.at(row).load(F32) <= HIDDEN))
+            blind.set(blind.get() | (largest.at(row).load(F32) <= limit))
         return blind.get()
 
     def window(self, first_row: Index, last_row: Index) -> tuple[Index, Index]:
@@ -251,6 +254,7 @@ class Head:
     def finish_scores(self, scores: Matrix, row: Index, block: Index, start: Index, end: Index, scale: float) -> None:
         """Scales the first row of `scores` over whole tiles from `start` to `end`, adds the bias and hides keys."""
         f, problem, lanes, nr = self.f, self.problem, self.tiles.isa.lanes, self.tiles.scoring.nr
+        hidden = problem.hidden if problem.direction == "forward" else HIDDEN  # which no real score equals
         if scale != 1 or problem.bias or problem.mask:
             with f.loop(start, end, nr) as tile:
                 for column in (tile + i for i in range(0, nr, lanes)):
@@ -260,7 +264,7 @@ class Head:
                         x += self.read(problem.bias, row, block + column)
                     if problem.mask:
                         point = self.point(problem.mask, row, block + column)
-                        x = (self.arrays[problem.mask].read(point, KEY, lanes) != 0).select(x, HIDDEN)
+                        x = (self.arrays[problem.mask].read(point, KEY, lanes) != 0).select(x, hidden)
                     scores.store(0, column, x)
 
         def before(limit: IndexLike, column: Index) -> Value:
@@ -270,8 +274,8 @@ class Head:
         padded = (end + (nr - 1)) // nr * nr
         if problem.window[0] is not None:
             with f.loop(start, minimum(first - block, padded), lanes) as column:
-                scores.store(0, column, before(first, column).select(HIDDEN, scores.load(0, column)))
-        edges = [(last, HIDDEN)] if problem.window[1] is not None or problem.key_lengths else []
+                scores.store(0, column, before(first, column).select(hidden, scores.load(0, column)))
+        edges = [(last, hidden)] if problem.window[1] is not None or problem.key_lengths else []
         if problem.sizes[KEY] % nr:  # keys that are not there weigh nothing, even where all others are hidden
             edges.append((Index.of(problem.sizes[KEY]), -math.inf))
         for limit, filling in edges:

@@ -1,0 +1,1 @@
+"""The compiler behind `accelerate`, from a jaxpr to one that calls kernels. `pipeline.py` lists its passes."""

@@ -1,0 +1,357 @@
+"""Finds attention that is written out: a product, a scale, biases and masks, a softmax, and a second product.
+
+It follows what each value *means*, through transposes, broadcasts and casts. So it does not matter how a library spells
+the steps, or what `vmap` has made of them.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jdnn.compiler.graph import Literal, Node, Value
+from jdnn.compiler.rewriter import Rewriter
+from jdnn.core import dtypes
+
+Axes = tuple[int | None, ...]
+"""For each axis of a value, the axis of some other that it follows; None if it has length 1 or only repeats."""
+
+_HIDING = -9984.0
+"""A score that is replaced by this or less is hidden. It is -10,000 in bfloat16."""
+_FOLDED: dict[str, Any] = {
+    "sqrt": np.sqrt,
+    "rsqrt": lambda x: x**-0.5,
+    "neg": np.negative,
+    "mul": np.multiply,
+    "div": np.divide,
+}
+
+
+class Broadcast(NamedTuple):
+    """The value `source`, transposed and broadcast."""
+
+    source: Value
+    axes: Axes
+
+
+class Term(NamedTuple):
+    """A bias or a mask. `labels` says for each axis of its `source` which axis of the first product it follows."""
+
+    source: Any
+    labels: Axes
+
+
+@dataclass(frozen=True, eq=False)
+class Scores:
+    """What a softmax is taken of.
+
+    Attributes:
+        factors: Traced scalars, each with its power, 1 or -1.
+        masks: Each with the value that lets a score through.
+        filling: What the masks put in the place of a score. It decides a row that sees no key.
+    """
+
+    product: Node
+    scale: float = 1.0
+    factors: tuple[tuple[Value, int], ...] = ()
+    biases: tuple[Term, ...] = ()
+    masks: tuple[tuple[Term, bool], ...] = ()
+    filling: float | None = None
+
+
+class Stage(NamedTuple):
+    """A value on the way: "scores", "largest", "shifted", "weights", "total" or "shares".
+
+    Its `axes` follow those of the first product, of which the softmax runs along `key`. Shares may have been
+    multiplied by `row_factors` that are the same for all keys, such as a mask of heads.
+    """
+
+    name: str
+    scores: Scores
+    axes: Axes
+    key: int | None = None
+    row_factors: tuple[Term, ...] = ()
+
+
+class Conjunction(NamedTuple):
+    """True where none of the `parts` is zero."""
+
+    parts: tuple[Broadcast, ...]
+
+
+Meaning = float | Broadcast | Conjunction | Stage | None
+
+
+class Match(NamedTuple):
+    """The second `product`, whose operand on this `side` is the `shares` and whose other is the values.
+
+    Attributes:
+        nodes: All from the first product to the second.
+        key_order: For each axis of each factor of the first product, where it lay before any transposes.
+        unscaled: Each of those factors before it was multiplied by a constant, and that constant.
+    """
+
+    product: Node
+    side: int
+    shares: Stage
+    nodes: Sequence[Node]
+    key_order: tuple[Axes, Axes]
+    unscaled: tuple[tuple[Value, float], ...]
+
+
+class Obstacle(NamedTuple):
+    """The node that keeps a product, a softmax and a product from being one attention, and why."""
+
+    node: Node
+    reason: str
+
+
+def find(rewriter: Rewriter) -> dict[Node, Match | Obstacle]:
+    """What ends at each second product. In a match, nothing between the two products is needed elsewhere."""
+    meanings: dict[Value, Meaning] = {}
+    unscaled: dict[Value, tuple[Value, float]] = {}
+    found: list[tuple[Node, int, Stage]] = []
+    inside: dict[Node, list[Node]] = defaultdict(list)
+    exits: dict[Node, list[Node]] = defaultdict(list)
+
+    def meaning(value: Value) -> Meaning:
+        if isinstance(value, Literal):
+            return _number(value)
+        return meanings[value] if value in meanings else Broadcast(value, _own_axes(value))
+
+    for node in rewriter.graph.nodes:
+        given = list(map(meaning, node.inputs))
+        if scaling := _scaling(node, given):
+            unscaled[node.output] = scaling
+        if node.name == "dot_general" and node.params["dimension_numbers"][0][0]:
+            made: Meaning = Stage("scores", Scores(node), _own_axes(node.output))
+            found += [(node, side, x) for side, x in enumerate(given) if isinstance(x, Stage) and x.name == "shares"]
+        else:
+            made = _after(node, given)
+        if made is not None:
+            meanings[node.output] = made
+        first = made.scores.product if isinstance(made, Stage) else None
+        if first is not None:
+            inside[first].append(node)
+        for x in given:
+            if isinstance(x, Stage) and x.scores.product is not first:
+                exits[x.scores.product].append(node)
+
+    results: dict[Node, Match | Obstacle] = dict(_near_misses(rewriter, exits) if rewriter.compiler.explains else {})
+    for node, side, shares in found:
+        first = shares.scores.product
+        others = [user for user in exits[first] if user is not node]
+        if len(exits[first]) > 1 or any(step.output in rewriter.pinned for step in inside[first]):
+            results[node] = Obstacle([*others, node][0], "its scores or weights are also needed elsewhere")
+        else:
+            lhs, rhs = (x.axes if isinstance(x, Broadcast | Stage) else () for x in map(meaning, first.inputs))
+            sources = tuple(unscaled.get(value, (value, 1.0)) for value in first.inputs)
+            results[node] = Match(node, side, shares, [*inside[first], node], (lhs, rhs), sources)
+    return results
+
+
+def _near_misses(rewriter: Rewriter, exits: dict[Node, list[Node]]) -> dict[Node, Obstacle]:
+    """The products of values that have passed, since an earlier product, through a maximum and an exponential."""
+    paths: dict[Value, tuple[Node, set[str]]] = {}
+    found = {}
+    for node in rewriter.graph.nodes:
+        reaching = [paths[value] for value in node.inputs if value in paths]
+        if node.name == "dot_general":
+            for first, steps in reaching:
+                if {"reduce_max", "exp"} <= steps and (obstacle := next(iter(exits[first]), node)) is not node:
+                    found[node] = Obstacle(obstacle, _why(obstacle))
+            paths[node.output] = node, set()
+        elif reaching:
+            first = max((product for product, _ in reaching), key=rewriter.graph.positions.__getitem__)
+            steps = {node.name}.union(*(steps for product, steps in reaching if product is first))
+            paths |= {value: (first, steps) for value in node.outputs if value.size <= first.output.size}
+    return found
+
+
+def _why(obstacle: Node) -> str:
+    if obstacle.name == "select_n":
+        return "it has dropout, or a mask whose filling is not one constant of -10,000 or less"
+    return f"the kernel has no place for this {obstacle.name} between its products"
+
+
+def _scaling(node: Node, given: Sequence[Meaning]) -> tuple[Value, float] | None:
+    """The array and the constant, if `node` is their product."""
+    for place in {"mul": (0, 1), "div": (0,)}.get(node.name, ()):
+        number, is_whole = given[1 - place], node.inputs[place].aval == node.output.aval
+        if isinstance(number, float) and is_whole and 2**-20 < abs(number) < 2**20:
+            return node.inputs[place], number if node.name == "mul" else 1 / number
+    return None
+
+
+def _number(literal: Literal) -> float | None:
+    value = np.asarray(literal.val)
+    return float(value) if not value.ndim and value.dtype.kind != "c" else None
+
+
+def _own_axes(value: Value) -> Axes:
+    return tuple(None if n == 1 else axis for axis, n in enumerate(value.shape))
+
+
+def _after(node: Node, given: Sequence[Meaning]) -> Meaning:
+    """What a node's one result means, if that is known."""
+    name = node.name
+    if len(node.outputs) != 1 or not node.is_pure or any(x is None for x in given):
+        return None
+    if name in ("and", "ne"):  # they broadcast a scalar
+        given = [_with_rank(x, node.output.aval.ndim) for x in given]
+    if name in ("broadcast_in_dim", "transpose", "squeeze", "reshape"):
+        return _rearranged(node, given[0])
+    if name == "slice" and isinstance(given[0], float):
+        return given[0]
+    is_truth = given[1:] == [0.0] if name == "ne" else node.params.get("new_dtype") == dtypes.BOOL
+    if is_truth and isinstance(given[0], Broadcast):
+        return Conjunction((given[0],))
+    if name == "convert_element_type":
+        return _converted(node, given[0])
+    if name in _FOLDED and all(isinstance(x, float) for x in given) and node.output.aval.dtype in dtypes.FLOATS:
+        with np.errstate(all="ignore"):
+            return float(np.asarray(_FOLDED[name](*np.array(given, float))).astype(node.output.aval.dtype))
+    if name == "and" and node.output.aval.dtype == dtypes.BOOL:
+        parts = [_conjuncts(x) for x in given]
+        return None if None in parts else Conjunction(sum(parts, ()))  # type: ignore[arg-type]
+    stages = [x for x in given if isinstance(x, Stage)]
+    if len(stages) == 1 and stages[0].name == "scores" and len(given) > 1:
+        return _adjusted(node, given, stages[0])
+    if len(stages) == 1 and stages[0].name == "shares" and name in ("mul", "dot_general"):
+        return _times_row_factor(node, given, stages[0])
+    return _softmax_step(node, given) if stages else None
+
+
+def _with_rank(x: Meaning, rank: int) -> Meaning:
+    if isinstance(x, Conjunction):
+        return Conjunction(tuple(part._replace(axes=part.axes or (None,) * rank) for part in x.parts))
+    return x._replace(axes=x.axes or (None,) * rank) if isinstance(x, Broadcast) else x
+
+
+def _rearranged(node: Node, x: Meaning) -> Meaning:
+    if isinstance(x, Conjunction):
+        parts: Any = tuple(_rearranged(node, part) for part in x.parts)
+        return None if None in parts else Conjunction(parts)
+    if not isinstance(x, Broadcast | Stage):
+        return x
+    name, params, old, new = node.name, node.params, node.inputs[0].aval, node.output.aval
+    if name == "transpose":
+        return x._replace(axes=tuple(x.axes[axis] for axis in params["permutation"]))
+    if name == "broadcast_in_dim":
+        places = list(params["broadcast_dimensions"])
+        axes = tuple(x.axes[places.index(axis)] if axis in places else None for axis in range(new.ndim))
+        repeats = isinstance(x, Stage) and x.name not in ("largest", "total") and new.size != old.size
+        return None if repeats else x._replace(axes=axes)
+    if params.get("dimensions") and name == "reshape":
+        return None
+    if [n for n in old.shape if n != 1] != [n for n in new.shape if n != 1]:
+        return None
+    kept = iter(axis for axis, n in zip(x.axes, old.shape, strict=True) if n != 1)
+    return x._replace(axes=tuple(None if n == 1 else next(kept) for n in new.shape))
+
+
+def _converted(node: Node, x: Meaning) -> Meaning:
+    """The kernel keeps scores in float32, so roundings on the way are dropped. Those of other values are not."""
+    old, new = node.inputs[0].aval.dtype, node.output.aval.dtype
+    if new not in dtypes.FLOATS:
+        return None
+    if isinstance(x, float):
+        with np.errstate(all="ignore"):
+            return float(np.asarray(x).astype(new))
+    is_exact = old == new or new == dtypes.F32
+    return x if old in dtypes.FLOATS and (is_exact or isinstance(x, Stage)) else None
+
+
+def _conjuncts(x: Meaning) -> tuple[Broadcast, ...] | None:
+    if isinstance(x, float):
+        return () if x else None
+    return x.parts if isinstance(x, Conjunction) else (x,) if isinstance(x, Broadcast) else None
+
+
+def _term(x: Broadcast, stage: Stage) -> Term | None:
+    """None if `x` varies along an axis that the scores do not have."""
+    labels = {own: label for own, label in zip(x.axes, stage.axes, strict=False) if own is not None}
+    rank = 1 + max(labels, default=-1)
+    return None if None in labels.values() else Term(x.source, tuple(map(labels.get, range(rank))))
+
+
+def _adjusted(node: Node, given: Sequence[Meaning], stage: Stage) -> Meaning:
+    """Scores are scaled, then biased, then masked."""
+    name, scores, aval = node.name, stage.scores, node.output.aval
+    place, others = next(i for i, x in enumerate(given) if x is stage), [x for x in given if x is not stage]
+    if node.inputs[place].aval.shape != aval.shape or aval.dtype not in dtypes.FLOATS:
+        return None
+    if name == "select_n" and len(given) == 3 and node.inputs[0].aval.dtype == dtypes.BOOL:
+        parts, filling = _conjuncts(others[0]), others[1]
+        if (
+            parts is None
+            or not isinstance(filling, float)
+            or not filling <= _HIDING
+            or (place == 1 and len(parts) != 1)
+        ):
+            return None
+        terms: Any = [_term(part, stage) for part in parts]
+        if None in terms or scores.filling not in (None, filling):
+            return None
+        masks = (*scores.masks, *((term, place == 2) for term in terms))
+        return stage._replace(scores=replace(scores, masks=masks, filling=filling))
+    other = others[0]
+    can_add = not scores.masks and aval.dtype != dtypes.F16  # where a bias that hides a key overflows
+    if name == "add" and isinstance(other, Broadcast) and can_add and (term := _term(other, stage)):
+        return stage._replace(scores=replace(scores, biases=(*scores.biases, term)))
+    if (name == "mul" or (name, place) == ("div", 0)) and not (scores.biases or scores.masks):
+        power = 1 if name == "mul" else -1
+        if isinstance(other, float) and other and math.isfinite(other):
+            return stage._replace(scores=replace(scores, scale=scores.scale * other**power))
+        if isinstance(other, Broadcast) and all(axis is None for axis in other.axes):
+            return stage._replace(scores=replace(scores, factors=(*scores.factors, (other.source, power))))
+    return None
+
+
+def _times_row_factor(node: Node, given: Sequence[Meaning], stage: Stage) -> Meaning:
+    """A factor that is the same for all keys can wait for the second product. `einsum` makes it a `dot_general`."""
+    place, aval = int(given[1] is stage), node.output.aval
+    factor, axes = given[1 - place], stage.axes
+    if aval.size != node.inputs[place].aval.size or aval.dtype not in dtypes.FLOATS:
+        return None
+    met = axes
+    if node.name == "dot_general":
+        (summed, _), batch = node.params["dimension_numbers"]
+        if summed or list(batch[1 - place]) != list(range(node.inputs[1 - place].aval.ndim)):
+            return None
+        met = tuple(axes[axis] for axis in batch[place])
+        axes = (*met, *(label for axis, label in enumerate(axes) if axis not in batch[place]))
+    if isinstance(factor, float):
+        return stage._replace(axes=axes) if factor == 1 else None
+    term = _term(factor, stage._replace(axes=met)) if isinstance(factor, Broadcast) else None
+    return (
+        None
+        if term is None or stage.key in term.labels
+        else stage._replace(axes=axes, row_factors=(*stage.row_factors, term))
+    )
+
+
+def _softmax_step(node: Node, given: Sequence[Meaning]) -> Meaning:
+    name, stages = node.name, [x for x in given if isinstance(x, Stage)]
+    x, step = stages[0], (name, *(stage.name for stage in stages))
+    if step in (("reduce_max", "scores"), ("reduce_sum", "weights")):
+        axes = node.params["axes"]
+        key = x.axes[axes[0]] if len(axes) == 1 else None
+        rest = tuple(label for axis, label in enumerate(x.axes) if axis not in axes)
+        fits = key is not None and x.key in (None, key)
+        return Stage("largest" if name == "reduce_max" else "total", x.scores, rest, key) if fits else None
+    if step == ("stop_gradient", "largest") or (step == ("max", "largest") and -math.inf in given):
+        return x
+    if step == ("exp", "shifted"):
+        return x._replace(name="weights")
+    if step in (("sub", "scores", "largest"), ("div", "weights", "total")):
+        y, shape = stages[1], node.output.aval.shape
+        aligned = y.axes == tuple(None if label == y.key else label for label in x.axes)
+        if y.scores is x.scores and aligned and x.key in (None, y.key) and node.inputs[0].aval.shape == shape:
+            return x._replace(name="shifted" if name == "sub" else "shares", key=y.key)
+    return None

@@ -1,0 +1,114 @@
+"""`Compiler`: runs the passes on a jaxpr, and emits what comes of them."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import jax
+
+from jdnn import explanation
+from jdnn.compiler import printer
+from jdnn.compiler.emitter import emit
+from jdnn.compiler.graph import UNPACK, Graph, Value
+from jdnn.compiler.importer import graph_of
+from jdnn.compiler.observing import Observer
+from jdnn.compiler.storage import Storage, is_storage
+from jdnn.compiler.verify import verify
+from jdnn.core import settings
+from jdnn.kernels import dump
+
+_dumped = itertools.count()
+_reported: set[tuple[str, type]] = set()
+
+
+class CompilerWarning(RuntimeWarning):
+    """A pass failed, and the program runs without it."""
+
+
+class Pass(NamedTuple):
+    """One step from a graph to a graph. Without one that `is_needed`, the program could not run."""
+
+    name: str
+    run: Callable[[Graph, Compiler], Graph]
+    is_needed: bool = False
+
+
+@dataclass(frozen=True)
+class Compiler:
+    """The settings of one compilation.
+
+    Attributes:
+        fuses: Whether a kernel may take in more than one operation. Those of tangents may not: they are transposed.
+        observer: Is told how each named `Tensor` is used.
+        results_for: What needs the results as arrays, in the words of `explain`. With None, packed ones stay so.
+        forced, platform, explains: The settings of the moment. A derivative rule is compiled later, under the same.
+    """
+
+    passes: tuple[Pass, ...]
+    fuses: bool = True
+    observer: Observer | None = None
+    results_for: str | None = "a result"
+    forced: str | None = field(default_factory=lambda: settings.resolve(None))
+    platform: str = field(default_factory=explanation.target_platform)
+    explains: bool = field(default_factory=explanation.is_explaining)
+
+    def call(self, jaxpr: Any, arguments: Sequence[Any], *, results_for: str | None = "a result") -> list[Any]:
+        """The results of a jaxpr. Each argument is an array, or a `Storage` in the place of one."""
+        graph, leaves = _with_storages(graph_of(jaxpr), arguments)
+        with settings.config(implementation=self.forced):
+            return emit(replace(self, results_for=results_for).compile(graph), leaves)
+
+    def function(self, fn: Callable[..., Any], types: Sequence[Any], arguments: Sequence[Any], **options: Any) -> Any:
+        """``fn(*arguments)``, where `fn` is traced at these `types`."""
+        jaxpr, shapes = jax.make_jaxpr(fn, return_shape=True)(*types)
+        results = self.call(jaxpr, jax.tree.leaves(arguments, is_leaf=is_storage), **options)
+        return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+    def compile(self, graph: Graph) -> Graph:
+        texts = {"0-imported.txt": printer.text(graph)} if dump.is_on() else {}
+        for number, step in enumerate(self.passes, 1):
+            with contextlib.nullcontext() if step.is_needed else self.surviving(f"the pass {step.name!r}"):
+                result = step.run(graph, self)
+                if result is not graph:
+                    verify(result, graph)
+                graph = result
+            if texts:
+                texts[f"{number}-{step.name}.txt"] = printer.text(graph)
+        if texts:
+            dump.write(f"graph-{os.getpid()}-{next(_dumped)}", texts)
+        return graph
+
+    @contextlib.contextmanager
+    def surviving(self, what: str) -> Iterator[None]:
+        """A failure inside costs speed, and not the program. Who forces kernels or observes them gets the error."""
+        try:
+            yield
+        except Exception as error:
+            if isinstance(error, CompilerWarning) or self.forced or self.observer:
+                raise
+            if (what, type(error)) not in _reported:
+                message = f"jdnn runs this program without {what}, which failed with {error!r}. Please report this"
+                warnings.warn(message, CompilerWarning, stacklevel=1)
+                _reported.add((what, type(error)))
+
+
+def _with_storages(graph: Graph, arguments: Sequence[Any]) -> tuple[Graph, list[Any]]:
+    """The graph that takes the leaves of each `Storage` and unpacks them first, and its arguments."""
+    inputs: list[Value] = []
+    nodes, leaves = [], []
+    for value, argument in zip(graph.inputs, arguments, strict=True):
+        if isinstance(argument, Storage):
+            own, tree = jax.tree.flatten(argument)
+            nodes.append(UNPACK.node([Value(jax.typeof(leaf)) for leaf in own], value, None, tree=tree))
+            inputs += nodes[-1].inputs
+            leaves += own
+        else:
+            inputs.append(value)
+            leaves.append(argument)
+    return (replace(graph, inputs=tuple(inputs)).with_nodes([*nodes, *graph.nodes]) if nodes else graph), leaves

@@ -1,0 +1,1 @@
+"""Which candidates are taken, and which weights must be unpacked."""

@@ -1,0 +1,163 @@
+"""The compiler's one form of a program: JAX's equations in order, as nodes between values.
+
+A graph never changes. A pass makes a new one, which shares the nodes and values that it keeps.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+
+from jdnn.layouts import Shape
+
+
+@dataclass(eq=False, slots=True)
+class Value:
+    """What an argument, a constant or a node's result is at compile time: a type, and an identity."""
+
+    aval: Any
+
+    @property
+    def is_array(self) -> bool:
+        """False for a token or a reference."""
+        return isinstance(self.aval, jax.core.ShapedArray)
+
+    @property
+    def shape(self) -> Shape:
+        return self.aval.shape if self.is_array else ()
+
+    @property
+    def dtype(self) -> Any:
+        return self.aval.dtype if self.is_array else None
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        """The count of elements. A symbolic length counts as 1."""
+        return math.prod(1 if jax.export.is_symbolic_dim(n) else n for n in self.shape)
+
+
+@dataclass(eq=False, slots=True)
+class Literal(Value):
+    """A scalar that is known."""
+
+    val: Any
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    """One equation.
+
+    Attributes:
+        name: That of the primitive. If jdnn does not understand all of the equation, it also says what is set, as in
+            "mul with out_dtype", and so no pattern knows it.
+        source: JAX's record of the user's line and names.
+        context: JAX's record of the mesh and the settings under which it was traced.
+        effects: Those that it declares.
+        replaces: The name of the node that a pattern replaced by this one and others. No pattern starts here again.
+    """
+
+    name: str
+    primitive: Any
+    params: Mapping[str, Any]
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+    source: Any
+    context: Any
+    effects: Any = frozenset()
+    replaces: str | None = None
+
+    @property
+    def output(self) -> Value:
+        return self.outputs[0]
+
+    @property
+    def is_pure(self) -> bool:
+        """Whether it may move or go. Some of JAX's own writes to a reference declare no effect."""
+        return not self.effects and all(value.is_array for value in self.inputs)
+
+    # The names of a jaxpr's equation, for code that takes either.
+
+    @property
+    def invars(self) -> tuple[Value, ...]:
+        return self.inputs
+
+    @property
+    def outvars(self) -> tuple[Value, ...]:
+        return self.outputs
+
+
+@dataclass(frozen=True)
+class PseudoPrimitive:
+    """The operation of a node that stands for no equation. `bind` is what it gives when it is emitted."""
+
+    name: str
+    bind: Any
+    multiple_results = False
+
+    def get_bind_params(self, params: Mapping[str, Any]) -> Mapping[str, Any]:
+        return params
+
+    def node(self, inputs: Sequence[Value], output: Value, at: Node | None, **params: Any) -> Node:
+        return Node(self.name, self, params, tuple(inputs), (output,), at and at.source, at and at.context)
+
+
+ALIAS = PseudoPrimitive("alias", lambda x: x)
+"""Gives a value a second identity."""
+
+UNPACK = PseudoPrimitive("unpack", lambda *leaves, tree: tree.unflatten(leaves))
+"""The array that a `Storage` stands for, from its leaves and their `tree`. Emitted, it gives that `Storage` itself."""
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """A function from `inputs` to `results`.
+
+    Attributes:
+        notes: For `explain`, what the passes have to say about some values.
+    """
+
+    inputs: tuple[Value, ...]
+    nodes: tuple[Node, ...]
+    results: tuple[Value, ...]
+    constants: Mapping[Value, Any] = field(default_factory=dict)
+    notes: tuple[tuple[Value, Any], ...] = ()
+
+    @functools.cached_property
+    def producers(self) -> Mapping[Value, Node]:
+        return {value: node for node in self.nodes for value in node.outputs}
+
+    @functools.cached_property
+    def positions(self) -> Mapping[Node, int]:
+        return {node: position for position, node in enumerate(self.nodes)}
+
+    @functools.cached_property
+    def _users(self) -> Mapping[Value, list[Node]]:
+        users = defaultdict(list)
+        for node in self.nodes:
+            for value in dict.fromkeys(node.inputs):
+                users[value].append(node)
+        return users
+
+    def users(self, value: Value) -> Sequence[Node]:
+        """In order."""
+        return self._users.get(value, ())
+
+    def with_nodes(self, nodes: Iterable[Node], results: Iterable[Value] | None = None) -> Graph:
+        """The graph of those `nodes` that its results or their effects need."""
+        results = self.results if results is None else tuple(results)
+        needed, live = set(results), []
+        for node in reversed(list(nodes)):
+            if not needed.isdisjoint(node.outputs) or not node.is_pure:
+                needed.update(node.inputs)
+                live.append(node)
+        return Graph(self.inputs, tuple(reversed(live)), results, self.constants, self.notes)

@@ -1,0 +1,1 @@
+"""One file for each pattern. A pattern offers candidates, and claims nothing."""

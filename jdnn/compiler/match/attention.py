@@ -1,0 +1,262 @@
+"""Attention that is written out, as one call."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jdnn import explanation
+from jdnn.compiler.analyses import softmaxes, views
+from jdnn.compiler.analyses.softmaxes import Match, Obstacle, Term
+from jdnn.compiler.graph import Node, Value
+from jdnn.compiler.match.pattern import Candidate, Miss, Pattern
+from jdnn.compiler.rewriter import Rewriter
+from jdnn.compiler.storage import Storage
+from jdnn.core import dtypes, settings
+from jdnn.kernels.problem import HIDDEN
+from jdnn.ops.product import as_precision
+from jdnn.primitives.attention import Attend, Operands, attend
+
+Label = int | str | None
+"""An axis of the first product's result; a name for one of features; None for an axis of length 1."""
+Labels = Sequence[Label]
+
+_EXACT_FOR = {
+    jax.lax.DotAlgorithmPreset.BF16_BF16_F32: dtypes.BF16,
+    jax.lax.DotAlgorithmPreset.F16_F16_F32: dtypes.F16,
+}
+"""The algorithms that round nothing where both factors are of this type."""
+_UPDATES = ("dynamic_update_slice", "scatter")
+
+
+class _Form(NamedTuple):
+    """The labels of each array's axes, and those that make each axis of the kernel's operands.
+
+    Attributes:
+        batch: The labels of each batch axis, which are one or none. A mask without some is not repeated along them.
+        heads_first: Whether the key and the value have their heads before their positions.
+    """
+
+    query: Labels
+    key: Labels
+    value: Labels
+    result: Labels
+    batch: Sequence[Labels]
+    heads: Labels
+    group: Labels
+    queries: Labels
+    keys: Labels
+    sizes: Any
+    heads_first: bool = False
+
+
+class _Terms(NamedTuple):
+    """The fields of `softmaxes.Scores` and of its `Stage` that the call needs."""
+
+    scale: float
+    factors: Sequence[tuple[Any, int]]
+    biases: Sequence[Term]
+    masks: Sequence[tuple[Term, bool]]
+    filling: float | None
+    row_factors: Sequence[Term]
+
+
+def _match(node: Node, rewriter: Rewriter) -> Iterator[Candidate | Miss]:
+    if not (rewriter.compiler.fuses and rewriter.has_cpu_kernels):
+        return
+    match = rewriter.analysis(softmaxes.find).get(node)
+    if isinstance(match, Obstacle):
+        yield Miss(match.reason, match.node)
+    elif match is not None:
+        yield Miss(reason) if (reason := _refusal(match, rewriter)) else _candidate(match, rewriter)
+
+
+def _refusal(match: Match, rewriter: Rewriter) -> str | None:
+    products = match.shares.scores.product, match.product
+    values = [value for node in products for value in (*node.inputs, *node.outputs)]
+    if match.product.output.aval.weak_type or any(value.dtype not in dtypes.FLOATS for value in values):
+        return "its products are not of floats of 16 or 32 bits"
+    if any(value.aval.sharding.mesh.explicit_axes or explanation.is_partitioned(value.aval) for value in values):
+        return "it is split over a mesh, outside `shard_map`"
+    if any(jax.export.is_symbolic_dim(n) or n == 0 for value in values for n in value.shape):
+        return "kernels need fixed sizes"
+    for node in products:
+        precision, types = as_precision(node.params["precision"] or "default"), {x.dtype for x in node.inputs}
+        if not isinstance(precision, str) and types != {_EXACT_FOR.get(precision)}:
+            return f"only XLA has the precision {precision}"
+    if any(views.packed(value, rewriter) for value in values):
+        return "a product reads packed weights"
+    return None
+
+
+def _candidate(match: Match, rewriter: Rewriter) -> Candidate | Miss:
+    scores, second, factors = match.shares.scores, match.product, _factors(match.shares.scores.product)
+    key_side = int(match.shares.key in factors[1])
+    if (form := _form(match, factors[1 - key_side], factors[key_side], match.key_order[key_side])) is None:
+        return Miss("its keys and its values have different batch axes, or the softmax is not along the keys")
+    (query, query_scale), (key, key_scale) = match.unscaled[1 - key_side], match.unscaled[key_side]
+    value, scale = second.inputs[1 - match.side], scores.scale * query_scale * key_scale
+    terms = _Terms(scale, scores.factors, scores.biases, scores.masks, scores.filling, match.shares.row_factors)
+    dtype = dtypes.promote(query.dtype, key.dtype, value.dtype, second.output.dtype)
+    cached: Any = [_cache(x, rewriter) for x in (key, value)]
+    if any(cached):
+        cached = [own or views.storage_of(x, rewriter) for own, x in zip(cached, (key, value), strict=True)]
+    if (in_place := _in_place(form, cached[0], cached[1], dtype) if any(cached) else None) is None:
+        cached = key, value
+    sizes = form.sizes | dict(zip(form.value, value.shape, strict=True))
+    form = (in_place or form)._replace(sizes=list(sizes.items()))
+    return Candidate(match.nodes, second.outputs, _attend, (form, terms, query, *cached, dtype, second.output.aval))
+
+
+def _factors(product: Node) -> list[list[Label]]:
+    """The labels of the first product's two factors."""
+    (contracted, batch), free, factors = product.params["dimension_numbers"], 0, []
+    for side, value in enumerate(product.inputs):
+        labels: list[Label] = []
+        for axis, n in enumerate(value.shape):
+            if axis in contracted[side]:
+                label: Label = f"h{list(contracted[side]).index(axis)}"
+            elif axis in batch[side]:
+                label = list(batch[side]).index(axis)
+            else:
+                label, free = len(batch[side]) + free, free + 1
+            labels.append(None if n == 1 else label)
+        factors.append(labels)
+    return factors
+
+
+def _form(match: Match, query: Labels, key: Labels, key_order: softmaxes.Axes) -> _Form | None:
+    """None unless the key and the value have the same batch, and the softmax runs along the key's one other axis."""
+    second, side, shares, along = match.product, match.side, match.shares.axes, match.shares.key
+    contracted, batch = second.params["dimension_numbers"]
+    shape = second.inputs[1 - side].shape
+    shared = dict(zip((*batch[1 - side], *contracted[1 - side]), (*batch[side], *contracted[side]), strict=True))
+    value: Labels = [shares[shared[a]] if a in shared else None if n == 1 else f"v{a}" for a, n in enumerate(shape)]
+    entries = [label for label in key if isinstance(label, int) and label != along]
+    summed, batched = ({shares[axis] for axis in axes[side]} - {None} for axes in (contracted, batch))
+    if along in query or summed != {along} or batched != set(entries) or not set(entries) <= set(query):
+        return None
+
+    own = [label for axis, label in enumerate(shares) if axis not in shared.values()]
+    features = [label for axis, label in enumerate(value) if axis not in shared]
+    result = [*(shares[axis] for axis in batch[side]), *((*features, *own) if side else (*own, *features))]
+    sizes: dict[Label, Any] = dict(enumerate(match.shares.scores.product.output.shape))
+    # Heads are what lay between the keys' positions and features at first. XLA then cancels the transposes.
+    places = dict(zip(key, key_order if len(key_order) == len(key) else range(len(key)), strict=True))
+    heads = [label for label in entries if (places[label] or 0) > (places[along] or 0)]
+    rows = [label for label in query if isinstance(label, int) and label not in entries]
+    queries = sorted(rows, key=sizes.__getitem__)[-1:]
+    leading, group = [label for label in entries if label not in heads], [row for row in rows if row not in queries]
+    return _Form(query, key, value, result, [[label] for label in leading], heads, group, queries, [along], sizes)
+
+
+def _features(labels: Labels) -> Labels:
+    return sorted(label for label in labels if isinstance(label, str))
+
+
+def _arranged(x: jax.Array, labels: Labels, axes: Sequence[Labels], sizes: dict[Label, Any]) -> jax.Array:
+    """`x` with an axis for each group of labels. That has length 1 if `x` has none of them."""
+    own: dict[Label, Any] = {label: n for label, n in zip(labels, x.shape, strict=False) if label is not None}
+    order = [label for group in axes for label in group]
+    x = x.reshape(tuple(own.values())).transpose([list(own).index(label) for label in order if label in own])
+    lengths = [[own.get(label, sizes.get(label)) if own.keys() & group else 1 for label in group] for group in axes]
+    x = jnp.broadcast_to(x.reshape([own.get(label, 1) for label in order]), [n for group in lengths for n in group])
+    return x.reshape([math.prod(group) for group in lengths])
+
+
+def _cache(x: Value, rewriter: Rewriter) -> Storage | None:
+    """The storage of `x`, if it is a layer of a stack or an array that has just been updated."""
+    view = views.storage_of(x, rewriter)
+    if view.position is not None:
+        return view
+    base = view.stored.leaves[0]
+    while (producer := rewriter.producer(base)) and producer.name in (
+        "squeeze",
+        "reshape",
+        "slice",
+        "broadcast_in_dim",
+    ):
+        wider = producer.inputs[0]  # axes of length 1 have come or gone
+        if [n for n in wider.shape if n != 1] != [n for n in base.shape if n != 1]:
+            return None
+        base = wider
+    if producer is None or producer.name not in _UPDATES or base.dtype != view.dtype:
+        return None
+    axes = [digits[0].axis for digits in view.arrangement.axes if digits]
+    whole = Storage.of(base).arrangement.reshaped([n for n in base.shape if n != 1])
+    arrangement = whole and whole.transposed([sorted(axes).index(axis) for axis in axes]).reshaped(view.shape)
+    return replace(Storage.of(base), arrangement=arrangement) if arrangement else None
+
+
+def _stored_labels(x: Storage, labels: Labels, dtype: Any) -> list[Label] | None:
+    """The labels of its axes in memory, after that of a stack, with all features alike."""
+    if x.twin is not None or not (x.dtype == x.stored.dtype == dtype and x.arrangement.is_permutation):
+        return None
+    by_axis = {digits[0].axis: label for digits, label in zip(x.arrangement.axes, labels, strict=True) if digits}
+    stored = map(by_axis.get, range(len(x.arrangement.base)))
+    return ["features" if isinstance(label, str) else label for label in stored]
+
+
+def _in_place(form: _Form, key: Storage, value: Storage, dtype: Any) -> _Form | None:
+    """The form in which the kernel reads both where they lie.
+
+    They must fit as they are: XLA would fuse even a reshape with a cache's update, and then copy all of the cache.
+    """
+    stored = _stored_labels(key, form.key, dtype)
+    if stored is None or stored != _stored_labels(value, form.value, dtype) or len(stored) < 3:
+        return None
+    *outer, first, second, last = stored
+    if last != "features" or stored.count(last) > 1 or form.keys[0] not in (first, second):
+        return None
+    heads = [label for label in (first, second) if label not in (None, *form.keys)]
+    batch = [[] if label is None else [label] for label in outer]
+    return form._replace(batch=batch, heads=heads, heads_first=second in form.keys)
+
+
+def _attend(form: _Form, terms: _Terms, query: jax.Array, key: Any, value: Any, dtype: Any, aval: Any) -> jax.Array:
+    sizes, heads = dict(form.sizes), [*form.heads, *form.group]
+
+    def operand(x: jax.Array, labels: Labels, *axes: Labels) -> jax.Array:
+        return _arranged(x, labels, [*form.batch, *axes], sizes)
+
+    def cached(x: Any, labels: Labels) -> tuple[jax.Array, Any]:
+        if isinstance(x, Storage):
+            return x.stored.data, x.position
+        return operand(x, labels, form.keys, form.heads, _features(labels)).astype(dtype), None
+
+    def term(term: Any) -> jax.Array:
+        return operand(term.source, term.labels, heads, form.queries, form.keys)
+
+    q = operand(query, form.query, form.queries, heads, _features(form.query)).astype(dtype)
+    (k, key_layer), (v, value_layer), scale = cached(key, form.key), cached(value, form.value), terms.scale
+    if terms.factors:  # the kernel's scale is a constant, and narrow queries would be rounded again
+        factors = (x.reshape(()).astype(dtypes.F32) ** power for x, power in terms.factors)
+        q, k, v = (x.astype(dtypes.F32) for x in (q, k, v))
+        q, scale = q * functools.reduce(operator.mul, factors, scale), 1.0
+    biases = [term(bias) for bias in terms.biases]
+    biases = [x if len(biases) == 1 and x.dtype in dtypes.FLOATS else x.astype(dtypes.F32) for x in biases]
+    masks = [term(mask).astype(bool) == lets_through for mask, lets_through in terms.masks]
+    bias, mask = (
+        functools.reduce(join, xs) if xs else None for join, xs in ((jnp.add, biases), (jnp.logical_and, masks))
+    )
+    hidden, forced = terms.filling or HIDDEN, settings.resolve(None)
+    spec = Attend(scale, (None, None), (form.heads_first,) * 2, implementation=forced, hidden=hidden)
+    (out,) = attend(spec, Operands(q, k, v, bias, mask, key_layer=key_layer, value_layer=value_layer))
+
+    labels = [*(label for axis in form.batch for label in axis), *form.queries, *heads, *_features(form.value)]
+    out = out.reshape([sizes[label] for label in labels])
+    for factor in terms.row_factors:
+        out = out * _arranged(factor.source, factor.labels, [[label] for label in labels], sizes).astype(out.dtype)
+    order = [labels.index(label) for label in form.result if label in labels]
+    order += [axis for axis in range(len(labels)) if axis not in order]
+    return out.astype(aval.dtype).transpose(order).reshape(aval.shape)
+
+
+PATTERN = Pattern(_match, ["dot_general"], name="attention")

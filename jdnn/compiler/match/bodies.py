@@ -1,0 +1,67 @@
+"""What the patterns of nodes that hold jaxprs share. Each calls JAX's own function again, on the compiled body."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Collection
+from typing import Any
+
+from jax.extend.core import jaxprs_in_params
+
+from jdnn.compiler.analyses import cost, views
+from jdnn.compiler.emitter import Subgraph
+from jdnn.compiler.graph import Node, Value
+from jdnn.compiler.importer import graph_of
+from jdnn.compiler.match.pattern import Candidate
+from jdnn.compiler.rewriter import Rewriter
+from jdnn.core.translation import is_elementwise
+
+_has_work: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
+
+
+def candidate(
+    node: Node, rewriter: Rewriter, function: Callable[..., Any], viewed: Collection[int] = ()
+) -> list[Candidate]:
+    """``function(compiler, node, arguments)``, unless no kernel could come of it.
+
+    Packed weights and the layers of a stack are passed as their `Storage`. So is any view at the positions `viewed`.
+    """
+    is_required = any(views.packed(value, rewriter) for value in node.inputs)
+    if not is_required and (not _holds_work(node) or is_elementwise(node)):
+        return []
+
+    def argument(position: int, value: Value) -> Any:
+        view = views.view_of(value, rewriter)
+        if view is None or not (view.is_packed or view.position is not None or position in viewed):
+            return value
+        # Names serve an observer and `explain`. Without them, the layers of a model share one trace.
+        return (
+            view if compiler.observer or (compiler.explains and not _is_repeated(node, rewriter)) else view.anonymous()
+        )
+
+    compiler = rewriter.compiler
+    arguments = function, compiler, Subgraph.of_node(node), list(map(argument, range(len(node.inputs)), node.inputs))
+    return [Candidate([node], node.outputs, _call, arguments, is_required)]
+
+
+def _call(function: Callable[..., Any], compiler: Any, root: Subgraph, arguments: list[Any]) -> list[Any]:
+    return list(function(compiler, root.node, arguments))
+
+
+def _is_repeated(node: Node, rewriter: Rewriter) -> bool:
+    return node.name == "jit" and node.params["jaxpr"] in rewriter.analysis(_repeated_calls)
+
+
+def _repeated_calls(rewriter: Rewriter) -> set[Any]:
+    seen: set[Any] = set()
+    bodies = (node.params["jaxpr"] for node in rewriter.graph.nodes if node.name == "jit")
+    return {body for body in bodies if body in seen or seen.add(body)}  # type: ignore[func-returns-value]
+
+
+def _holds_work(node: Node) -> bool:
+    for jaxpr in jaxprs_in_params(node.params):
+        if jaxpr not in _has_work:
+            _has_work[jaxpr] = any(cost.may_have_a_kernel(n) or _holds_work(n) for n in graph_of(jaxpr).nodes)
+        if _has_work[jaxpr]:
+            return True
+    return False

@@ -1,0 +1,58 @@
+"""The passes, in order."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from jdnn.compiler import notes
+from jdnn.compiler.analyses import cost
+from jdnn.compiler.compiler import Compiler, Pass
+from jdnn.compiler.decide.selection import selecting
+from jdnn.compiler.decide.unpacking import unpack
+from jdnn.compiler.graph import Value
+from jdnn.compiler.match import (
+    attention,
+    control_flow,
+    convolution,
+    derivative_rules,
+    lookup,
+    pooling,
+    product,
+    ragged,
+    rowwise,
+)
+from jdnn.compiler.simplify.duplicates import merge_duplicates
+from jdnn.compiler.simplify.inlining import inline_calls
+from jdnn.primitives import hooks
+
+PASSES = (
+    Pass("inlining", inline_calls),
+    Pass("duplicates", merge_duplicates),
+    selecting("attention", attention.PATTERN),
+    selecting(
+        "operations",
+        product.PATTERN,
+        product.OWN_PRODUCT,
+        convolution.PATTERN,
+        pooling.PATTERN,
+        ragged.PATTERN,
+        lookup.PATTERN,
+        control_flow.PATTERN,
+        control_flow.BARRIER,
+        derivative_rules.PATTERN,
+    ),
+    Pass("unpacking", unpack, is_needed=True),
+    selecting("rows", rowwise.PATTERN),
+    Pass("notes", notes.attach),
+)
+
+
+@hooks.register_compiler
+def _compiled(fn: Callable[..., Any], *arguments: Any) -> Any:
+    types = jax.tree.map(jax.typeof, arguments)
+    if not any(cost.is_worth_a_pass(Value(aval).shape) for aval in jax.tree.leaves(types)):
+        return fn(*arguments)
+    return jax.tree.map(jax.numpy.asarray, Compiler(PASSES).function(fn, types, arguments))

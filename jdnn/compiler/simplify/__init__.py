@@ -1,0 +1,1 @@
+"""Passes that bring a graph into the form that the patterns expect."""

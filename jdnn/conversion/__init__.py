@@ -1,0 +1,1 @@
+"""`convert`: which weights are stored how, and the calibration of their rounding."""

@@ -1,0 +1,140 @@
+"""How each weight of a model is to be stored: the arguments that every `convert` takes, resolved by path."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from typing import Any, NamedTuple
+
+import jax
+
+from jdnn.core import dtypes
+from jdnn.core.dtypes import DType
+from jdnn.formats import as_activations, can_narrow
+from jdnn.ops.prepack import prepack
+from jdnn.tensor import Tensor
+
+_OPTIONS = ("dtype", "group_size", "symmetric", "scale_dtype", "activations")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How one layer's weights are stored."""
+
+    dtype: DType
+    group_size: int | None = None
+    symmetric: bool = True
+    scale_dtype: Any = None
+    activations: str | None = None
+
+    def apply(self, weights: Any, op: str, platform: str | None, rank: int = 2, groups: int = 1) -> Tensor:
+        """Prepacks the last `rank` axes of `weights`. Any before them are a stack of layers."""
+
+        def packed(w: Any) -> Tensor:
+            if w.ndim > rank:
+                return jax.vmap(packed)(w)
+            return prepack(w, op=op, platform=platform, groups=groups, **vars(self))
+
+        return packed(weights)
+
+
+class Use(NamedTuple):
+    """One place where a model holds an array.
+
+    Attributes:
+        path: That of the layer; of the array itself if `kind` is "other".
+        weights: The identity of the array. Uses that share it are tied.
+        kind: "linear" or "embedding" for the weights of a layer that can be swapped, else "other".
+        obstacle: Why this layer cannot be converted, if it cannot. Its array then has an "other" use as well.
+    """
+
+    path: str
+    weights: int
+    kind: str
+    obstacle: str | None = None
+
+
+def recipes(
+    uses: Sequence[Use], overrides: Mapping[str, Any] | None, is_kept: bool = False, **defaults: Any
+) -> dict[int, Recipe]:
+    """The recipe for each array that is to be converted, by its identity. See `jdnn.nnx.convert`.
+
+    If the default type `is_kept` from the arrays, and was not asked for, the other defaults may be meant for overrides.
+    """
+    if overrides is not None and not (isinstance(overrides, Mapping) and all(isinstance(p, str) for p in overrides)):
+        raise TypeError(f"overrides must map patterns of paths to types, got {overrides!r}")
+    default = _recipe(defaults, "dtype")
+    rules = {pattern: _override(value, defaults, pattern) for pattern, value in (overrides or {}).items()}
+    if is_kept and any(rule and rule.dtype in dtypes.CODES for rule in rules.values()):
+        default = _override(defaults["dtype"], defaults, "*")
+    if default:
+        as_activations(default.activations, default.dtype)
+    paths = [use.path for use in uses if use.kind != "other"]
+    for pattern in rules:
+        if not any(fnmatchcase(path, pattern) for path in paths):
+            raise ValueError(f"each pattern in overrides must match a layer's path ({_listed(paths)}), got {pattern!r}")
+    if not paths:
+        raise ValueError("model must have a linear layer that is not yet converted, got none")
+
+    ties: dict[int, list[Use]] = {}
+    for use in uses:
+        ties.setdefault(use.weights, []).append(use)
+    chosen: dict[int, Recipe] = {}
+    left: dict[str, list[str]] = {}
+    for weights, tie in ties.items():
+        if (recipe := _for_tie(tie, rules, default)) is None:
+            continue
+        if other := next((use for use in tie if use.kind == "other"), None):
+            tied = f"its weights are tied to {other.path!r}, which cannot be converted"
+            for layer in (use for use in tie if use.kind != "other"):
+                left.setdefault(layer.obstacle or tied, []).append(layer.path)
+        else:
+            chosen[weights] = recipe
+    for reason, layers in left.items():
+        subject = f"each of {_listed(layers)}" if layers[1:] else repr(layers[0]) if layers[0] else "the model"
+        warnings.warn(f"{subject} is left as it is: {reason}", stacklevel=4)
+    return chosen
+
+
+def _listed(paths: Sequence[str]) -> str:
+    return ", ".join(map(repr, paths[:12])) + ", ..." * (len(paths) > 12)
+
+
+def _for_tie(tie: list[Use], rules: dict[str, Recipe | None], default: Recipe | None) -> Recipe | None:
+    named = {
+        use.path: rules[patterns[0]]
+        for use in tie
+        if use.kind != "other" and (patterns := [pattern for pattern in rules if fnmatchcase(use.path, pattern)])
+    }
+    if len(set(named.values())) > 1:
+        raise ValueError(f"overrides must give tied weights one type, got {named}")
+    return next(iter(named.values()), default if any(use.kind == "linear" for use in tie) else None)
+
+
+def _override(value: Any, defaults: dict[str, Any], pattern: str) -> Recipe | None:
+    name, given = f"overrides[{pattern!r}]", dict(value) if isinstance(value, Mapping) else {"dtype": value}
+    if unknown := [key for key in given if key not in _OPTIONS]:
+        raise ValueError(f"the keys of {name} must be among {_OPTIONS}, got {unknown[0]!r}")
+    recipe = _recipe(defaults | given, name)
+    if recipe is None:
+        return None
+    # The defaults that a float cannot follow are not meant for it.
+    if recipe.dtype not in dtypes.INTEGER_CODES:
+        kept = recipe.activations if can_narrow(recipe.activations, recipe.dtype) else None
+        plain = replace(recipe, symmetric=True) if recipe.dtype in dtypes.FLOAT_CODES else Recipe(recipe.dtype)
+        recipe = replace(replace(plain, activations=kept), **{key: getattr(recipe, key) for key in given})
+    try:
+        as_activations(recipe.activations, recipe.dtype)
+    except ValueError as error:
+        raise ValueError(f"{name}: {error}") from None
+    return recipe
+
+
+def _recipe(options: dict[str, Any], name: str) -> Recipe | None:
+    activations = as_activations(options.get("activations"))
+    if options["dtype"] is None:
+        return None
+    dtype = dtypes.as_dtype(options["dtype"], name, dtypes.FLOATS + dtypes.CODES)
+    return replace(Recipe(**options), dtype=dtype, activations=activations)

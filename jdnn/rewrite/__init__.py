@@ -1,1 +1,0 @@
-"""Moving an existing model onto jdnn's products."""
