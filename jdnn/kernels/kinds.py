@@ -62,7 +62,7 @@ KINDS: Mapping[type, Kind] = {
     Product: Kind(
         xla="xla.product:product",
         llvm=Kernels("llvm.plan.product:plan", {_GEMM_TILES: "llvm.codegen.loop_nest:generate"}),
-        triton=Kernels("triton.tiles:plan", {"triton.tiles:Tiles": "triton.product:kernels"}),
+        triton=Kernels("triton.tiles:plan", {"triton.tiles:TritonTiles": "triton.product:kernels"}),
     ),
     RaggedProduct: Kind(
         xla="xla.ragged:ragged_product",
@@ -73,7 +73,7 @@ KINDS: Mapping[type, Kind] = {
                 _GEMM_TILES: "llvm.codegen.ragged:generate_stack_gradient",
             },
         ),
-        triton=Kernels("triton.ragged:plan", {"triton.tiles:Tiles": "triton.ragged:kernels"}),
+        triton=Kernels("triton.ragged:plan", {"triton.tiles:TritonTiles": "triton.ragged:kernels"}),
     ),
     Convolution: Kind(
         xla="xla.product:product",
@@ -105,7 +105,7 @@ KINDS: Mapping[type, Kind] = {
     Copy: Kind(
         xla="xla.copy:copy",
         llvm=Kernels("llvm.plan.copy_tiling:plan", {"llvm.plan.copy_tiling:CopyTiles": "llvm.codegen.copy:generate"}),
-        triton=Kernels("triton.copy:plan", {"triton.copy:CopyTiles": "triton.copy:kernels"}),
+        triton=Kernels("triton.copy:plan", {"triton.copy:TritonCopyTiles": "triton.copy:kernels"}),
     ),
 }
 

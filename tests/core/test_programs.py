@@ -5,7 +5,7 @@ import numpy as np
 
 from jdnn import post
 from jdnn.core import epilogue, programs
-from jdnn.kernels.xla.math import Math
+from jdnn.kernels.xla.math import XlaMath
 
 
 def lowered(*chain):
@@ -23,4 +23,4 @@ def test_named_and_traced_post_ops_become_one_program():
 def test_operands_keep_their_places_if_one_is_unused():
     program = lowered(post.apply(lambda x, unused, y: y - x, 0.0, 0.0), post.ge(0.0), post.sum(0.0))
     x, operands = jnp.float32([1, 5]), map(jnp.float32, (np.nan, 4, 2, 7, 10, 3))
-    np.testing.assert_array_equal(programs.run(program, Math(x.dtype), x, operands), [41, 40])
+    np.testing.assert_array_equal(programs.run(program, XlaMath(x.dtype), x, operands), [41, 40])

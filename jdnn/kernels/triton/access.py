@@ -12,7 +12,7 @@ from jdnn.core import dtypes
 from jdnn.kernels.addressing import IndexMap, Term
 from jdnn.kernels.problem import Memory
 from jdnn.kernels.triton.elements import INT8, INT32, INT64, raw_type
-from jdnn.kernels.triton.source import Source, Value
+from jdnn.kernels.triton.source import Expression, Source
 from jdnn.layouts import ceil_div
 
 INT32_LIMIT = 2**31 - 2**20
@@ -55,7 +55,7 @@ class Span:
             lanes = lanes if axis == self.axis else self.code.call("tl.expand_dims", lanes, axis)
         return lanes.to(INT64) if wide else lanes
 
-    def mask(self) -> Value | None:
+    def mask(self) -> Expression | None:
         """Which indices are real; None if all are."""
         tests = [] if self.room is None else [self.lanes() * self.spacing < self.room]
         if self.size is not None or self.limits:
@@ -85,13 +85,13 @@ class Span:
         return outer(self.start(wide)), inner(self.lanes(wide)) if inner else 0
 
 
-def widened(code: Source, x: Any) -> Value:
-    return x.to(INT64) if isinstance(x, Value) else code.full((), x, INT64)
+def widened(code: Source, x: Any) -> Expression:
+    return x.to(INT64) if isinstance(x, Expression) else code.full((), x, INT64)
 
 
-def every(tests: Iterable[Any]) -> Value | None:
+def every(tests: Iterable[Any]) -> Expression | None:
     """The conjunction; tests that are None or known to hold are left out."""
-    unknown = [test for test in tests if isinstance(test, Value)]
+    unknown = [test for test in tests if isinstance(test, Expression)]
     return functools.reduce(operator.and_, unknown) if unknown else None
 
 
@@ -106,7 +106,7 @@ def is_wide(memory: Memory) -> bool:
     return 8 * memory.nbytes // dtypes.bits(memory.dtype) >= INT32_LIMIT
 
 
-def _locate(walks: Sequence[Walk], wide: bool, whole: bool) -> tuple[Any, Any, Value | None, list[int]]:
+def _locate(walks: Sequence[Walk], wide: bool, whole: bool) -> tuple[Any, Any, Expression | None, list[int]]:
     """The scalar and the tile of offsets, the mask, and the tile's shape.
 
     Unless the tile must be `whole`, it has length 1 along the axes that do not move through the array.
@@ -149,7 +149,7 @@ def _bundled(walks: Sequence[Walk], along: Span, count: int) -> list[Walk]:
     ]
 
 
-def load_words(code: Source, memory: Memory, walks: Sequence[Walk], along: Span) -> Value:
+def load_words(code: Source, memory: Memory, walks: Sequence[Walk], along: Span) -> Expression:
     """A tile of int32, each holding elements that follow one another `along` a span."""
     bundles = _bundled(walks, along, 32 // dtypes.bits(memory.dtype))
     scalar, tile, mask, _ = _locate(bundles, is_wide(memory), whole=True)
@@ -157,7 +157,7 @@ def load_words(code: Source, memory: Memory, walks: Sequence[Walk], along: Span)
     return code.call("tl.load", pointers, mask=mask, other=None if mask is None else 0)
 
 
-def load(code: Source, memory: Memory, walks: Sequence[Walk], *, whole: bool = False, element: str = "") -> Value:
+def load(code: Source, memory: Memory, walks: Sequence[Walk], *, whole: bool = False, element: str = "") -> Expression:
     """A tile of raw elements. Those that are not real are zero, but for the second nibble of a real byte."""
     packed = memory.dtype in dtypes.PACKED
     pairs = _pairing(walks) if packed else None
@@ -178,7 +178,7 @@ def load(code: Source, memory: Memory, walks: Sequence[Walk], *, whole: bool = F
     return code.call("tl.reshape", nibbles, shape)
 
 
-def store(code: Source, memory: Memory, walks: Sequence[Walk], raw: Value, *, element: str = "") -> bool:
+def store(code: Source, memory: Memory, walks: Sequence[Walk], raw: Expression, *, element: str = "") -> bool:
     """Writes a tile of raw elements to the result.
 
     Returns:

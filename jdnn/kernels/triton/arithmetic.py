@@ -19,7 +19,7 @@ EXACT_HALF_TERMS = 256
 
 
 @dataclass(frozen=True)
-class Arithmetic:
+class DotArithmetic:
     """The choices.
 
     Attributes:
@@ -51,7 +51,7 @@ class Arithmetic:
         return self.dtype == S8 and (dtype == U8 or (dtype == S8 and operand.zero_point is not None))
 
 
-def arithmetic_of(problem: Product, k: Axis, target: Target) -> Arithmetic:
+def arithmetic_of(problem: Product, k: Axis, target: Target) -> DotArithmetic:
     operands = (problem.src, problem.weights)
     types = [x.data.dtype for x in operands]
     runs = [k.map(x.scale).constant_run for x in operands if x.scale and problem.varies_along_k(x.scale)]
@@ -60,14 +60,14 @@ def arithmetic_of(problem: Product, k: Axis, target: Target) -> Arithmetic:
     if problem.is_integer:
         run = math.gcd(run, EXACT_TERMS) if run and run > EXACT_TERMS else run
         if run == 1:
-            return Arithmetic(F32, scales_operands=True, precision="ieee")
+            return DotArithmetic(F32, scales_operands=True, precision="ieee")
         moving = any(x.data.dtype in (S8, U8) and problem.varies_along_k(x.zero_point) for x in operands)
-        return Arithmetic(F16 if moving else S8, exact=True, run=run)
+        return DotArithmetic(F16 if moving else S8, exact=True, run=run)
     if (run and run < _SHORTEST_RUN) or any(x.offset or (x.table and not x.has_integer_codes) for x in operands):
-        return Arithmetic(F32, scales_operands=True, precision=precision)
+        return DotArithmetic(F32, scales_operands=True, precision=precision)
     if all(dtype in (E4M3, E5M2) for dtype in types):
         native = target.has_fp8 and problem.precision != "highest" and (run is None or run >= 2 * _SHORTEST_RUN)
-        return Arithmetic(types[0] if native else F16, run=run)
+        return DotArithmetic(types[0] if native else F16, run=run)
     floats = [F32 if x.zero_point else x.data.dtype for x in operands if x.data.dtype not in dtypes.CODES]
     dtype = dtypes.promote(*floats) if floats else BF16
-    return Arithmetic(dtype, run=run) if dtype in (BF16, F16) else Arithmetic(F32, run=run, precision=precision)
+    return DotArithmetic(dtype, run=run) if dtype in (BF16, F16) else DotArithmetic(F32, run=run, precision=precision)

@@ -13,7 +13,7 @@ from jdnn.kernels.problem import Copy, Memory, Plan
 from jdnn.kernels.triton import access, elements
 from jdnn.kernels.triton.access import INT32_LIMIT, Span, Walk
 from jdnn.kernels.triton.hardware import Target
-from jdnn.kernels.triton.source import PREVIOUS, Kernel, Source, Value
+from jdnn.kernels.triton.source import PREVIOUS, Expression, Kernel, Source
 from jdnn.layouts import ceil_div
 
 _TILE_BYTES = 8192
@@ -21,7 +21,7 @@ _TILE_BYTES = 8192
 
 
 @dataclass(frozen=True)
-class CopyTiles:
+class TritonCopyTiles:
     """The tile's length along each of `_axes`."""
 
     target: Target
@@ -64,7 +64,7 @@ def plan(problem: Copy, target: Target) -> Plan:
     return Plan(problem, choose(problem, target))
 
 
-def choose(problem: Copy, target: Target) -> CopyTiles:
+def choose(problem: Copy, target: Target) -> TritonCopyTiles:
     """Doubles the tile along whichever of the large arrays it covers the shortest contiguous run of."""
     axes = _axes(problem)
     sides = [problem.memories.index(memory) for memory in (*problem.streams, problem.dst.data)]
@@ -82,10 +82,10 @@ def choose(problem: Copy, target: Target) -> CopyTiles:
     for i, axis in enumerate(axes):  # a tile that mostly overhangs idles its threads
         while lengths[i] > 32 and -axis.padded % lengths[i] > axis.padded // 3:
             lengths[i] //= 2
-    return CopyTiles(target, tuple(lengths))
+    return TritonCopyTiles(target, tuple(lengths))
 
 
-def kernels(problem: Copy, tiles: CopyTiles) -> tuple[Kernel, ...]:
+def kernels(problem: Copy, tiles: TritonCopyTiles) -> tuple[Kernel, ...]:
     code, axes, dst = Source(), _axes(problem), problem.dst.data
     counts = [ceil_div(axis.padded, length) for axis, length in zip(axes, tiles.lengths, strict=True)]
     blocks = digits_of(code.call("tl.program_id", 0), counts)
@@ -103,7 +103,7 @@ def kernels(problem: Copy, tiles: CopyTiles) -> tuple[Kernel, ...]:
         maps: list[IndexMap] = [axis.maps[problem.memories.index(memory)] for axis in axes]
         return list(map(Walk, spans, maps))
 
-    def read(memory: Memory) -> Value:
+    def read(memory: Memory) -> Expression:
         return elements.to_float(access.load(code, memory, walks(real, memory)), memory.dtype, F32, tiles.target)
 
     src = problem.src
@@ -114,7 +114,7 @@ def kernels(problem: Copy, tiles: CopyTiles) -> tuple[Kernel, ...]:
         x = elements.from_integer(elements.to_integer(x, src.data.dtype), dst.dtype)
     elif not problem.moves_bits:
         x = elements.to_float(x, src.data.dtype, F32, tiles.target)
-        x = formulas.copied(problem, elements.Math(code), x, read, map(read, problem.extras))
+        x = formulas.copied(problem, elements.TritonMath(code), x, read, map(read, problem.extras))
         x = elements.from_float(x, dst.dtype)
     padding = (replace(s, size=axis.size).mask() for s, axis in zip(real, axes, strict=True) if axis.size < axis.padded)
     loose = access.store(code, dst, walks(stored, dst), code.where(access.every(padding), x, 0), element=element)

@@ -15,7 +15,7 @@ from jdnn.core import dtypes
 from jdnn.core.dtypes import BF16, BOOL, E2M1, E4M3, E5M2, E8M0, F16, F32, S4, S8, S32, U4, U8, DType
 from jdnn.kernels import formulas
 from jdnn.kernels.triton.hardware import Target
-from jdnn.kernels.triton.source import Source, Value
+from jdnn.kernels.triton.source import Expression, Source
 
 INT8, INT16, INT32, INT64, FLOAT32 = "tl.int8", "tl.int16", "tl.int32", "tl.int64", "tl.float32"
 FLOAT_TYPES = {F32: FLOAT32, BF16: "tl.bfloat16", F16: "tl.float16", E4M3: "tl.float8e4nv", E5M2: "tl.float8e5"}
@@ -33,13 +33,15 @@ def bits_of(value: float, dtype: DType) -> int:
     return int(np.array(value, dtype).view(f"int{8 * dtype.itemsize}"))
 
 
-def to_integer(raw: Value, dtype: DType) -> Value:
+def to_integer(raw: Expression, dtype: DType) -> Expression:
     """Integer codes as int32."""
     x = raw.to(INT32)
     return (x ^ 8) - 8 if dtype == S4 else x & 255 if dtype == U8 else x
 
 
-def to_float(raw: Value, dtype: DType, wanted: DType, target: Target, zero_point: Value | None = None) -> Value:
+def to_float(
+    raw: Expression, dtype: DType, wanted: DType, target: Target, zero_point: Expression | None = None
+) -> Expression:
     """``raw - zero_point`` in the float type `wanted`, which holds any code less its int32 zero point exactly."""
     element = FLOAT_TYPES[wanted]
     if dtype in dtypes.INTEGER_CODES:
@@ -63,7 +65,7 @@ def to_float(raw: Value, dtype: DType, wanted: DType, target: Target, zero_point
     return x if zero_point is None else x - zero_point.to(element)
 
 
-def looked_up(raw: Value, table: Sequence[float], dtype: DType) -> Value:
+def looked_up(raw: Expression, table: Sequence[float], dtype: DType) -> Expression:
     """``table[raw]`` as raw elements of `dtype`, int8 or float32, by a tree of selections."""
     values = [raw.code.full((), int(x) if dtype == S8 else float(x), raw_type(dtype)) for x in table]
     for bit in (1, 2, 4, 8):
@@ -73,7 +75,7 @@ def looked_up(raw: Value, table: Sequence[float], dtype: DType) -> Value:
     return values[0]
 
 
-def _with_excess(raw: Value, dtype: DType, wanted: DType) -> tuple[Value, int]:
+def _with_excess(raw: Expression, dtype: DType, wanted: DType) -> tuple[Expression, int]:
     """Floats that exceed the codes by a constant, made without the slow integer conversion where the codes fit.
 
     A float of ``2 ** mantissa bits`` counts in ones, so an unsigned code ORed into its mantissa is added to it.
@@ -86,14 +88,14 @@ def _with_excess(raw: Value, dtype: DType, wanted: DType) -> tuple[Value, int]:
     return (unsigned ^ (bits_of(2.0**mantissa, wanted) | sign)).viewed(FLOAT_TYPES[wanted]), (1 << mantissa) + sign
 
 
-def _from_e2m1(raw: Value, wanted: DType) -> Value:
+def _from_e2m1(raw: Expression, wanted: DType) -> Expression:
     nibble, half = raw.to(bits_type(wanted)), bits_of(0.5, wanted)
     size = nibble & 7
     bits = raw.code.where(size < 2, size * half, (size << int(jnp.finfo(wanted).nmant) - 1) + half)
     return (bits | (nibble & 8) << dtypes.bits(wanted) - 4).viewed(FLOAT_TYPES[wanted])
 
 
-def _from_e4m3(raw: Value) -> Value:
+def _from_e4m3(raw: Expression) -> Expression:
     """As float16, whose exponent's bias is greater by 8."""
     bits = raw.to(INT16)
     size = bits & 0x7F
@@ -101,14 +103,14 @@ def _from_e4m3(raw: Value) -> Value:
     return half.viewed(FLOAT_TYPES[F16]).times(256.0)
 
 
-def from_integer(x: Value, dtype: DType) -> Value:
+def from_integer(x: Expression, dtype: DType) -> Expression:
     """Integers saturated to `dtype`, raw."""
     low, high = dtypes.limits(dtype)
     x = x.code.call("tl.minimum", x.code.call("tl.maximum", x, low), high)
     return (x & 15 if dtype in (S4, U4) else x).to(raw_type(dtype))
 
 
-def from_float(x: Value, dtype: DType) -> Value:
+def from_float(x: Expression, dtype: DType) -> Expression:
     """`dtypes.cast` of float32, raw."""
     code = x.code
     if dtype in dtypes.FLOATS:
@@ -129,7 +131,7 @@ def from_float(x: Value, dtype: DType) -> Value:
     return (whole & 15 if dtype in (S4, U4) else whole).to(INT8)
 
 
-def _to_small_float(x: Value, dtype: DType) -> Value:
+def _to_small_float(x: Expression, dtype: DType) -> Expression:
     """Rounds once and saturates, with integer operations that every GPU has."""
     code, info, width = x.code, jnp.finfo(dtype), dtypes.bits(dtype)
     mantissa, least_exponent = int(info.nmant), int(info.minexp)
@@ -146,25 +148,25 @@ def _unary(function: str) -> Any:
     return lambda self, x: self.code.call(function, x)
 
 
-class Math:
+class TritonMath:
     """`epilogue.Math` on float32 tiles, by CUDA's own math library."""
 
     def __init__(self, code: Source) -> None:
         self.code = code
 
-    def where(self, condition: Value, x: Any, y: Any) -> Value:
+    def where(self, condition: Expression, x: Any, y: Any) -> Expression:
         return self.code.where(condition, self.code.as_float(x), self.code.as_float(y))
 
-    def maximum(self, x: Value, y: Any) -> Value:
+    def maximum(self, x: Expression, y: Any) -> Expression:
         return self.code.call("tl.maximum", x, self.code.as_float(y), propagate_nan="tl.PropagateNan.ALL")
 
-    def minimum(self, x: Value, y: Any) -> Value:
+    def minimum(self, x: Expression, y: Any) -> Expression:
         return self.code.call("tl.minimum", x, self.code.as_float(y), propagate_nan="tl.PropagateNan.ALL")
 
-    def logistic(self, x: Value) -> Value:
+    def logistic(self, x: Expression) -> Expression:
         return self.code.call("tl.fdiv", self.code.as_float(1.0), 1.0 + self.exp(-x))
 
-    def pow(self, x: Value, exponent: float) -> Value:
+    def pow(self, x: Expression, exponent: float) -> Expression:
         if not (exponent.is_integer() and 1 <= exponent <= 64):
             return self.code.call("libdevice.pow", x, self.code.as_float(exponent))
         if exponent == 1:
@@ -172,7 +174,7 @@ class Math:
         root = self.pow(x, exponent // 2)
         return root * root * x if exponent % 2 else root * root
 
-    def narrow(self, x: Value, dtype: DType) -> Value:
+    def narrow(self, x: Expression, dtype: DType) -> Expression:
         return x.to(FLOAT_TYPES[dtype]).to(FLOAT32)
 
     abs, sqrt, round = _unary("tl.abs"), _unary("tl.sqrt_rn"), _unary("libdevice.rint")

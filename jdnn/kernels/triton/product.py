@@ -24,12 +24,12 @@ from jdnn.kernels.triton import access, elements, words
 from jdnn.kernels.triton.access import INT32_LIMIT, Span, Walk
 from jdnn.kernels.triton.arithmetic import arithmetic_of
 from jdnn.kernels.triton.elements import FLOAT32, INT8, INT32, INT64
-from jdnn.kernels.triton.source import PREVIOUS, Descriptor, Kernel, Source, Value
-from jdnn.kernels.triton.tiles import Tiles, descriptor_strides
+from jdnn.kernels.triton.source import PREVIOUS, Descriptor, Expression, Kernel, Source
+from jdnn.kernels.triton.tiles import TritonTiles, descriptor_strides
 from jdnn.layouts import Layout, ceil_div, round_up
 
 
-def kernels(problem: Product, tiles: Tiles) -> tuple[Kernel, ...]:
+def kernels(problem: Product, tiles: TritonTiles) -> tuple[Kernel, ...]:
     main = Writer(problem, tiles).gemm()
     if tiles.splits == 1:
         return (main,)
@@ -47,7 +47,7 @@ class Place(NamedTuple):
 class Writer:
     """Writes one kernel."""
 
-    def __init__(self, problem: Product, tiles: Tiles) -> None:
+    def __init__(self, problem: Product, tiles: TritonTiles) -> None:
         self.problem, self.tiles = problem, tiles
         self.code = Source(fused=not dtypes.is_integer(problem.dst.dtype))
         self.axes = product_axes(problem)
@@ -55,7 +55,7 @@ class Writer:
         self.shape = (tiles.n, tiles.m) if tiles.swapped else (tiles.m, tiles.n)
         self.operands = (problem.weights, problem.src) if tiles.swapped else (problem.src, problem.weights)
         self.counts = (self.axes.batch.size, ceil_div(self.axes.m.size, tiles.m), ceil_div(self.axes.n.size, tiles.n))
-        self.descriptors: list[tuple[Value, bool]] = []
+        self.descriptors: list[tuple[Expression, bool]] = []
 
         # K is cut into runs, of which each split takes as many. Without scales a run is as long as it can be.
         k = self.axes.k.size
@@ -145,7 +145,7 @@ class Writer:
             walks.append(Walk(Span(self.code, self._layer()), IndexMap.linear(stride)))
         return walks
 
-    def _layer(self) -> Value:
+    def _layer(self) -> Expression:
         return self.code.call("tl.load", self.code.pointer(self.problem.layer, INT32))
 
     def _partials(self, place: Place, split: Any) -> tuple[Memory, list[Walk]]:
@@ -156,17 +156,17 @@ class Writer:
         spans = (Span(self.code, split), *place)
         return memory, [Walk(span, IndexMap.linear(math.prod(shape[i + 1 :]))) for i, span in enumerate(spans)]
 
-    def _floats(self, memory: Memory, place: Place, k: Span | None = None) -> Value:
+    def _floats(self, memory: Memory, place: Place, k: Span | None = None) -> Expression:
         raw = access.load(self.code, memory, self._walks(memory, place, k))
         x = elements.to_float(raw, memory.dtype, F32, self.tiles.target)
         return x if memory.factor is None else x * self._floats(memory.factor, place, k)
 
-    def _integers(self, memory: Memory, place: Place, k: Span | None = None) -> Value:
+    def _integers(self, memory: Memory, place: Place, k: Span | None = None) -> Expression:
         return elements.to_integer(access.load(self.code, memory, self._walks(memory, place, k)), memory.dtype)
 
     # The main loop.
 
-    def _k_loop(self, place: Place, split: Any) -> Value:
+    def _k_loop(self, place: Place, split: Any) -> Expression:
         code, unroll = self.code, self.tiles.unroll
         if self.runs == 1:
             return self._scaled(self._run_sum(place, split), place, split)
@@ -178,7 +178,7 @@ class Writer:
                 accumulator.set(accumulator + self._scaled(self._run_sum(place, run), place, run))
         return accumulator
 
-    def _scaled(self, run_sum: Value, place: Place, run: Any) -> Value:
+    def _scaled(self, run_sum: Expression, place: Place, run: Any) -> Expression:
         run_sum, k = run_sum.to(self.accumulator_type), self.axes.k
         for scale in (self.problem.src.scale, self.problem.weights.scale):
             if scale and self.arithmetic.run and self.problem.varies_along_k(scale):
@@ -188,7 +188,7 @@ class Writer:
                 run_sum = run_sum * self._floats(scale, place, first)
         return run_sum
 
-    def _run_sum(self, place: Place, run: Any) -> Value:
+    def _run_sum(self, place: Place, run: Any) -> Expression:
         """The sum over one run, zero points taken off."""
         code, (rows, columns) = self.code, self.shape
         run_sum = code.variable("run_sum", code.full(self.shape, 0, self.run_sum_type))
@@ -205,7 +205,7 @@ class Writer:
                 x_sum.set(x_sum + code.call("tl.sum", shifted, 1, keep_dims=True))
             if y_sum is not None:
                 y_sum.set(y_sum + code.call("tl.sum", y.to(INT32), 0, keep_dims=True))
-        result: Value = run_sum if y_sum is None else run_sum - y_sum.times(p)
+        result: Expression = run_sum if y_sum is None else run_sum - y_sum.times(p)
         return result if x_sum is None else result - x_sum.times(q)
 
     def _shift(self, operand: Operand, place: Place) -> Any:
@@ -215,7 +215,7 @@ class Writer:
         zero_point = 0 if operand.zero_point is None else self._integers(operand.zero_point, place)
         return zero_point - (128 if operand.data.dtype == U8 else 0)
 
-    def _dot(self, x: Value, y: Value, run_sum: Value) -> Value:
+    def _dot(self, x: Expression, y: Expression, run_sum: Expression) -> Expression:
         code, arithmetic = self.code, self.arithmetic
         if arithmetic.dtype == S8:
             return code.call("tl.dot", x, y, run_sum, out_dtype=INT32)
@@ -228,7 +228,7 @@ class Writer:
             return run_sum + code.call("tl.dot", x, y, max_num_imprecise_acc=imprecise)
         return code.call("tl.dot", x, y, run_sum, input_precision=arithmetic.precision and repr(arithmetic.precision))
 
-    def _operands(self, place: Place, across: Span, down: Span) -> tuple[Value, Value]:
+    def _operands(self, place: Place, across: Span, down: Span) -> tuple[Expression, Expression]:
         if not self.tiles.by_words:
             return self._operand(0, place, across), self._operand(1, place, down)
         left, k, (rows, columns) = self.operands[0], self.tiles.k, self.shape
@@ -238,7 +238,7 @@ class Writer:
         x = words.decode(packed, left.data.dtype, self.arithmetic.dtype, digits, (rows, k), zero_point)
         return x, words.in_dot_order(self._operand(1, place, down), digits, (k, columns))
 
-    def _operand(self, side: int, place: Place, k: Span) -> Value:
+    def _operand(self, side: int, place: Place, k: Span) -> Expression:
         """One step's tile of the dot's left (0) or right (1) operand; zero at the indices of K that are not real."""
         code, arithmetic, operand = self.code, self.arithmetic, self.operands[side]
         data, dtype = operand.data, operand.data.dtype
@@ -270,7 +270,7 @@ class Writer:
         stays_zero = data.dtype not in dtypes.PACKED and zero_point is None and not arithmetic.scales_operands
         return x if stays_zero else code.where(k.mask(), x, 0)
 
-    def _high_bits(self, operand: Operand, words: Memory, place: Place, k: Span) -> Value:
+    def _high_bits(self, operand: Operand, words: Memory, place: Place, k: Span) -> Expression:
         """Those of a tile of codes, in their place above each nibble."""
         spans = zip((*place, k), (dict(axis.coordinates) for axis in self.axes), strict=True)
         index = next(
@@ -283,7 +283,7 @@ class Writer:
         dtype = operand.data.dtype
         return elements.FLOAT_TYPES[dtype] if self.arithmetic.is_fp8 else elements.raw_type(dtype)
 
-    def _descriptor(self, side: int) -> tuple[Value, bool]:
+    def _descriptor(self, side: int) -> tuple[Expression, bool]:
         """A TMA descriptor of one operand, which reads zeros beyond its edges, and whether K is its last axis."""
         operand, k = self.operands[side], self.axes.k
         own = self.axes.m if operand is self.problem.src else self.axes.n
@@ -295,7 +295,7 @@ class Writer:
 
     # The epilogue.
 
-    def _epilogue(self, place: Place, accumulator: Value, *, scaled: bool = True) -> None:
+    def _epilogue(self, place: Place, accumulator: Expression, *, scaled: bool = True) -> None:
         code, problem, dst = self.code, self.problem, self.problem.dst
         if problem.stays_integer:
             for extra in problem.extras:
@@ -308,5 +308,5 @@ class Writer:
                 if scaled and operand.scale and not problem.scales_values(operand):
                     x = x * self._floats(operand.scale, place)
             extras = (self._floats(extra, place) for extra in problem.extras)
-            raw = elements.from_float(run_program(problem.epilogue, elements.Math(code), x, extras), dst.dtype)
+            raw = elements.from_float(run_program(problem.epilogue, elements.TritonMath(code), x, extras), dst.dtype)
         access.store(code, dst, self._walks(dst, place), raw)

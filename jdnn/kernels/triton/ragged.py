@@ -22,8 +22,8 @@ from jdnn.kernels.triton.access import INT32_LIMIT, Span
 from jdnn.kernels.triton.elements import FLOAT32, INT32
 from jdnn.kernels.triton.hardware import Target
 from jdnn.kernels.triton.product import Place, Writer
-from jdnn.kernels.triton.source import Kernel, Value
-from jdnn.kernels.triton.tiles import Tiles
+from jdnn.kernels.triton.source import Expression, Kernel
+from jdnn.kernels.triton.tiles import TritonTiles
 
 _FEW_ROWS = 64
 
@@ -34,7 +34,7 @@ def plan(problem: RaggedProduct, target: Target) -> Plan | Declined:
     return Plan(problem, choose(problem, target))
 
 
-def choose(problem: RaggedProduct, target: Target) -> Tiles:
+def choose(problem: RaggedProduct, target: Target) -> TritonTiles:
     """The tiles of a dense product: of an average group's rows if those are few, as a tile holds only one group's."""
     average = problem.average_rows
     if not problem.sums_rows and average * _length(problem) // problem.sizes[problem.row_dim] <= _FEW_ROWS:
@@ -49,13 +49,13 @@ def _length(problem: RaggedProduct) -> int:
     return (axes.k if problem.sums_rows else axes.m).size
 
 
-def _entries(problem: RaggedProduct, tile: Tiles) -> int:
+def _entries(problem: RaggedProduct, tile: TritonTiles) -> int:
     if problem.sums_rows:
         return problem.group_count
     return min(_length(problem) // tile.m + problem.group_count + 1, _length(problem))
 
 
-def table(problem: RaggedProduct, tile: Tiles, sizes: jax.Array) -> jax.Array:
+def table(problem: RaggedProduct, tile: TritonTiles, sizes: jax.Array) -> jax.Array:
     """For each tile of rows, or each layer of dst: its group, its first row, and the rows that the group has left."""
     rows, length = problem.sizes[problem.row_dim], _length(problem)
     ends = group_ends(sizes, rows) * (length // rows)
@@ -69,7 +69,7 @@ def table(problem: RaggedProduct, tile: Tiles, sizes: jax.Array) -> jax.Array:
     return jnp.stack([group, first, ends[group] - first], axis=1)
 
 
-def kernels(problem: RaggedProduct, tile: Tiles) -> tuple[Kernel, ...]:
+def kernels(problem: RaggedProduct, tile: TritonTiles) -> tuple[Kernel, ...]:
     return (_RaggedWriter(problem, tile).gemm(),)
 
 
@@ -92,10 +92,10 @@ class _RaggedWriter(Writer):
         options: dict[str, Any] = {"warps": self.tiles.warps, "stages": self.tiles.stages, "zeroed": dst.is_padded}
         return code.kernel("jdnn_ragged_product", dst.stored_shape, dst.dtype, counts[0] * counts[1], **options)
 
-    def _layer(self) -> Value:
+    def _layer(self) -> Expression:
         return self._group
 
-    def _rows(self, place: Place, first: Value, count: Value) -> None:
+    def _rows(self, place: Place, first: Expression, count: Expression) -> None:
         code, groups = self.code, self.problem.group_count
         place = place._replace(m=replace(place.m, block=first, unit=1, size=None, room=count))
         with code.when(count > 0):
@@ -104,7 +104,7 @@ class _RaggedWriter(Writer):
             with code.when(self._group >= groups):
                 self._epilogue(place, code.full(self.shape, 0, self.accumulator_type), scaled=False)
 
-    def _group_sum(self, place: Place, first: Value, count: Value) -> Value:
+    def _group_sum(self, place: Place, first: Expression, count: Expression) -> Expression:
         code, length, limits = self.code, self.tiles.k, self.axes.k.limits
         total = code.variable("accumulator", code.full(self.shape, 0, FLOAT32))
         with code.loop("done", count, step=length) as done:

@@ -1,4 +1,4 @@
-"""Writes the Python source of a Triton kernel, one operation a line, as arithmetic on `Value`s is carried out."""
+"""Writes the Python source of a Triton kernel, one operation a line, as arithmetic on `Expression`s is carried out."""
 
 from __future__ import annotations
 
@@ -66,8 +66,8 @@ def literal(x: Any) -> str:
     return f"[{', '.join(map(literal, x))}]" if isinstance(x, list | tuple) else str(x)
 
 
-def _operator(symbol: str, *, neutral: int | None = None, swapped: bool = False) -> Callable[[Value, Any], Any]:
-    def apply(self: Value, other: Any) -> Value:
+def _operator(symbol: str, *, neutral: int | None = None, swapped: bool = False) -> Callable[[Expression, Any], Any]:
+    def apply(self: Expression, other: Any) -> Expression:
         if isinstance(other, int) and other == neutral:
             return self
         x, y = (other, self) if swapped else (self, other)
@@ -76,7 +76,7 @@ def _operator(symbol: str, *, neutral: int | None = None, swapped: bool = False)
     return apply
 
 
-class Value:
+class Expression:
     """A scalar or a tile in the kernel being written."""
 
     def __init__(self, code: Source, name: str) -> None:
@@ -88,31 +88,31 @@ class Value:
     def __bool__(self) -> bool:
         raise TypeError(f"{self.name} is known only when the kernel runs")
 
-    def to(self, element: str) -> Value:
+    def to(self, element: str) -> Expression:
         return self.code.call("tl.cast", self, element)
 
-    def viewed(self, element: str) -> Value:
+    def viewed(self, element: str) -> Expression:
         """The same bits as another type."""
         return self.code.call("tl.cast", self, element, bitcast=True)
 
-    def __neg__(self) -> Value:
+    def __neg__(self) -> Expression:
         return self.times(-1.0)
 
-    def __mul__(self, other: Any) -> Value:
+    def __mul__(self, other: Any) -> Expression:
         """With a Python integer, index arithmetic. With anything else, a product of float32."""
         code = self.code
         if code.fused or isinstance(other, int):
             return self.times(other)
         return code.assembly(ROUNDED_PRODUCT, "=f,f,f", (self, code.as_float(other)), "tl.float32")
 
-    def times(self, other: Any) -> Value:
+    def times(self, other: Any) -> Expression:
         """A product that is exact, in any type."""
         return _operator("*", neutral=1)(self, other)
 
-    def __truediv__(self, other: Any) -> Value:
+    def __truediv__(self, other: Any) -> Expression:
         return self.code.call("tl.div_rn", self, self.code.as_float(other))
 
-    def __rtruediv__(self, other: Any) -> Value:
+    def __rtruediv__(self, other: Any) -> Expression:
         return self.code.as_float(other) / self
 
     __add__, __radd__ = _operator("+", neutral=0), _operator("+", neutral=0, swapped=True)
@@ -125,10 +125,10 @@ class Value:
     __eq__, __ne__ = _operator("=="), _operator("!=")  # type: ignore[assignment]
 
 
-class Variable(Value):
+class Assignable(Expression):
     """A value that a loop carries."""
 
-    def set(self, value: Value) -> None:
+    def set(self, value: Expression) -> None:
         self.code.line(f"{self} = {value}")
         self.code.forget(self)
 
@@ -142,70 +142,70 @@ class Source:
         self._casts: list[str] = []
         self._parameters: dict[int, str] = {}
         self._descriptors: list[Descriptor] = []
-        self._pointers: dict[str, Value] = {}
-        self._scopes: list[dict[str, Value]] = [{}]
-        self._variables: list[Variable] = []
+        self._pointers: dict[str, Expression] = {}
+        self._scopes: list[dict[str, Expression]] = [{}]
+        self._variables: list[Assignable] = []
         self._numbers = itertools.count()
 
     def line(self, text: str) -> None:
         self._lines.append("    " * len(self._scopes) + text)
 
-    def let(self, expression: str, name: str = "v") -> Value:
+    def let(self, expression: str, name: str = "v") -> Expression:
         for scope in self._scopes:
             if expression in scope:
                 return scope[expression]
-        value = self._scopes[-1][expression] = Value(self, f"{name}{next(self._numbers)}_")
+        value = self._scopes[-1][expression] = Expression(self, f"{name}{next(self._numbers)}_")
         self.line(f"{value} = {expression}")
         return value
 
-    def call(self, function: str, *args: Any, **options: Any) -> Value:
+    def call(self, function: str, *args: Any, **options: Any) -> Expression:
         return self.let(_call(function, args, options), function.rpartition(".")[2])
 
     def do(self, function: str, *args: Any, **options: Any) -> None:
         self.line(_call(function, args, options))
 
-    def assembly(self, instruction: str, constraints: str, args: Sequence[Value], element: str) -> Value:
+    def assembly(self, instruction: str, constraints: str, args: Sequence[Expression], element: str) -> Expression:
         """One PTX instruction on each element."""
         return self.call(
             "tl.inline_asm_elementwise", repr(instruction), repr(constraints), args, element, is_pure=True, pack=1
         )
 
-    def where(self, condition: Value | None, x: Any, y: Any) -> Value:
+    def where(self, condition: Expression | None, x: Any, y: Any) -> Expression:
         """`x` where `condition` holds; None holds everywhere."""
         return x if condition is None else self.call("tl.where", condition, x, y)
 
-    def full(self, shape: Sequence[int], value: float, element: str) -> Value:
+    def full(self, shape: Sequence[int], value: float, element: str) -> Expression:
         return self.call("tl.full", tuple(shape), value, element)
 
-    def as_float(self, x: Value | float) -> Value:
-        return x if isinstance(x, Value) else self.full((), float(x), "tl.float32")
+    def as_float(self, x: Expression | float) -> Expression:
+        return x if isinstance(x, Expression) else self.full((), float(x), "tl.float32")
 
-    def halves(self, x: Value) -> tuple[Value, Value]:
+    def halves(self, x: Expression) -> tuple[Expression, Expression]:
         """The two entries of a last axis of length 2."""
-        even, odd = (Value(self, f"{name}{next(self._numbers)}_") for name in ("even", "odd"))
+        even, odd = (Expression(self, f"{name}{next(self._numbers)}_") for name in ("even", "odd"))
         self.line(f"{even}, {odd} = tl.split({x})")
         return even, odd
 
-    def variable(self, name: str, initial: Value) -> Variable:
-        variable = Variable(self, f"{name}{next(self._numbers)}_")
+    def variable(self, name: str, initial: Expression) -> Assignable:
+        variable = Assignable(self, f"{name}{next(self._numbers)}_")
         self._variables.append(variable)
         variable.set(initial)
         return variable
 
-    def forget(self, variable: Variable) -> None:
+    def forget(self, variable: Assignable) -> None:
         for scope in self._scopes:
             for stale in [expression for expression in scope if variable.name in expression]:
                 del scope[stale]
 
     @contextlib.contextmanager
     def loop(
-        self, name: str, stop: Value | int, *, start: Value | int = 0, step: int = 1, **options: Any
+        self, name: str, stop: Expression | int, *, start: Expression | int = 0, step: int = 1, **options: Any
     ) -> Iterator[Any]:
         """A `for` statement; one that makes a single trip from 0 is written as its body."""
         if isinstance(start, int) and isinstance(stop, int) and (start, stop) == (0, 1):
             yield 0
             return
-        index = Value(self, f"{name}{next(self._numbers)}_")
+        index = Expression(self, f"{name}{next(self._numbers)}_")
         self.line(f"for {index} in {_call('tl.range', (start, stop, step), options)}:")
         for variable in self._variables:
             self.forget(variable)
@@ -214,14 +214,14 @@ class Source:
         self._scopes.pop()
 
     @contextlib.contextmanager
-    def when(self, condition: Value) -> Iterator[None]:
+    def when(self, condition: Expression) -> Iterator[None]:
         """An `if` statement. Nothing that is made inside is used after it."""
         self.line(f"if {condition}:")
         self._scopes.append({})
         yield
         self._scopes.pop()
 
-    def pointer(self, slot: int | None, element: str) -> Value:
+    def pointer(self, slot: int | None, element: str) -> Expression:
         """The array in `slot`, or the result for None, as a pointer to `element`s."""
         parameter = "result"
         if slot is not None:
@@ -229,12 +229,12 @@ class Source:
         name = f"{parameter}_{element.removeprefix('tl.')}"
         if name not in self._pointers:
             self._casts.append(f"    {name} = tl.cast({parameter}, tl.pointer_type({element}))")
-            self._pointers[name] = Value(self, name)
+            self._pointers[name] = Expression(self, name)
         return self._pointers[name]
 
-    def descriptor(self, descriptor: Descriptor) -> Value:
+    def descriptor(self, descriptor: Descriptor) -> Expression:
         self._descriptors.append(descriptor)
-        return Value(self, self._parameters.setdefault(descriptor.slot, f"descriptor{descriptor.slot}"))
+        return Expression(self, self._parameters.setdefault(descriptor.slot, f"descriptor{descriptor.slot}"))
 
     def kernel(self, name: str, shape: Sequence[int], dtype: DType, programs: int, **options: Any) -> Kernel:
         header = f"def {name}({', '.join([*self._parameters.values(), 'result'])}):"

@@ -12,7 +12,7 @@ from jdnn.kernels.addressing import Axis, ProductAxes, following, layer_stride, 
 from jdnn.kernels.problem import EXACT_TERMS, Memory, Operand, Plan, Product
 from jdnn.kernels.triton import words
 from jdnn.kernels.triton.access import is_wide
-from jdnn.kernels.triton.arithmetic import EXACT_HALF_TERMS, Arithmetic, arithmetic_of
+from jdnn.kernels.triton.arithmetic import EXACT_HALF_TERMS, DotArithmetic, arithmetic_of
 from jdnn.kernels.triton.hardware import Target
 from jdnn.layouts import Layout, ceil_div
 
@@ -28,7 +28,7 @@ _SPARE_SHARED = 16 * 1024
 
 
 @dataclass(frozen=True)
-class Tiles:
+class TritonTiles:
     """How a product is cut up.
 
     Attributes:
@@ -37,7 +37,7 @@ class Tiles:
             it tall: decoded weights, and the weights of a product with few rows, belong there.
         splits: Split-K: the number of programs that share one tile. A second kernel adds their accumulators in order.
         unroll: The number of scale groups in one trip of the main loop.
-        band: Tiles are visited in bands of so many rows, so that programs running together share operands in L2.
+        band: TritonTiles are visited in bands of so many rows, so that programs running together share operands in L2.
         persistent: Whether each processor keeps one program, which loads through TMA and walks many tiles.
         by_words: Whether the left operand is decoded a word at a time; see `words`.
     """
@@ -125,7 +125,7 @@ def descriptor_strides(memory: Memory, own: Axis, axes: ProductAxes) -> tuple[in
     return (across, along) if aligned else None
 
 
-def shared_bytes(problem: Product, arithmetic: Arithmetic, tiles: Tiles) -> int:
+def shared_bytes(problem: Product, arithmetic: DotArithmetic, tiles: TritonTiles) -> int:
     """An upper estimate: both operands' stages, a decoded copy of each that needs one, and the result's way out."""
     total = _SPARE_SHARED
     for operand, length in ((problem.src, tiles.m), (problem.weights, tiles.n)):
@@ -144,14 +144,14 @@ def _has_whole_extras(problem: Product, axes: ProductAxes) -> bool:
     return any(axes.m.map(extra) and axes.n.map(extra) for extra in problem.extras)
 
 
-def _can_split(problem: Product, arithmetic: Arithmetic, k: int) -> bool:
+def _can_split(problem: Product, arithmetic: DotArithmetic, k: int) -> bool:
     """Not if scaled runs must be added in order, nor if the accumulators need 64 bits."""
     return not arithmetic.exact or (
         k <= EXACT_TERMS if arithmetic.run is None else not dtypes.is_integer(problem.dst.dtype)
     )
 
 
-def _accumulators(problem: Product, arithmetic: Arithmetic, k: int) -> int:
+def _accumulators(problem: Product, arithmetic: DotArithmetic, k: int) -> int:
     """How many 32-bit tiles of the result's shape the main loop keeps."""
     long = arithmetic.exact and arithmetic.run is None and k > EXACT_TERMS
     return (
@@ -162,7 +162,7 @@ def _accumulators(problem: Product, arithmetic: Arithmetic, k: int) -> int:
     )
 
 
-def _has_words(operand: Operand, arithmetic: Arithmetic, axes: ProductAxes, step: int) -> bool:
+def _has_words(operand: Operand, arithmetic: DotArithmetic, axes: ProductAxes, step: int) -> bool:
     """Whether each step along K reads whole, aligned words of codes that share their zero point."""
     data, k = operand.data, axes.k
     if (
@@ -181,7 +181,7 @@ def _has_words(operand: Operand, arithmetic: Arithmetic, axes: ProductAxes, step
     return aligned and shared and whole and not any(index_map.nested for index_map in maps)
 
 
-def choose(problem: Product, target: Target) -> Tiles:
+def choose(problem: Product, target: Target) -> TritonTiles:
     axes = product_axes(problem)
     arithmetic = arithmetic_of(problem, axes.k, target)
     batch, m, n, k = (axis.size for axis in axes)
@@ -206,7 +206,7 @@ def choose(problem: Product, target: Target) -> Tiles:
     persistent = (
         not few_rows and programs >= target.processors and k > step and _has_tma(problem, arithmetic, axes, target)
     )
-    tiles = Tiles(target, tile_m, tile_n, step, warps, 4, swapped, splits, unroll, 8, persistent, by_words)
+    tiles = TritonTiles(target, tile_m, tile_n, step, warps, 4, swapped, splits, unroll, 8, persistent, by_words)
     return _within_shared_memory(problem, arithmetic, tiles)
 
 
@@ -228,14 +228,14 @@ def _tile_shape(batch: int, tall: int, wide: int, area: int, target: Target, *, 
     return rows, columns
 
 
-def _split_k(programs: int, k: int, arithmetic: Arithmetic, target: Target, *, few_rows: bool) -> int:
+def _split_k(programs: int, k: int, arithmetic: DotArithmetic, target: Target, *, few_rows: bool) -> int:
     """Fills the GPU. Few rows are bound by memory, and need several programs a processor to keep loads in flight."""
     resident = target.processors * (4 if few_rows else 1)
     wanted = min(resident // programs, k // max(_SPLIT_TERMS, arithmetic.run or 1), _MOST_SPLITS)
     return 1 << max(wanted, 1).bit_length() - 1
 
 
-def _within_shared_memory(problem: Product, arithmetic: Arithmetic, tiles: Tiles) -> Tiles:
+def _within_shared_memory(problem: Product, arithmetic: DotArithmetic, tiles: TritonTiles) -> TritonTiles:
     """Gives up the fourth stage first, which hides little; then the tile's longer side; and then further stages."""
     while shared_bytes(problem, arithmetic, tiles) > tiles.target.shared_bytes:
         if tiles.stages > 3 or max(tiles.m, tiles.n) <= 64:
@@ -247,7 +247,7 @@ def _within_shared_memory(problem: Product, arithmetic: Arithmetic, tiles: Tiles
     return tiles
 
 
-def _step(arithmetic: Arithmetic, left: Operand, k: int, *, few_rows: bool, scattered: bool) -> tuple[int, int]:
+def _step(arithmetic: DotArithmetic, left: Operand, k: int, *, few_rows: bool, scattered: bool) -> tuple[int, int]:
     """The terms in one dot, and the dots in one trip of the main loop."""
     least, depth = max(16, 32 // arithmetic.dtype.itemsize), _ROW_BYTES // arithmetic.dtype.itemsize
     if scattered or arithmetic.precision == "ieee":  # each element has an address, or an operand, in a register
@@ -260,7 +260,7 @@ def _step(arithmetic: Arithmetic, left: Operand, k: int, *, few_rows: bool, scat
     return step, math.gcd(max(depth // step, 1), ceil_div(k, step), 4) if few_rows and arithmetic.run == step else 1
 
 
-def _largest_area(problem: Product, arithmetic: Arithmetic, axes: ProductAxes, target: Target) -> int:
+def _largest_area(problem: Product, arithmetic: DotArithmetic, axes: ProductAxes, target: Target) -> int:
     """Of a tile whose accumulators, and what is decoded or loaded beside them, stay in registers."""
     if arithmetic.scales_operands or arithmetic.precision == "ieee":
         return 64 * 64
@@ -276,7 +276,7 @@ def _largest_area(problem: Product, arithmetic: Arithmetic, axes: ProductAxes, t
     return area if direct and plain_store and roomy and not whole_extras else min(area, 128 * 128)
 
 
-def _has_tma(problem: Product, arithmetic: Arithmetic, axes: ProductAxes, target: Target) -> bool:
+def _has_tma(problem: Product, arithmetic: DotArithmetic, axes: ProductAxes, target: Target) -> bool:
     """Whether the main loop can be nothing but two descriptor loads and a dot."""
     if not target.descriptors or arithmetic.run or arithmetic.dtype == F32 or problem.layer is not None:
         return False
@@ -287,7 +287,7 @@ def _has_tma(problem: Product, arithmetic: Arithmetic, axes: ProductAxes, target
     )
 
 
-def candidates(problem: Product, target: Target) -> Iterator[Tiles]:
+def candidates(problem: Product, target: Target) -> Iterator[TritonTiles]:
     """The heuristic's choice, and then its neighbours that fit in shared memory."""
     axes, first = product_axes(problem), choose(problem, target)
     arithmetic = arithmetic_of(problem, axes.k, target)

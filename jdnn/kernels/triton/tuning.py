@@ -63,10 +63,10 @@ def tuned(plan: Plan) -> Plan:
     return Plan(problem, options[entry["tiles"]], slower)
 
 
-def _contest(problem: Product, options: Sequence[tiles.Tiles]) -> dict[str, Any]:
+def _contest(problem: Product, options: Sequence[tiles.TritonTiles]) -> dict[str, Any]:
     from jdnn.kernels.triton.launch import launch
 
-    def kernel(option: tiles.Tiles) -> float:
+    def kernel(option: tiles.TritonTiles) -> float:
         return seconds(functools.partial(program.run, Plan(problem, option), launch=launch), problem)
 
     times = {options[0]: kernel(options[0])}

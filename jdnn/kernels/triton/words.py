@@ -20,7 +20,7 @@ import jax.numpy as jnp
 from jdnn.core import dtypes
 from jdnn.core.dtypes import E2M1, S4, S8, U8, DType
 from jdnn.kernels.triton.elements import FLOAT32, FLOAT_TYPES, INT16, INT32, bits_of
-from jdnn.kernels.triton.source import Value
+from jdnn.kernels.triton.source import Expression
 
 TYPES = (*dtypes.INTEGER_CODES, E2M1)
 THREADS = 4
@@ -49,31 +49,31 @@ def order(dtype: DType, k: int, *, wgmma: bool) -> Order:
     return Order(THREADS, k // per_word(dtype) // THREADS, 2, per_word(dtype) // 2 // registers, registers)
 
 
-def in_dot_order(x: Value, digits: Order, shape: tuple[int, int]) -> Value:
+def in_dot_order(x: Expression, digits: Order, shape: tuple[int, int]) -> Expression:
     """A ``[K, columns]`` right operand, its rows in the order in which `decode` gives codes."""
     x = x.code.call("tl.reshape", x, (*digits, shape[1]))
     return x.code.call("tl.reshape", x.code.call("tl.permute", x, (*_DOT_ORDER, len(digits))), shape)
 
 
 def decode(
-    words: Value, dtype: DType, wanted: DType, digits: Order, shape: tuple[int, int], zero_point: Value | None
-) -> Value:
+    words: Expression, dtype: DType, wanted: DType, digits: Order, shape: tuple[int, int], zero_point: Expression | None
+) -> Expression:
     """The ``[rows, K]`` codes in `words`, less an int32 zero point for each row, in a 16-bit float type."""
     code, element = words.code, FLOAT_TYPES[wanted]
     width, mantissa = dtypes.bits(dtype), int(jnp.finfo(wanted).nmant)
     shifted = [words >> shift for shift in range(0, 16, width)]
     one = bits_of(2.0**mantissa, wanted)  # this float counts in ones, so a code ORed into it is added to it
 
-    def floats(pairs: Sequence[Value]) -> Value:
+    def floats(pairs: Sequence[Expression]) -> Expression:
         x = _stacked([code.call("tl.join", pair.to(INT16), (pair >> 16).to(INT16)) for pair in pairs])
         x = code.call("tl.permute", code.call("tl.reshape", x, (shape[0], *digits)), (0, *(1 + i for i in _DOT_ORDER)))
         return code.call("tl.reshape", x, shape).viewed(element)
 
-    def masked(mask: int, flipped: int) -> Value:
+    def masked(mask: int, flipped: int) -> Expression:
         constants = [code.full((), _twice(half), INT32) for half in (mask, flipped)]
         return floats([code.assembly(AND_XOR, "=r,r,r,r", (x, *constants), INT32) for x in shifted])
 
-    def constant(value: float) -> Value:
+    def constant(value: float) -> Expression:
         return code.full((), value, FLOAT32).to(element)
 
     if dtype == E2M1:  # its fields go to the low end of the exponent and the high end of the mantissa
@@ -94,7 +94,7 @@ def _twice(half: int) -> int:
     return half << 16 | half
 
 
-def _stacked(tiles: Sequence[Value]) -> Value:
+def _stacked(tiles: Sequence[Expression]) -> Expression:
     """Two or four tiles along new last axes, in order."""
     if len(tiles) == 1:
         return tiles[0]

@@ -27,7 +27,7 @@ _RENAMED = {
 
 def run(program: Program, x: jax.Array, operands: Sequence[jax.Array], *, exact: bool = False) -> jax.Array:
     """Runs an epilogue in the type of `x`. If `exact`, XLA is kept from changing how any operation rounds."""
-    tiles, m = [operand.astype(x.dtype) for operand in operands], Math(x.dtype)
+    tiles, m = [operand.astype(x.dtype) for operand in operands], XlaMath(x.dtype)
     if not exact:
         return programs.run(program, m, x, tiles)
     return programs.run(program, _ExactMath(m), _Exact(x), map(_Exact, tiles)).value
@@ -37,11 +37,11 @@ def apply(steps: Sequence[Step], x: jax.Array, operands: Sequence[jax.Array], *,
     """`run` for the primitives' rules, which JAX may differentiate: the steps keep their custom derivative rules."""
     if exact:
         return run(epilogue.lower(steps), x, operands, exact=True)
-    m: Any = Math(x.dtype)
+    m: Any = XlaMath(x.dtype)
     return epilogue.apply(steps, m, x, [operand.astype(x.dtype) for operand in operands])
 
 
-class Math:
+class XlaMath:
     def __init__(self, dtype: dtypes.DType) -> None:
         self.dtype = dtype
 
@@ -86,7 +86,7 @@ class _Exact:
 
 
 class _ExactMath:
-    def __init__(self, m: Math) -> None:
+    def __init__(self, m: XlaMath) -> None:
         self.m = m
 
     def __getattr__(self, name: str) -> Any:

@@ -11,7 +11,7 @@ from jdnn.core import programs
 from jdnn.core.dtypes import F32
 from jdnn.core.programs import Argument
 from jdnn.kernels.problem import Memory, Rowwise
-from jdnn.kernels.xla.math import Math
+from jdnn.kernels.xla.math import XlaMath
 
 _REDUCTIONS: dict[str, Callable[..., jax.Array]] = {"row_sum": jnp.sum, "row_max": jnp.max}
 
@@ -31,7 +31,7 @@ def rowwise(problem: Rowwise, arrays: Sequence[jax.Array], platform: str) -> lis
         if reduce := _REDUCTIONS.get(instruction[0]):
             values[number] = reduce(jnp.broadcast_to(tile(instruction[1]), problem.sizes), axis=-1, keepdims=True)
         else:
-            values[number] = programs.operate(instruction, Math(F32), tile)
+            values[number] = programs.operate(instruction, XlaMath(F32), tile)
 
     def result(memory: Memory, x: jax.Array) -> jax.Array:
         if problem.is_summed(memory):

@@ -63,7 +63,7 @@ def bound(maps: Mapping[Any, IndexMap], counts: Mapping[Any, int]) -> int:
 class Array:
     """A buffer, with its index map along each loop axis.
 
-    A read that could pass the end of the buffer is steered, without a branch, to a copy of the buffer's last bytes.
+    A read that could pass the end of the buffer is redirected, without a branch, to a copy of the buffer's last bytes.
     Lanes at indices that are not real hold anything; whoever needs zeros there masks them.
     A result that `bypasses_cache` is written with non-temporal stores, which spares reading each line first.
     `floats` are multiplied by those of the `factor`, which is the memory's.

@@ -16,7 +16,7 @@ from jdnn.kernels.llvm.codegen.operands import Buffers, Scales, decoder
 from jdnn.kernels.llvm.codegen.packing import RowPacker
 from jdnn.kernels.llvm.codegen.parts import Parts, assemble
 from jdnn.kernels.llvm.codegen.prefetch import LINE
-from jdnn.kernels.llvm.codegen.program import Program, Task
+from jdnn.kernels.llvm.codegen.program import GeneratedKernel, Task
 from jdnn.kernels.llvm.plan.convolution import ConvolutionTiles, Phase
 from jdnn.kernels.llvm.plan.gemm import PACK_DEPTH
 from jdnn.kernels.llvm.plan.window import Digit, WindowedGemm, axis_of, offset_axis
@@ -46,7 +46,7 @@ class _PhaseTask(Task):
         return self._task.scratch.at(self._offset + self.made_bytes)
 
 
-def generate(problem: Convolution, tiles: ConvolutionTiles) -> Program:
+def generate(problem: Convolution, tiles: ConvolutionTiles) -> GeneratedKernel:
     task = Task(len(problem.inputs) + (problem.layer is not None), tiles.isa)
     # The scratch holds what each worker packs, and then what each phase's product needs.
     workers, own_bytes = tiles.phases[0].tiles.workers, max(_band_bytes(phase) for phase in tiles.phases)

@@ -14,7 +14,7 @@ from jdnn.kernels.llvm.codegen.arrays import Array, Extent, Point, moved
 from jdnn.kernels.llvm.codegen.index import Index, maximum, minimum
 from jdnn.kernels.llvm.codegen.ir import Type, Value
 from jdnn.kernels.llvm.codegen.prefetch import Footprint, Prefetcher
-from jdnn.kernels.llvm.codegen.program import Program, Task
+from jdnn.kernels.llvm.codegen.program import GeneratedKernel, Task
 from jdnn.kernels.llvm.plan.copy_tiling import LINE, CopyTiles, loops_of, transposable
 from jdnn.kernels.problem import Copy, Memory
 from jdnn.layouts import ceil_div, round_up
@@ -68,7 +68,7 @@ class _Generator:
         padded, step = self.loops[axis].padded, self.steps[axis]
         return minimum(index, padded - step) if padded % step and self._overlaps(axis) else index
 
-    def emit(self) -> Program:
+    def emit(self) -> GeneratedKernel:
         tiles, f, self.arrays = self.tiles, self.f, self._bind_arrays()
         spans = {self.last: tiles.width, tiles.across: tiles.height}
         counts = {axis: ceil_div(loop.padded, spans.get(axis, 1)) for axis, loop in enumerate(self.loops)}
@@ -87,7 +87,7 @@ class _Generator:
             corner = corner_of(tile)
             self.prefetchers, self.steps_taken = self._prefetchers(corner_of(tile + 1), spans), f.variable(f.value(0))
             self._tile(corner, {axis: minimum(corner[axis] + n, self.loops[axis].padded) for axis, n in spans.items()})
-        return Program(self.task.module, (0, tiles.tasks, 0), tiles.workers)
+        return GeneratedKernel(self.task.module, (0, tiles.tasks, 0), tiles.workers)
 
     def _prefetchers(self, corner: dict[int, Index], spans: dict[int, int]) -> list[Prefetcher]:
         """For the next tile of each array, in memory order: a tile's own order defeats the hardware's prefetch."""
@@ -209,5 +209,5 @@ class _Generator:
         return elements.from_floats(x, dtype, may_flush=not self.problem.only_casts)
 
 
-def generate(problem: Copy, tiles: CopyTiles) -> Program:
+def generate(problem: Copy, tiles: CopyTiles) -> GeneratedKernel:
     return _Generator(problem, tiles).emit()

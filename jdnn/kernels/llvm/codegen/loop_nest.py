@@ -20,7 +20,7 @@ from jdnn.kernels.llvm.codegen.grid import Block, Share, Tile
 from jdnn.kernels.llvm.codegen.index import Index, clipped, maximum, minimum, share
 from jdnn.kernels.llvm.codegen.ir import I8, Function, Type
 from jdnn.kernels.llvm.codegen.parts import Parts, assemble
-from jdnn.kernels.llvm.codegen.program import Program, Task
+from jdnn.kernels.llvm.codegen.program import GeneratedKernel, Task
 from jdnn.kernels.llvm.codegen.rows import QuantizedRows
 from jdnn.kernels.llvm.codegen.scratch import PackedA, Sums
 from jdnn.kernels.llvm.plan import threads
@@ -174,7 +174,7 @@ def adding(f: Function, parts: Parts) -> Stage:
     return adders * (grid.tiles.split_k > 1), functools.partial(_add_split_k, f, parts, adders)
 
 
-def in_phases(task: Task, phases: Sequence[Sequence[Stage]], workers: int, scratch_bytes: int) -> Program:
+def in_phases(task: Task, phases: Sequence[Sequence[Stage]], workers: int, scratch_bytes: int) -> GeneratedKernel:
     """Divides the pieces of each stage of the three `phases` among tasks."""
     f, first, ends = task.f, 0, []
     for stages in phases:
@@ -187,10 +187,10 @@ def in_phases(task: Task, phases: Sequence[Sequence[Stage]], workers: int, scrat
                     f.ret()
             first += count
         ends.append(first)
-    return Program(task.module, (ends[0], ends[1] - ends[0], ends[2] - ends[1]), workers, scratch_bytes)
+    return GeneratedKernel(task.module, (ends[0], ends[1] - ends[0], ends[2] - ends[1]), workers, scratch_bytes)
 
 
-def generate(problem: Product, tiles: Tiles) -> Program:
+def generate(problem: Product, tiles: Tiles) -> GeneratedKernel:
     task = Task(len(problem.inputs) + (problem.layer is not None), tiles.isa)
     parts = assemble(task, problem, Gemm.of(problem, tiles.swapped), tiles)
     phases = [zeroing(task, problem.dst), _packing(parts)], [multiplying(task.f, parts)], [adding(task.f, parts)]

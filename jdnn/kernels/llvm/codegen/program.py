@@ -12,7 +12,7 @@ from jdnn.kernels.problem import RESULT
 
 
 @dataclass(frozen=True)
-class Program:
+class GeneratedKernel:
     """A module with the function ``task``, and how to run it.
 
     Attributes:

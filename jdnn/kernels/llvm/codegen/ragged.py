@@ -18,7 +18,7 @@ from jdnn.kernels.llvm.codegen.grid import Grid, Share
 from jdnn.kernels.llvm.codegen.index import Index, IndexLike, maximum, minimum
 from jdnn.kernels.llvm.codegen.ir import I32, Function, Type, Value
 from jdnn.kernels.llvm.codegen.parts import Parts, Section, assemble
-from jdnn.kernels.llvm.codegen.program import Program, Task
+from jdnn.kernels.llvm.codegen.program import GeneratedKernel, Task
 from jdnn.kernels.llvm.plan.blocking import Tiles
 from jdnn.kernels.llvm.plan.gemm import PACK_DEPTH, Gemm
 from jdnn.kernels.llvm.plan.ragged import RaggedTiles, Variant, with_masked_k, with_rows
@@ -32,7 +32,7 @@ class _Group(NamedTuple):
     rows: Index
 
 
-def generate(problem: RaggedProduct, tiles: RaggedTiles) -> Program:
+def generate(problem: RaggedProduct, tiles: RaggedTiles) -> GeneratedKernel:
     """For weights that are the stack."""
     task = Task(len(problem.inputs) + 1, tiles.isa)
     own_bytes = max(_scratch_bytes(problem, variant) for variant in tiles.variants)
@@ -41,7 +41,7 @@ def generate(problem: RaggedProduct, tiles: RaggedTiles) -> Program:
     return loop_nest.in_phases(task, phases, tiles.workers, own_bytes * tiles.workers)
 
 
-def generate_stack_gradient(problem: RaggedProduct, tiles: Tiles) -> Program:
+def generate_stack_gradient(problem: RaggedProduct, tiles: Tiles) -> GeneratedKernel:
     """For a dst that is the stack."""
     task = Task(len(problem.inputs) + 1, tiles.isa)
     outline = _summing_parts(Task(len(problem.inputs) + 1, tiles.isa), problem, tiles, _NO_GROUP)
@@ -184,12 +184,12 @@ def _summing_parts(task: Task, problem: RaggedProduct, tiles: Tiles, group: _Gro
     gemm = with_masked_k(Gemm.of(problem, swapped=False))
     grid = _TermsGrid(gemm, tiles, group)
     reach = round_up(gemm.k.size, grid.unit) + PACK_DEPTH  # packing starts where the group does
-    window = _Window(gemm.k.size, reach, gemm.k.limits, group)
+    window = _GroupExtent(gemm.k.size, reach, gemm.k.limits, group)
     return assemble(task, problem, gemm, tiles, Section(gemm, grid, group.layer, window))
 
 
 @dataclass(frozen=True)
-class _Window(Extent):
+class _GroupExtent(Extent):
     """An axis of which only the indices of one group are real."""
 
     group: _Group = _NO_GROUP

@@ -1,6 +1,6 @@
 """Where the rows of A come from, on their way to being packed.
 
-This is the one seam between src and the loop nest. A source gives the bits of A's type, a vector along K at a time.
+This is the interface between src and the loop nest. A source gives the bits of A's type, a vector along K at a time.
 """
 
 from __future__ import annotations

@@ -23,7 +23,7 @@ from jdnn.kernels.llvm.codegen.arrays import Array, Extent, Point
 from jdnn.kernels.llvm.codegen.index import Index, share
 from jdnn.kernels.llvm.codegen.ir import Function, Type, Value
 from jdnn.kernels.llvm.codegen.prefetch import LINE
-from jdnn.kernels.llvm.codegen.program import Program, Task
+from jdnn.kernels.llvm.codegen.program import GeneratedKernel, Task
 from jdnn.kernels.llvm.plan.rowwise import RowwiseTiles
 from jdnn.kernels.problem import RESULT, Memory, Rowwise
 from jdnn.layouts import Layout, round_up
@@ -186,7 +186,7 @@ def _arrays(task: Task, problem: Rowwise, lanes: int) -> list[Array]:
     ]
 
 
-def generate(problem: Rowwise, tiles: RowwiseTiles) -> Program:
+def generate(problem: Rowwise, tiles: RowwiseTiles) -> GeneratedKernel:
     assert problem.results[-1].slot == RESULT
     task, n, lanes = Task(len(problem.memories) - 1, tiles.isa), problem.sizes[-1], tiles.isa.lanes
     f, arrays = task.f, _arrays(task, problem, lanes)
@@ -218,4 +218,4 @@ def generate(problem: Rowwise, tiles: RowwiseTiles) -> Program:
             with f.when(f.less(_RUN - 2, index % _RUN)), f.loop(0, n, lanes) as column:
                 own.end_run(column, lanes)
     scratch_bytes = tiles.tasks * len(summed) * 3 * stride
-    return Program(task.module, (0, tiles.tasks, int(bool(summed))), tiles.workers, scratch_bytes)
+    return GeneratedKernel(task.module, (0, tiles.tasks, int(bool(summed))), tiles.workers, scratch_bytes)

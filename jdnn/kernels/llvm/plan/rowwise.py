@@ -1,4 +1,4 @@
-"""Plans a `Rowwise`: its rows are dealt out to tasks."""
+"""Plans a `Rowwise`: its rows are divided among tasks."""
 
 from __future__ import annotations
 

@@ -62,7 +62,7 @@ _MISSING = "jdnn could not build a CPU kernel of this executable: it needs the j
 _DONE, _REFERENCES, _WORKERS, _KERNEL, _CALLER_CPU, _HELPERS, _COUNTERS, _BUFFERS = 0, 64, 72, 144, 152, 160, 168, 176
 
 
-class Kernel(ctypes.Structure):
+class KernelRecord(ctypes.Structure):
     """A built kernel, as the handler finds it. Tasks from each barrier on wait for all those before it."""
 
     _fields_ = tuple(
@@ -81,7 +81,7 @@ def _offset(path: str) -> int:
 
 
 def _kernel_field(kernel: Value, name: str, type: Type = I64) -> Value:
-    return kernel.load(type, getattr(Kernel, name).offset)
+    return kernel.load(type, getattr(KernelRecord, name).offset)
 
 
 def _add_atomic(pointer: Value, amount: int) -> Value:
@@ -126,7 +126,7 @@ def _table(module: Module) -> None:
     f = module.function("publish", VOID, PTR)
     (kernel,) = f.arguments
     bucket = _bucket(f, _kernel_field(kernel, "key"))
-    kernel.store(bucket.load(PTR), Kernel.next.offset)
+    kernel.store(bucket.load(PTR), KernelRecord.next.offset)
     f.do(f"store atomic {kernel}, {bucket} release, align 8")
 
     f = module.function("find", PTR, I64)

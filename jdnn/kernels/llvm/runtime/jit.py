@@ -19,7 +19,7 @@ import numpy as np
 from jdnn.core import codec, threads, version
 from jdnn.kernels import cache, dump
 from jdnn.kernels.kinds import KINDS
-from jdnn.kernels.llvm.codegen.program import Program
+from jdnn.kernels.llvm.codegen.program import GeneratedKernel
 from jdnn.kernels.llvm.runtime import compiler, handler, host, systems
 from jdnn.kernels.problem import Plan, results_of
 
@@ -33,7 +33,7 @@ _MOST_BUILDERS = 4
 
 
 class _Launch(NamedTuple):
-    """What a cache entry holds before its object file: see `handler.Kernel`."""
+    """What a cache entry holds before its object file: see `handler.KernelRecord`."""
 
     first_barrier: int
     second_barrier: int
@@ -83,7 +83,7 @@ def _publisher() -> Any:
     symbols = compiler.link(code, ("handler", "publish"), build=_build_for_executable)
     entry = jax.ffi.pycapsule(ctypes.cast(symbols["handler"], ctypes.CFUNCTYPE(None)))
     jax.ffi.register_ffi_target(TARGET, {"instantiate": entry, "execute": entry}, platform="cpu")
-    return ctypes.PYFUNCTYPE(None, ctypes.POINTER(handler.Kernel))(symbols["publish"])
+    return ctypes.PYFUNCTYPE(None, ctypes.POINTER(handler.KernelRecord))(symbols["publish"])
 
 
 def register() -> Any:
@@ -100,11 +100,11 @@ def cache_name(description: str) -> str:
     return hashlib.sha256(_VERSION + f"{compiler.version()} {description}".encode()).hexdigest()
 
 
-def generate(plan: Plan) -> Program:
+def generate(plan: Plan) -> GeneratedKernel:
     return _GENERATORS[type(plan.problem)][type(plan.tiles)](plan.problem, plan.tiles)
 
 
-def _dump(plan: Plan, program: Program, key: int) -> None:
+def _dump(plan: Plan, program: GeneratedKernel, key: int) -> None:
     choices = "".join(f"{name} = {value}\n" for name, value in vars(plan.tiles).items())
     choices += f"scratch_bytes = {program.scratch_bytes}\n"
     texts = {
@@ -147,7 +147,7 @@ def _builders() -> threads.Pool:
 
 def _publish(plan: Plan, key: int, launch: _Launch, code: bytes) -> None:
     task, size = compiler.link(code, ("task",))["task"], results_of(plan.problem)[0].nbytes
-    kernel = handler.Kernel(
+    kernel = handler.KernelRecord(
         0, key, task, launch.tasks, launch.first_barrier, launch.second_barrier, launch.workers, size
     )
     with compiler.lock:

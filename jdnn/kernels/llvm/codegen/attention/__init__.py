@@ -7,10 +7,10 @@
 from __future__ import annotations
 
 from jdnn.kernels.llvm.codegen.attention import backward, forward
-from jdnn.kernels.llvm.codegen.program import Program
+from jdnn.kernels.llvm.codegen.program import GeneratedKernel
 from jdnn.kernels.llvm.plan.attention import AttentionTiles
 from jdnn.kernels.problem import Attention
 
 
-def generate(problem: Attention, tiles: AttentionTiles) -> Program:
+def generate(problem: Attention, tiles: AttentionTiles) -> GeneratedKernel:
     return (forward if problem.direction == "forward" else backward).generate(problem, tiles)

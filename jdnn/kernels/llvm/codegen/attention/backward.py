@@ -22,7 +22,7 @@ from jdnn.kernels.llvm.codegen.attention.blocks import Matrix, Multiplier, Panel
 from jdnn.kernels.llvm.codegen.attention.head import FEATURE, KEY, VALUE_FEATURE, Head, arithmetic_of, arrays_of
 from jdnn.kernels.llvm.codegen.index import Index, IndexLike, maximum, minimum, share
 from jdnn.kernels.llvm.codegen.ir import F32, Type
-from jdnn.kernels.llvm.codegen.program import Program, Task
+from jdnn.kernels.llvm.codegen.program import GeneratedKernel, Task
 from jdnn.kernels.llvm.plan import threads
 from jdnn.kernels.llvm.plan.attention import AttentionTiles
 from jdnn.kernels.problem import HIDDEN, Attention, Memory
@@ -52,7 +52,7 @@ class Side(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Space:
+class BackwardScratch:
     """A worker's scratch.
 
     Attributes:
@@ -73,7 +73,7 @@ class Space:
     d_bias: Matrix | None
 
 
-def differentiate(head: Head, space: Space, top: Index, count: Index) -> None:
+def differentiate(head: Head, space: BackwardScratch, top: Index, count: Index) -> None:
     """Adds what `count` rows contribute to all the gradients."""
     f, problem, tiles, kr = head.f, head.problem, head.tiles, space.arithmetic.kr
     score, mix = (Multiplier(f, space.arithmetic, tile) for tile in (tiles.scoring, tiles.mixing))
@@ -103,7 +103,7 @@ def differentiate(head: Head, space: Space, top: Index, count: Index) -> None:
                     _add_transposed(mix, side, memory, row, rows, block, (start, end))
 
 
-def _pack_block_of_rows(head: Head, space: Space, top: Index, count: Index) -> None:
+def _pack_block_of_rows(head: Head, space: BackwardScratch, top: Index, count: Index) -> None:
     f, problem, lanes = head.f, head.problem, head.tiles.isa.lanes
     d_out, scale = problem.d_out, problem.scale if space.arithmetic.kr == 1 else 1.0
     assert d_out is not None
@@ -123,7 +123,7 @@ def _pack_block_of_rows(head: Head, space: Space, top: Index, count: Index) -> N
 
 
 def _softmax_backward(
-    head: Head, space: Space, top: Index, first_row: Index, i: Index, block: Index, keys: tuple[Index, Index]
+    head: Head, space: BackwardScratch, top: Index, first_row: Index, i: Index, block: Index, keys: tuple[Index, Index]
 ) -> None:
     """Turns row `i` of the two strips, the scores and the gradient of P, into dS and P."""
     f, problem, tile, kr, row = head.f, head.problem, head.tiles.scoring, space.arithmetic.kr, first_row + i
@@ -193,7 +193,7 @@ def _store(head: Head, memory: Memory, first: Index, count: IndexLike, parts: li
         for_vectors(head.f, memory.shape[-1], head.tiles.isa.lanes, functools.partial(store, row))
 
 
-def _part_of_head(head: Head, space: Space, part: Index) -> None:
+def _part_of_head(head: Head, space: BackwardScratch, part: Index) -> None:
     """Parts take the blocks of rows in turn, which gives each about the same work under a causal mask too."""
     f, problem, tiles, d_bias = head.f, head.problem, head.tiles, head.problem.d_bias
     _zero(head, space.keys.sums, problem.sizes[KEY], problem.sizes[FEATURE])
@@ -213,7 +213,9 @@ def _part_of_head(head: Head, space: Space, part: Index) -> None:
         _store(head, d_bias, Index(), problem.group, [space.d_bias], 1.0)
 
 
-def _space(room: Room, problem: Attention, tiles: AttentionTiles, arithmetic: Arithmetic, sums: list[Matrix]) -> Space:
+def _space(
+    room: Room, problem: Attention, tiles: AttentionTiles, arithmetic: Arithmetic, sums: list[Matrix]
+) -> BackwardScratch:
     def side(features: int, sums: Matrix) -> Side:
         width = tiles.keys + _OVERHANG + tiles.isa.lanes
         strip = room.floats(tiles.strip, width)
@@ -232,10 +234,10 @@ def _space(room: Room, problem: Attention, tiles: AttentionTiles, arithmetic: Ar
     d_scores = keys.strip if arithmetic.kr == 1 else room.operand(tiles.strip, tiles.keys)
     d_query, largest, share, mean = (room.floats(tiles.rows, columns) for columns in (features, 1, 1, 1))
     d_bias = room.floats(problem.group, round_up(problem.sizes[KEY], tiles.scoring.nr)) if problem.sums_d_bias else None
-    return Space(arithmetic, keys, values, packed_keys, d_scores, d_query, largest, share, mean, d_bias)
+    return BackwardScratch(arithmetic, keys, values, packed_keys, d_scores, d_query, largest, share, mean, d_bias)
 
 
-def generate(problem: Attention, tiles: AttentionTiles) -> Program:
+def generate(problem: Attention, tiles: AttentionTiles) -> GeneratedKernel:
     task, arithmetic = Task(len(problem.memories) - 1, tiles.isa), arithmetic_of(problem, tiles)
     f, room, arrays = task.f, Room(task, tiles, arithmetic.kr), arrays_of(task, problem, tiles)
     heads, keys, parts, gradients = problem.key_heads, problem.sizes[KEY], tiles.parts, problem.results[1:3]
@@ -251,7 +253,7 @@ def generate(problem: Attention, tiles: AttentionTiles) -> Program:
             _part_of_head(head, space, Index())
             for memory, own, scale in zip(gradients, sums, (problem.scale, 1.0), strict=True):
                 _store(head, memory, Index(), keys, [own], scale)
-        return Program(task.module, (0, tasks, 0), tiles.workers, room.nbytes)
+        return GeneratedKernel(task.module, (0, tasks, 0), tiles.workers, room.nbytes)
 
     number, part = task.index // parts % heads, task.index % parts
     head, is_sum = head_at(number), f.less(heads * parts - 1, task.index)
@@ -263,4 +265,4 @@ def generate(problem: Attention, tiles: AttentionTiles) -> Program:
         for memory, matrix, scale in zip(gradients, sums, (problem.scale, 1.0), strict=True):
             each = [matrix.starting((number * parts + i) * room_for_keys + part * size) for i in range(parts)]
             _store(head, memory, part * size, minimum(maximum(keys - part * size, 0), size), each, scale)
-    return Program(task.module, (0, heads * parts, heads * parts), tiles.workers, room.nbytes)
+    return GeneratedKernel(task.module, (0, heads * parts, heads * parts), tiles.workers, room.nbytes)

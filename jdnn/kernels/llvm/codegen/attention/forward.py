@@ -25,7 +25,7 @@ from jdnn.kernels.llvm.codegen.index import Index, maximum, minimum, share
 from jdnn.kernels.llvm.codegen.ir import I1, Type, Value, Variable
 from jdnn.kernels.llvm.codegen.panels import Words
 from jdnn.kernels.llvm.codegen.prefetch import LINE, MOST_AT_ONCE
-from jdnn.kernels.llvm.codegen.program import Program, Task
+from jdnn.kernels.llvm.codegen.program import GeneratedKernel, Task
 from jdnn.kernels.llvm.plan import threads
 from jdnn.kernels.llvm.plan.attention import AttentionTiles
 from jdnn.kernels.problem import HIDDEN, Attention
@@ -53,7 +53,7 @@ class State(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Space:
+class ForwardScratch:
     """A worker's scratch.
 
     Attributes:
@@ -74,7 +74,7 @@ class Space:
 
 
 def attend(
-    head: Head, space: Space, top: Index, count: Index, keys: tuple[Index, Index], everything: Value | None
+    head: Head, space: ForwardScratch, top: Index, count: Index, keys: tuple[Index, Index], everything: Value | None
 ) -> None:
     """Adds a range of keys to the state of `count` rows."""
     f, tiles, sizes, kr = head.f, head.tiles, head.problem.sizes, space.arithmetic.kr
@@ -105,7 +105,7 @@ def attend(
                 mix(add, space.weights.word, value, (0, rows), (0, sizes[VALUE_FEATURE]), k_range, with_values)
 
 
-def _raise_largest(head: Head, space: Space, state: State, row: Index, start: Index, end: Index) -> None:
+def _raise_largest(head: Head, space: ForwardScratch, state: State, row: Index, start: Index, end: Index) -> None:
     """A NaN is passed over here; it spreads through its weight."""
     f, tile, before = head.f, head.tiles.scoring, state.largest.load(row)
     largest = [f.variable(before) for _ in range(tile.vectors)]
@@ -121,7 +121,7 @@ def _larger(x: Value, y: Value) -> Value:
     return (x > y).select(x, y)
 
 
-def _weigh(head: Head, space: Space, state: State, row: Index, start: Index, end: Index) -> None:
+def _weigh(head: Head, space: ForwardScratch, state: State, row: Index, start: Index, end: Index) -> None:
     """Four vectors go side by side where there are so many, as each `exp` is a long chain."""
     f, lanes, nr = head.f, head.tiles.isa.lanes, head.tiles.scoring.nr
     largest, total = state.largest.load(row), f.variable(state.total.load(row) * space.shrinking.load(row))
@@ -137,11 +137,11 @@ def _weigh(head: Head, space: Space, state: State, row: Index, start: Index, end
     state.total.store(row, 0, total.get())
 
 
-def _add_mixed(space: Space, state: State, row: Index, column: Index, x: Value) -> None:
+def _add_mixed(space: ForwardScratch, state: State, row: Index, column: Index, x: Value) -> None:
     state.mixed.store(row, column, state.mixed.load(row, column).intrinsic("fma", space.shrinking.load(row), x))
 
 
-def _packed(head: Head, space: Space, block: Index, depth: Index) -> tuple[Operand, Operand]:
+def _packed(head: Head, space: ForwardScratch, block: Index, depth: Index) -> tuple[Operand, Operand]:
     assert space.packed is not None
     keys, values = space.packed
     head.pack_columns(keys, head.problem.key, block, depth)
@@ -153,7 +153,7 @@ def _values_in_place(head: Head, block: Index) -> Operand:
     return lambda column, k: lambda number: head.read(head.problem.value, block + k + number, column).view("i32")
 
 
-def _score_in_place(head: Head, space: Space, block: Index, start: Index, end: Index) -> None:
+def _score_in_place(head: Head, space: ForwardScratch, block: Index, start: Index, end: Index) -> None:
     """Few rows by four keys at a time, as dot products along the features. Meanwhile their values are fetched."""
     f, problem, tiles, lanes = head.f, head.problem, head.tiles, head.tiles.isa.lanes
     count, zero = problem.sizes[KEY], f.value(0, space.scores.type)
@@ -233,7 +233,9 @@ def _store(head: Head, state: State, top: Index, count: Index) -> None:
             store(row, zero.like(HIDDEN), zero.like(problem.sizes[KEY]), lambda column: zero)
 
 
-def _block_of_rows(head: Head, space: Space, top: Index, first_part: Index, part: Index, merges: Value | None) -> None:
+def _block_of_rows(
+    head: Head, space: ForwardScratch, top: Index, first_part: Index, part: Index, merges: Value | None
+) -> None:
     """One task: a block of rows with one `part` of the keys. If there are several, a last task `merges` them."""
     f, problem, tiles, state = head.f, head.problem, head.tiles, space.state
     count = minimum(maximum(head.rows - top, 0), tiles.rows)
@@ -275,12 +277,14 @@ def _part(head: Head, keys: tuple[Index, Index], part: Index, whole: Value) -> t
     return start + f.index(first) * nr, minimum(start + f.index(last) * nr, end)
 
 
-def _space(room: Room, problem: Attention, tiles: AttentionTiles, arithmetic: Arithmetic, pieces: int) -> Space:
+def _space(
+    room: Room, problem: Attention, tiles: AttentionTiles, arithmetic: Arithmetic, pieces: int
+) -> ForwardScratch:
     features, width = problem.sizes[FEATURE], problem.sizes[VALUE_FEATURE]
     scores, packed = room.floats(tiles.strip, tiles.keys), None
     if not tiles.streams:
         packed = room.panels(tiles.scoring, tiles.keys, features), room.panels(tiles.mixing, width, tiles.keys)
-    return Space(
+    return ForwardScratch(
         arithmetic,
         queries=room.operand(tiles.rows, features),
         scores=scores,
@@ -292,7 +296,7 @@ def _space(room: Room, problem: Attention, tiles: AttentionTiles, arithmetic: Ar
     )
 
 
-def generate(problem: Attention, tiles: AttentionTiles) -> Program:
+def generate(problem: Attention, tiles: AttentionTiles) -> GeneratedKernel:
     task, arithmetic = Task(len(problem.memories) + len(problem.layers) - 1, tiles.isa), arithmetic_of(problem, tiles)
     f, room, arrays = task.f, Room(task, tiles, arithmetic.kr), arrays_of(task, problem, tiles)
     row_blocks = ceil_div(problem.rows, tiles.rows)
@@ -307,8 +311,8 @@ def generate(problem: Attention, tiles: AttentionTiles) -> Program:
 
     if tiles.parts > 1:
         run(task.index % pieces, task.index // pieces, f.less(pieces * tiles.parts - 1, task.index))
-        return Program(task.module, (0, pieces * tiles.parts, pieces), tiles.workers, room.nbytes)
+        return GeneratedKernel(task.module, (0, pieces * tiles.parts, pieces), tiles.workers, room.nbytes)
     tasks = threads.coalesced(pieces, tiles.workers, of="heads")
     with f.loop(*share(pieces, tasks, task.index)) as piece:
         run(piece, Index(), None)
-    return Program(task.module, (0, tasks, 0), tiles.workers, room.nbytes)
+    return GeneratedKernel(task.module, (0, tasks, 0), tiles.workers, room.nbytes)

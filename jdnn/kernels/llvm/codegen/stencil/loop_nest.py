@@ -19,8 +19,8 @@ from jdnn.kernels.llvm.codegen.arrays import Extent, Point, moved
 from jdnn.kernels.llvm.codegen.index import Index, IndexLike, clipped, share
 from jdnn.kernels.llvm.codegen.ir import Function, Type, Value, Variable
 from jdnn.kernels.llvm.codegen.loop_nest import in_phases, zeroing
-from jdnn.kernels.llvm.codegen.program import Program, Task
-from jdnn.kernels.llvm.codegen.stencil.reductions import Reduction, Term, reduction_of
+from jdnn.kernels.llvm.codegen.program import GeneratedKernel, Task
+from jdnn.kernels.llvm.codegen.stencil.reductions import Reduction, TapPoints, reduction_of
 from jdnn.kernels.llvm.codegen.stencil.staging import Arrays
 from jdnn.kernels.llvm.codegen.stencil.windows import over_box, over_results, over_taps
 from jdnn.kernels.llvm.plan.stencil import CHANNELS, Stencil, stencil_of
@@ -177,7 +177,7 @@ def _add(reduction: Reduction, cells: Cells, column: int, result: Point, element
         taps = {axis: slides[axis].taps - 1 - Index.of(tap) for axis, tap in taps.items()}
     for vector in range(tiles.vectors):
         at, variables = moved(result, CHANNELS, vector * tiles.lanes), cells[column, vector]
-        state = reduction.add(tuple(x.get() for x in variables), Term(at, {**at, **element}, {**at, **taps}))
+        state = reduction.add(tuple(x.get() for x in variables), TapPoints(at, {**at, **element}, {**at, **taps}))
         for variable, value in zip(variables, state, strict=True):
             variable.set(value)
 
@@ -218,7 +218,7 @@ def _store(reduction: Reduction, state: tuple[Value, ...], point: Point) -> None
     dst.write(point, CHANNELS, bits, Extent(tiles.reach if is_staged else tiles.written, tiles.reach))
 
 
-def generate(problem: Any, tiles: StencilTiles) -> Program:
+def generate(problem: Any, tiles: StencilTiles) -> GeneratedKernel:
     stencil = stencil_of(problem)
     task = Task(len(problem.inputs) + (stencil.layer is not None), tiles.isa)
     correlates = stencil.reduction == "correlate"

@@ -26,7 +26,7 @@ from jdnn.kernels.llvm.plan.stencil import CHANNELS
 State = tuple[Value, ...]
 
 
-class Term(NamedTuple):
+class TapPoints(NamedTuple):
     """One tap of one vector of results: its point in the result, in src, and in the window."""
 
     result: Point
@@ -45,7 +45,7 @@ class Reduction:
     def start(self) -> State:
         return (self.f.value(0, Type("double" if self.stencil.sums_in_float64 else "float", self.lanes)),)
 
-    def add(self, state: State, term: Term) -> State:
+    def add(self, state: State, term: TapPoints) -> State:
         return (self.pinned(state[0] + self.floats(self.src, term.element).to(state[0].type.element)),)
 
     def finish(self, state: State, result: Point) -> Value:
@@ -87,13 +87,13 @@ class Convolve(Reduction):
         operands = [arrays.at(extra, corner) for extra in stencil.extras]
         self.epilogue = Epilogue(1, scales, stencil.epilogue, operands, stencil.stays_integer, self.dst)
 
-    def add(self, state: State, term: Term) -> State:
+    def add(self, state: State, term: TapPoints) -> State:
         assert self.other is not None
         x, y = self.floats(self.src, term.element), self.floats(self.other, self.in_other(term))
         element = state[0].type.element
         return (self.pinned(x.to(element).intrinsic("fma", y.to(element), state[0])),)
 
-    def in_other(self, term: Term) -> Point:
+    def in_other(self, term: TapPoints) -> Point:
         return term.tap
 
     def finish(self, state: State, result: Point) -> Value:
@@ -104,7 +104,7 @@ class Convolve(Reduction):
 class Correlate(Convolve):
     """The gradient of the weights: the other factor is diff_dst, and there is a sum for each tap."""
 
-    def in_other(self, term: Term) -> Point:
+    def in_other(self, term: TapPoints) -> Point:
         return term.result
 
 
@@ -134,7 +134,7 @@ class AverageInside(Average):
 class ShareInside(Reduction):
     """The transpose of that: each element is divided by its own window's count."""
 
-    def add(self, state: State, term: Term) -> State:
+    def add(self, state: State, term: TapPoints) -> State:
         def share(axis: int) -> Value:
             count = count_taps(self.stencil.slides[axis].transposed(), Index.of(term.element[axis]))
             return self.f.once(("share", count), lambda: 1.0 / _as_float(self, count))
@@ -152,7 +152,7 @@ class FloatMaximum(Reduction):
     def start(self) -> State:
         return (self.f.value(-math.inf, Type("float", self.lanes)),)
 
-    def add(self, state: State, term: Term) -> State:
+    def add(self, state: State, term: TapPoints) -> State:
         """x86's maximum keeps a NaN that it has, and ignores one that comes. All ones are a NaN."""
         x, (best,) = self.floats(self.src, term.element), state
         is_nan = self.f.once(("nan", x.text), lambda: (x != x).convert("sext", "i32"))
@@ -166,7 +166,7 @@ class IntegerMaximum(Reduction):
         dtype = self.src.dtype
         return (self.f.value(dtypes.limits(dtype)[0], Type(f"i{8 * dtype.itemsize}", self.lanes)),)
 
-    def add(self, state: State, term: Term) -> State:
+    def add(self, state: State, term: TapPoints) -> State:
         x = elements.to_integers(self.bits(self.src.data, term.element), self.src.dtype)
         name = "smax" if elements.is_signed(self.src.dtype) else "umax"
         return (state[0].intrinsic(name, x.convert("trunc", state[0].type.element)),)
@@ -181,7 +181,7 @@ class ArgMaximum(Reduction):
     def start(self) -> State:
         return self.f.value(math.nan, Type("float", self.lanes)), self.f.value(0, Type("i32", self.lanes))
 
-    def add(self, state: State, term: Term) -> State:
+    def add(self, state: State, term: TapPoints) -> State:
         x, (best, tap) = self.floats(self.src, term.element), state
         offered = (best >= x).select(0, self.number(term.tap))  # taps come in rising order
         return self.pinned((best > x).select(best, x)), self.pinned(tap.intrinsic("smax", offered))
@@ -193,7 +193,7 @@ class ArgMaximum(Reduction):
 class Pick(Reduction):
     """The element at the tap that the other operand names; transposed, the sum of those that name this result."""
 
-    def add(self, state: State, term: Term) -> State:
+    def add(self, state: State, term: TapPoints) -> State:
         assert self.other is not None
         named = self.bits(self.other.data, term.element if self.stencil.transposed else term.result)
         x = (named == self.number(term.tap)).select(self.floats(self.src, term.element), 0.0)
