@@ -341,9 +341,14 @@ def test_quantized_experts_and_filters_take_activations_of_any_size(cpu_kernels)
     for x in of_every_size(5, 256):
         y = jdnn.ragged_dot(x.astype(f32), experts, np.int32([1, 4]))
         np.testing.assert_allclose(y, np.vstack([x[:1] @ values[0], x[1:] @ values[1]]), rtol=1e-4)
-    for groups in (1, 16):
+    for groups, length, dtype in ((1, 40, f32), (1, 6, f32), (1, 40, jnp.bfloat16), (16, 40, f32)):
         w = jdnn.prepack(small_weights(16, 16 // groups, 3), "int8", op="convolution", groups=groups)
-        for x in of_every_size(1, 16, 40):
+        for x in of_every_size(2, 16, length):
             size, options = x.min(), {"feature_group_count": groups}
-            right = jax.lax.conv_general_dilated(f32(x / size), jdnn.dequantize(w), (1,), "VALID", **options)
-            np.testing.assert_allclose(jdnn.convolution(x.astype(f32), w, groups=groups), right * size, rtol=1e-4)
+            right = jax.lax.conv_general_dilated(f32(x / size), jdnn.dequantize(w), (1,), "SAME", **options) * size
+            y = jdnn.convolution(x.astype(dtype), w, padding="SAME", groups=groups, out_dtype=f32)
+            np.testing.assert_allclose(y, right, rtol=1e-4)
+            if groups == 1:
+                dx = jdnn.convolution_backward_data(x.astype(dtype), w, x.shape, padding="SAME", out_dtype=f32)
+                flipped = jdnn.dequantize(w)[..., ::-1].swapaxes(0, 1)
+                np.testing.assert_allclose(dx, jax.lax.conv(f32(x / size), flipped, (1,), "SAME") * size, rtol=1e-4)

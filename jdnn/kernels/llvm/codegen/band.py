@@ -15,7 +15,7 @@ from jdnn.kernels.addressing import digits_of
 from jdnn.kernels.llvm.codegen.arrays import Array, Point, moved
 from jdnn.kernels.llvm.codegen.grid import Block
 from jdnn.kernels.llvm.codegen.index import Index, IndexLike, maximum, minimum
-from jdnn.kernels.llvm.codegen.ir import I1, I32, PTR, Value
+from jdnn.kernels.llvm.codegen.ir import I1, I32, PTR, Type, Value
 from jdnn.kernels.llvm.codegen.packing import RowPacker
 from jdnn.kernels.llvm.codegen.rows import QuantizedRows
 from jdnn.kernels.llvm.codegen.scratch import PackedA, RowFormat
@@ -94,6 +94,15 @@ class WindowedA:
         f, entry = band.table.f, band.table.at(k // band.run * 4)
         along_k = f.once((entry.text, "offset"), lambda: f.index(entry.load(I32).convert("zext", "i64")))
         return self.rows[Index.of(point["m"])].at(along_k + k % band.run * band.value_bytes)
+
+    def floats(self, point: Point, lanes: int) -> Value:
+        """A float in every lane, at any K. It takes a band that holds all of K, as where the taps run along K."""
+        band, size = self.band, self.band.value_bytes
+        start = self.start + band.window.first_pixel * band.phase.pitch
+        bits = band.pixels.load(
+            Type(f"i{8 * size}"), band.offset("m", point["m"]) + band.offset("k", point["k"]) + start
+        )
+        return (bits.convert("zext", "i32") << 32 - 8 * size).view("float").splat(lanes)
 
 
 @dataclass(frozen=True)

@@ -48,6 +48,9 @@ def multiply(f: Function, parts: Parts, work: Share) -> None:
         b = microkernel.pack_b(replace(parts.b, corner=block.corner), block)
         c_of_block = _c_between_blocks(parts, work, block)
         through_window = _window_on_a(f, parts, work, block, jc, pc)
+        overflow = parts.overflow
+        if overflow is not None and through_window is not None:
+            overflow = replace(overflow, a=through_window.floats)
 
         with f.loop(first_tile, end_tile, strip) as ic:  # a strip of MC x KC of A, for L1
             end = ic + 1 if strip == 1 else minimum(ic + strip, end_tile)
@@ -75,8 +78,8 @@ def multiply(f: Function, parts: Parts, work: Share) -> None:
                     with f.when(block.is_last):
                         height = grid.first_row(ir + 1) - row
                         epilogue.from_memory(c, point, height, is_edge)
-                        if parts.overflow is not None:
-                            parts.overflow.check_tile(c, point, height, tiles.nr)
+                        if overflow is not None:
+                            overflow.check_tile(c, point, height, tiles.nr)
     microkernel.tear_down()
 
 

@@ -18,7 +18,7 @@ from jdnn.kernels.llvm.codegen.ir import I32, Type
 from jdnn.kernels.llvm.codegen.microkernels import MICROKERNELS
 from jdnn.kernels.llvm.codegen.microkernels.contract import GroupArrays, Microkernel
 from jdnn.kernels.llvm.codegen.operands import Buffers, Scales, decoder
-from jdnn.kernels.llvm.codegen.overflow import OverflowCheck
+from jdnn.kernels.llvm.codegen.overflow import OverflowCheck, dequantized
 from jdnn.kernels.llvm.codegen.packing import RowPacker
 from jdnn.kernels.llvm.codegen.panels import StoredB
 from jdnn.kernels.llvm.codegen.program import Task
@@ -110,12 +110,13 @@ def _overflow_check(
     has_range = any(x.has_float32_range for x in (gemm.a, gemm.b))
     waits = bool(scales.of_groups or scales.of_sums)
     quantizes = gemm.a_source is not None and gemm.a.scale is not None
-    if gemm.window or quantizes or not (arithmetic.gain != 1 or (has_range and waits)):
+    in_band = gemm.window == "k" and gemm.a.has_float32_range and gemm.a.scale is None
+    if quantizes or (gemm.window and not in_band) or not (arithmetic.gain != 1 or (has_range and waits)):
         return None
     at_once = Scales((*scales.of_values, *scales.of_groups, *scales.of_sums), (), ())
     a = gemm.a if gemm.a_source is None else Operand(gemm.a_source)
     x, y = (decoder(buffers, operand, at_once, arithmetic, k=gemm.k.size) for operand in (a, gemm.b))
-    return OverflowCheck(x, y, rounds_a=gemm.a_source is not None, epilogue=epilogue)
+    return OverflowCheck(dequantized(x, as_bfloat16=gemm.a_source is not None), dequantized(y), epilogue)
 
 
 def _sum_type(arithmetic: Arithmetic, grid: Grid, scales_groups: bool) -> Type:

@@ -228,6 +228,8 @@ def _phase(window: WindowedGemm, isa: Isa, machine: Machine, arithmetic_for: Ari
     if window.sums_positions:
         tiles = _tasks_for_images(window, tiles, machine)
     else:
+        if gemm.a.has_float32_range and gemm.b.scale is not None:  # a sum that overflows is made again from the band
+            tiles = replace(tiles, split_k=1)
         tiles = _tasks_for_band(window, tiles, _pitch(channels, arithmetic), machine)
     rows = ceil_div(ceil_div(gemm.m.size, tiles.mr), tiles.m_tasks) * tiles.mr
     if window.sums_positions:  # a task has some of the channels, from a multiple of `PACK_DEPTH` on

@@ -172,7 +172,7 @@ def _step(gemm: Gemm, arithmetic: Traits, isa: Isa, packs_b: bool, group: int) -
 def _takes_top_byte(gemm: Gemm, arithmetic: Traits, load: BLoad, packs_b: bool, scales_groups: bool) -> bool:
     """It pays where words are decoded in the K loop, and needs each word to have one zero point and no scale.
 
-    Its sums may overflow, and are not checked in a convolution or where the kernel quantizes A.
+    Its sums may overflow, and are not checked in every convolution, nor where the kernel quantizes A.
     """
     unscaled = scales_groups or gemm.group(gemm.b.scale) == UNBOUNDED
     by_word = unscaled and gemm.group(gemm.b.zero_point) % gemm.b_word_depth == 0
