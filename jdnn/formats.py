@@ -267,6 +267,10 @@ class Format:
     def map_groupings(self, function: Callable[[Grouping], Grouping]) -> Format:
         return self.with_groupings(grouping and function(grouping) for grouping in self.groupings)
 
+    def of_last_axes(self, rank: int) -> Format:
+        """This format for one layer of a stack, which has this `rank`."""
+        return self.map_groupings(lambda g: replace(g, sizes=g.sizes[max(0, len(g.sizes) - rank) :]))
+
     def for_data(self, shape: Shape, layout: Layout, dtype: DType) -> Format:
         """This quantization and these activations, over other data."""
         format = Format.of(shape, layout, dtype, self.scale, self.zero_point, self.activations, self.coding)

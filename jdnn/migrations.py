@@ -36,6 +36,7 @@ MOVED = {
     "jdnn.serialization": "jdnn.checkpoints.serialization",
     "jdnn.settings": "jdnn.core.settings",
     "jdnn.sharding": "jdnn.primitives.sharding",
+    "jdnn.tensor:Layer": "jdnn.stacks:Layer",
 }
 """From ``old.module`` to ``new.module``, or from ``old.module:Name`` to ``new.module:Name``, which goes first."""
 

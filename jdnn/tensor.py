@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from jdnn import treemaps
-from jdnn.core import buffers, codec, codes, dtypes, eager, storage
+from jdnn.core import buffers, codec, codes, dtypes, eager, slices, storage
 from jdnn.core.dtypes import DType
 from jdnn.formats import GROUPED, SERIALIZED, Format, Grouping, as_activations
 from jdnn.layouts import Layout, Shape, as_integers, as_layout, as_shape
@@ -35,7 +33,7 @@ class Tensor:
         * Unflattening takes any leaves but those that `treemaps` refuses; reading `shape` checks that they fit.
     """
 
-    __slots__ = ("__weakref__", "_format", "_leaves", "_node_data", "layer")
+    __slots__ = ("__weakref__", "_format", "_leaves", "_node_data")
     __array_ufunc__ = None  # makes NumPy leave `array @ tensor` to this class
 
     def __init__(
@@ -46,14 +44,13 @@ class Tensor:
             format = format.with_types(self._leaves)
         self._format = format
         self._node_data: treemaps.NodeData | None = None
-        self.layer: Layer | None = None
 
     def __getstate__(self) -> tuple[None, dict[str, Any]]:
-        return None, {"_format": self._format, "_leaves": self._leaves, "layer": self.layer}
+        return None, {"_format": self._format, "_leaves": self._leaves}
 
     def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
-        Tensor.__init__(self, *state[1]["_leaves"], format=state[1]["_format"])
-        self.layer = state[1].get("layer")
+        layer = state[1].get("layer")  # how an earlier jdnn pickled a view
+        Tensor.__init__(self, *(layer.view().held if layer else state[1]["_leaves"]), format=state[1]["_format"])
 
     @property
     def format(self) -> Format:
@@ -62,9 +59,12 @@ class Tensor:
     @property
     def leaves(self) -> tuple[Any, ...]:
         """The data, scale and zero point as they are stored, then those of a coding; None for an absent one."""
-        if self.layer is None:
-            return self._leaves
-        return tuple(map(self.layer.slice, self.layer.stack.leaves))
+        return slices.read(self._leaves)
+
+    @property
+    def held(self) -> tuple[Any, ...]:
+        """`leaves`, with those of ``stack[i]`` still unread."""
+        return self._leaves
 
     @property
     def data(self) -> jax.Array:
@@ -163,9 +163,7 @@ class Tensor:
 
     def with_activations(self, activations: Any) -> Tensor:
         """A view with another choice of `activations`, as in `prepack`; None turns narrowing off."""
-        if self.layer is not None:
-            return Layer(self.layer.stack.with_activations(activations), self.layer.position).view()
-        return Tensor(*self.leaves, format=replace(self.format, activations=as_activations(activations, self.dtype)))
+        return Tensor(*self._leaves, format=replace(self.format, activations=as_activations(activations, self.dtype)))
 
     def codes(self) -> jax.Array:
         """The stored values in logical axis order. Codes of 5 or 6 bits come as uint8."""
@@ -187,8 +185,6 @@ class Tensor:
         order = tuple(a + rank if a < 0 else a for a in given)
         if sorted(order) != list(range(rank)):
             raise ValueError(f"axes must permute the {rank} axes of the Tensor, got {axes}")
-        if self.layer is not None:
-            return Layer(self.layer.stack.transpose((0, *(a + 1 for a in order))), self.layer.position).view()
         format = settled_format(self).with_groupings(
             grouping and Grouping(tuple(sizes[a] for a in order), grouping.order.with_rank(rank).transposed(order).core)
             for grouping, sizes in zip(self.format.groupings, self.leaf_groups, strict=True)
@@ -196,7 +192,7 @@ class Tensor:
         if format.coding is not None:
             format = replace(format, coding=replace(format.coding, axis=order.index(format.coding.axis + rank) - rank))
         shape, layout = tuple(shape[a] for a in order), self.layout.transposed(order)
-        return Tensor(*self.leaves, format=format.for_data(shape, layout, self.dtype))
+        return Tensor(*self._leaves, format=format.for_data(shape, layout, self.dtype))
 
     @property
     def T(self) -> Tensor:
@@ -218,7 +214,8 @@ class Tensor:
                 f"indexing needs a first axis that is outermost in memory, without blocks or groups, got {self!r}: "
                 "use `jdnn.take`"
             )
-        return Layer(Tensor(*self.leaves, format=format), _layer_index(index, shape[0])).view()
+        position = slices.as_position(index, shape[0])
+        return Tensor(*slices.of(self.leaves, position), format=format.of_last_axes(len(shape) - 1))
 
     def __len__(self) -> int:
         if not self.ndim:
@@ -275,38 +272,7 @@ class Tensor:
         return f"Tensor({', '.join(parts)})"
 
 
-class Layer(NamedTuple):
-    """What ``stack[index]`` is a view of. A product reads it in place; all else, flattening too, sees the slice."""
-
-    stack: Tensor
-    position: Any
-
-    def view(self) -> Tensor:
-        rank = self.stack.ndim - 1
-        format = self.stack.format.map_groupings(lambda g: replace(g, sizes=g.sizes[max(0, len(g.sizes) - rank) :]))
-        outlines = (None if x is None else jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for x in self.stack.leaves)
-        view = Tensor(*outlines, format=format)
-        view.layer = self
-        return view
-
-    def slice(self, leaf: Any) -> Any:
-        # The position is clamped, so a scale that all layers share needs no case of its own.
-        return None if leaf is None else lax.dynamic_index_in_dim(leaf, self.position, keepdims=False)
-
-
 TensorLike: TypeAlias = "Tensor | jax.Array | np.ndarray"
-
-
-def _layer_index(index: Any, length: int) -> Any:
-    scalar = isinstance(index, int | np.generic | np.ndarray | jax.Array) and not getattr(index, "ndim", 0)
-    if not scalar or not dtypes.is_integer(np.dtype(getattr(index, "dtype", type(index)))):
-        raise TypeError(f"index must be one integer, got {index!r}: `jdnn.take` reads several rows")
-    if isinstance(index, jax.core.Tracer) and length != 0:
-        index = dtypes.cast(index, dtypes.S32)  # type: ignore[arg-type]
-        return jnp.clip(jnp.where(index < 0, index + length, index), 0, length - 1)
-    if length == 0 or not -length <= operator.index(index) < length:
-        raise IndexError(f"index must lie within the {length} layers of the stack, got {index}")
-    return np.int32(operator.index(index) % length)
 
 
 def _in_logical_order(leaf: Any, grouping: Grouping | None) -> Any:
@@ -378,7 +344,7 @@ def as_tensor(x: Any, name: str) -> Tensor:
     if not isinstance(x, Tensor):
         array = as_array(x, name)
         return from_values(array, Layout.plain(array.ndim), array.dtype)
-    if x.layer is not None:
+    if slices.are_unread(x.held):
         return x
     x = Tensor(
         *(leaf if leaf is None else as_array(leaf, f"each leaf of {name}") for leaf in x.leaves), format=x.format
@@ -455,12 +421,10 @@ def without_coding(t: Tensor) -> Tensor:
 
 def in_stored_order(t: Tensor) -> Tensor:
     """`t` without its permutation: the tensor that it is a permutation of."""
-    if t.layer is not None:
-        return Layer(in_stored_order(t.layer.stack), t.layer.position).view()
     format = t.format.with_groupings((*t.format.groupings[:-1], None))
     if format.coding and (format.coding.table or any(format.coding.groupings)):
-        return Tensor(*t.leaves[:-1], None, format=format)
-    return Tensor(*t.leaves[:3], format=replace(format, coding=None))
+        return Tensor(*t.held[:-1], None, format=format)
+    return Tensor(*t.held[:3], format=replace(format, coding=None))
 
 
 def codes_of(t: Tensor) -> Tensor:
@@ -495,7 +459,7 @@ def unpack(t: TensorLike) -> jax.Array:
 def _flatten(t: Tensor) -> tuple[tuple[Any, ...], treemaps.NodeData]:
     if t._node_data is None:
         t._node_data = treemaps.NodeData(t._format, t)
-    return t._leaves if t.layer is None else t.leaves, t._node_data
+    return t.leaves, t._node_data
 
 
 def _flatten_with_keys(t: Tensor) -> tuple[list[tuple[Any, Any]], treemaps.NodeData]:

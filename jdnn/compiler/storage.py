@@ -17,7 +17,8 @@ from jdnn.core.meshes import Split
 from jdnn.layouts import Shape
 from jdnn.ops.quantization import dequantize
 from jdnn.primitives import sharding
-from jdnn.tensor import Layer, Tensor, as_tensor
+from jdnn.stacks import Layer, layer_of
+from jdnn.tensor import Tensor, as_tensor
 
 _STATIC = {"static": True}
 
@@ -58,7 +59,7 @@ class Storage:
             x = x if isinstance(x, jax.Array | Value) else jnp.asarray(x)
             return Storage(Tensor(x), None, None, Arrangement.of(x.shape), x.dtype, name, tuple(range(x.ndim)))
         t = as_tensor(x, name or "an operand")
-        stored, position = (t, None) if t.layer is None else t.layer
+        stored, position = layer_of(t) or (t, None)
         stored = lax.stop_gradient(stored) if name is not None and is_frozen(t) else stored
         return Storage(stored, position, None, Arrangement.of(t.shape), t.logical_dtype, name, tuple(range(t.ndim)))
 

@@ -10,6 +10,7 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 import numpy as np
 
+from jdnn.core import slices
 from jdnn.layouts import Layout
 
 P = ParamSpec("P")
@@ -32,7 +33,9 @@ def cached(*operands: str, reads_zero_points: bool = False) -> Callable[[Callabl
         def is_plain(name: str, value: Any) -> bool:
             if name not in operands:
                 return value is None or (isinstance(value, _CONSTANTS) and not name.endswith("zero_point"))
-            if getattr(value, "layer", None) or (reads_zero_points and getattr(value, "is_quantized", False)):
+            if slices.are_unread(getattr(value, "held", (None,))) or (
+                reads_zero_points and getattr(value, "is_quantized", False)
+            ):
                 return False
             return all(map(_is_concrete, jax.tree_util.tree_leaves(value)))
 

@@ -14,6 +14,7 @@ from jax.sharding import AbstractMesh, PartitionSpec
 from jdnn.core import dtypes, eager, meshes, settings
 from jdnn.layouts import Layout
 from jdnn.primitives.attention import Attend, Operands, attend
+from jdnn.stacks import layer_of
 from jdnn.tensor import Tensor, TensorLike, as_array, as_tensor, logical_values
 
 _WIDEST_WINDOW = 1 << 30
@@ -129,7 +130,8 @@ def _stored(t: Tensor) -> tuple[Any, Any, bool]:
     by_head = Layout((*plain[:-3], plain[-2], plain[-3], plain[-1]))
     if t.layout != by_head and not t.layout.is_plain:
         return logical_values(t), None, False
-    data, layer = (t.data, None) if t.layer is None else (t.layer.stack.data, t.layer.position)
+    stored, layer = layer_of(t) or (t, None)
+    data = stored.data
     return data, layer, t.layout == by_head
 
 

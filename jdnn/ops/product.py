@@ -19,6 +19,7 @@ from jdnn.layouts import Layout, Shape, as_layout
 from jdnn.ops.groups import PerGroup, as_scale, as_zero_point
 from jdnn.primitives import partitioning
 from jdnn.primitives.contraction import Contraction, Factors
+from jdnn.stacks import layer_of
 from jdnn.tensor import Tensor, as_array, as_tensor, codes_of, logical_values, real_values
 
 FACTOR_TYPES = (*dtypes.FLOATS, *dtypes.CODES, *dtypes.WIDE)
@@ -83,7 +84,7 @@ def forward(
 ) -> Any:
     """Runs a product whose factors are already checked against the `dims` of src, weights and dst."""
     # ``t @ x`` narrows x, and reads a layer of a stack in place, as ``x @ t`` does.
-    is_layer = src.layer is not None and weights.layer is None and not weights.is_quantized
+    is_layer = layer_of(src) is not None and layer_of(weights) is None and not weights.is_quantized
     is_coded = src.format.coding is not None and not weights.is_quantized
     if (src.activations or is_layer or is_coded) and not weights.activations:
         src, weights, dims = weights, src, (dims[1], dims[0], dims[2])

@@ -19,7 +19,8 @@ from jdnn.kernels.ragged import group_ends, group_of
 from jdnn.layouts import Layout
 from jdnn.ops import product
 from jdnn.primitives.ragged import RaggedContraction
-from jdnn.tensor import Layer, Tensor, TensorLike, as_array, as_tensor, logical_values, without_coding
+from jdnn.stacks import layer_of
+from jdnn.tensor import Tensor, TensorLike, as_array, as_tensor, logical_values, without_coding
 
 _DIMS = (0, 1), (LAYER, 1, 2), (0, 2)
 
@@ -130,23 +131,22 @@ def _with_plain_rows(post_op: PostOp) -> PostOp:
 
 def _in_place(w: Tensor, sizes: jax.Array) -> tuple[Tensor, jax.Array, int]:
     """Experts that are one layer of a larger stack, as that whole stack with no rows for the others; and its layers."""
-    if w.layer is None or not _has_first_axis(w) or meshes.mesh_of([sizes]).explicit_axes:
+    if (layer := layer_of(w)) is None or not _has_first_axis(w) or meshes.mesh_of([sizes]).explicit_axes:
         return w, sizes, 1
-    (stack, position), count = w.layer, w.shape[0]
+    (stack, position), count = layer, w.shape[0]
     total = len(stack) * count
 
     def merged(leaf: jax.Array) -> jax.Array:
         return jnp.broadcast_to(leaf, (len(stack), count, *leaf.shape[2:])).reshape(total, *leaf.shape[2:])
 
-    whole = Tensor(*jax.tree.map(merged, stack).leaves, format=Layer(w, 0).view().format)
+    whole = Tensor(*jax.tree.map(merged, stack).leaves, format=w.format.of_last_axes(w.ndim - 1))
     everywhere = jax.lax.dynamic_update_slice_in_dim(jnp.zeros_like(sizes, shape=(total,)), sizes, position * count, 0)
     return whole, everywhere, len(stack)
 
 
 def _has_first_axis(t: Tensor) -> bool:
     """Whether the first axis is outermost in memory, without blocks or groups."""
-    stored, skipped = (t, 0) if t.layer is None else (t.layer.stack, 1)
-    outlines = (None if x is None else jax.ShapeDtypeStruct(x.shape[skipped:], x.dtype) for x in stored.leaves)
+    outlines = (None if x is None else jax.ShapeDtypeStruct(x.shape, x.dtype) for x in t.held)
     try:
         Tensor(*outlines, format=t.format)[0]
     except IndexError:
@@ -157,7 +157,7 @@ def _has_first_axis(t: Tensor) -> bool:
 def _by_first_axis(t: Tensor) -> Tensor:
     """`t` with a first axis that can be cut anywhere, and a format that says nothing of it. Most already have both."""
     if _has_first_axis(t):
-        return Tensor(*t.leaves, format=Layer(t, 0).view().format)
+        return Tensor(*t.leaves, format=t.format.of_last_axes(t.ndim - 1))
     t = without_coding(t)
     plain, ones = Layout.plain(t.ndim), (1,) * (t.ndim - 1)
     pairs = list(zip((t.scale, t.zero_point), t.groups, strict=True))

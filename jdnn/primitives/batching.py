@@ -17,7 +17,8 @@ from jdnn.primitives import base, contraction, copy, pooling, routing
 from jdnn.primitives.contraction import Contraction, Factors
 from jdnn.primitives.copy import Source, Transfer
 from jdnn.primitives.pooling import Pool, Pooled
-from jdnn.tensor import Layer, Tensor
+from jdnn.stacks import Layer
+from jdnn.tensor import Tensor
 
 
 class _Batched:

@@ -15,7 +15,8 @@ from jdnn.core.meshes import Split
 from jdnn.kernels.problem import LAYER, Dims, Product
 from jdnn.layouts import Layout, Shape
 from jdnn.primitives import base
-from jdnn.tensor import Layer, Tensor, grouped_leaves, in_stored_order, logical_values, real_values, without_coding
+from jdnn.stacks import Layer, layer_of
+from jdnn.tensor import Tensor, grouped_leaves, in_stored_order, logical_values, real_values, without_coding
 
 
 class Factors(NamedTuple):
@@ -32,9 +33,9 @@ class Factors(NamedTuple):
 
     @staticmethod
     def of(src: Tensor, weights: Tensor, extras: Sequence[Tensor] = (), group_sizes: Any = None) -> Factors:
-        if weights.layer is None:
+        if (layer := layer_of(weights)) is None:
             return Factors(src, weights, tuple(extras), None, group_sizes)
-        return Factors(src, weights.layer.stack, tuple(extras), weights.layer.position)
+        return Factors(src, layer.stack, tuple(extras), layer.position)
 
     @property
     def matrix(self) -> Tensor:

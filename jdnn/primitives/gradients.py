@@ -26,7 +26,8 @@ from jdnn.kernels.xla import math as post_math
 from jdnn.layouts import Layout
 from jdnn.primitives import base, hooks, sharding
 from jdnn.primitives.contraction import PRIMITIVES, Contraction, Factors, contract
-from jdnn.tensor import Layer, Tensor, logical_values, real_values
+from jdnn.stacks import Layer
+from jdnn.tensor import Tensor, logical_values, real_values
 
 _ADDITIVE = ("bias", "add", "sub", "sum", "out_zero_point")
 """Steps whose slope in the running value is 1, so that their derivative needs no pre-activation."""

@@ -10,6 +10,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jdnn.core import meshes
 from jdnn.core.meshes import Split
 from jdnn.core.storage import WHOLE
+from jdnn.stacks import layer_of
 from jdnn.tensor import Tensor
 
 
@@ -58,8 +59,8 @@ def as_logical_split(sharding: Any, rank: int, name: str) -> Split:
 
 def logical_split(t: Tensor) -> Split:
     """How Explicit mesh axes split the logical axes of `t`."""
-    if t.layer is not None:
-        return logical_split(t.layer.stack)[1:]
+    if (layer := layer_of(t)) is not None:
+        return logical_split(layer.stack)[1:]
     return meshes.to_logical(meshes.split_of(t.data), t.layout)
 
 

@@ -20,6 +20,7 @@ from jax.interpreters import ad, batching, mlir
 
 from jdnn.core import dtypes
 from jdnn.primitives import base
+from jdnn.stacks import layer_of
 from jdnn.tensor import Tensor
 
 _GUARD, _WATCH, _REFUSE = map(Primitive, ("jdnn_storage", "jdnn_storage_tangent", "jdnn_storage_gradient"))
@@ -41,8 +42,8 @@ To keep it frozen, differentiate in `trained` alone, with `is_tensor = lambda x:
 
 def without_storage_gradient(t: Tensor) -> Tensor:
     """`t`, such that a gradient in its leaves raises, unless they are its values in their logical order."""
-    if t.layer is not None:
-        return t.layer._replace(stack=without_storage_gradient(t.layer.stack)).view()
+    if (layer := layer_of(t)) is not None:
+        return layer._replace(stack=without_storage_gradient(layer.stack)).view()
     if not (t.is_quantized or t.format.layout.outer or t.dtype in dtypes.CODES):
         return t
     leaves, tree = jax.tree.flatten(t)

@@ -9,9 +9,9 @@ from numpy.testing import assert_array_equal
 
 import jdnn
 from jdnn import post
+from jdnn.core.slices import Slice
 from jdnn.kernels import dispatch
 from jdnn.ops import product
-from jdnn.tensor import Layer
 
 pytestmark = pytest.mark.quick
 
@@ -53,5 +53,5 @@ def test_known_zero_points_are_checked():
 
 def test_a_layer_is_not_sliced():
     stack = jdnn.pack(np.stack([W, 2 * W]), "abc")
-    with mock.patch.object(Layer, "slice", side_effect=AssertionError("sliced")):
+    with mock.patch.object(Slice, "read", side_effect=AssertionError("sliced")):
         assert_array_equal(jdnn.matmul(jnp.asarray(X), stack[1]), 2 * X @ W)

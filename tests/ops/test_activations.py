@@ -12,6 +12,7 @@ from jax.sharding import PartitionSpec as P
 
 import jdnn
 from jdnn import post
+from jdnn.stacks import layer_of
 from tests.support import reference
 from tests.support.programs import assert_close, normal, on_cpu
 
@@ -61,7 +62,7 @@ def test_the_choice_is_kept_by_views_and_copies():
     assert [x.activations for x in kept] == ["int8"] * len(kept)
     assert packed("bfloat16").astype("float16").activations == "bfloat16"
     assert jdnn.prepack(t, "float32").activations is None and t.with_activations(None).activations is None
-    assert t.with_activations("bfloat16").layer is not None
+    assert layer_of(t.with_activations("bfloat16")) is not None
     assert "activations='int8'" in repr(t) and "float32[4, 64] as int8 x" in repr(jdnn.explain(jdnn.matmul, X, t))
 
 
