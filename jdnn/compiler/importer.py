@@ -35,6 +35,12 @@ def _is_in_jax(filename: str | None) -> bool:
     return Path(filename or "").is_relative_to(Path(jax.__file__).parent)
 
 
+def bodies_of(node: Node) -> list[Any]:
+    """The jaxprs among its parameters, each with its constants."""
+    values = (x for value in node.params.values() for x in (value if isinstance(value, tuple) else [value]))
+    return [x for x in values if isinstance(x, core.Jaxpr | core.ClosedJaxpr)]
+
+
 def graph_of(jaxpr: Any) -> Graph:
     """A jaxpr, open or closed, without its dead equations."""
     if (graph := _graphs.get(jaxpr)) is None:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 
+from jdnn.compiler.arrangements import REARRANGING
 from jdnn.compiler.compiler import Compiler
 from jdnn.compiler.graph import UNPACK, Graph, Node, Value
 from jdnn.compiler.importer import nodes_of
@@ -53,7 +54,8 @@ class Rewriter:
     def __init__(self, graph: Graph, compiler: Compiler, traces: dict[Any, Any] | None = None) -> None:
         self.graph, self.compiler = graph, compiler
         self.pinned: set[Value] = set(graph.results)
-        self.notes: list[tuple[Value, Any]] = []
+        self._notes: list[tuple[Value, Any]] = []
+        self._heirs: dict[Value, Value] = {}
         self._traces = {} if traces is None else traces
         self._producers, self._constants = dict(graph.producers), dict(graph.constants)
         self._covered: set[Node] = set()
@@ -133,6 +135,14 @@ class Rewriter:
         self._places |= dict.fromkeys(outputs, place)
         self._add(place, nodes)
         self.pinned.update(value for node in nodes for value in node.inputs)
+        if self.compiler.explains and (
+            kept := [n for n in nodes if n.outputs and n.name not in (*REARRANGING, "alias")]
+        ):
+            self._heirs |= {node.output: kept[-1].output for node in covered if len(node.outputs) == 1}
+
+    def note(self, value: Value, note: Any) -> None:
+        """For `explain`. If a replacement takes the value in, the note goes to what that computes last."""
+        self._notes.append((value, note))
 
     def _add(self, after: Node, nodes: Sequence[Node]) -> None:
         self._after[after] += nodes
@@ -140,7 +150,7 @@ class Rewriter:
 
     def result(self, results: Iterable[Value] | None = None) -> Graph:
         """The new graph, or the old one if nothing has changed."""
-        if not (self._removed or self.notes or results):
+        if not (self._removed or self._notes or results):
             return self.graph
 
         def ordered(nodes: Iterable[Node]) -> Iterator[Node]:
@@ -150,5 +160,6 @@ class Rewriter:
                 if node in self._after:
                     yield from ordered(self._after[node])
 
-        graph = replace(self.graph, constants=self._constants, notes=(*self.graph.notes, *self.notes))
+        notes = tuple((self._heirs.get(value, value), note) for value, note in (*self.graph.notes, *self._notes))
+        graph = replace(self.graph, constants=self._constants, notes=notes)
         return graph.with_nodes(ordered(self.graph.nodes), results)

@@ -37,7 +37,7 @@ class _Split:
 
 
 def keeping_changes(transform: Transform, fn: Callable[[Any], Any], arguments: Any) -> Any:
-    """``fn(arguments)`` under `transform`. A leaf that `fn` leaves alone stays the very object, also a `Tensor`."""
+    """``fn(arguments)`` under `transform`. What `fn` leaves alone stays as it is, so a `Tensor` stays packed."""
     nnx: Any = sys.modules.get("flax.nnx")
     kinds = (nnx.Pytree, nnx.Variable) if nnx else ()
     originals, tag = _nodes(arguments, kinds), object()

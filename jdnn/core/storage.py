@@ -85,3 +85,8 @@ def encode(values: jax.Array, scale: Any, zero_point: Any, dtype: DType) -> jax.
     if zero_point is not None:
         values = dtypes.settled(values) + zero_point.astype(values.dtype)
     return dtypes.cast(values, dtype)
+
+
+def entry(leaf: Any, index: Any, axis: int = 0) -> jax.Array:
+    """A leaf at one index of an `axis`, which keeps length 1. A leaf of that length is shared by all indices."""
+    return leaf if leaf.shape[axis] == 1 else lax.dynamic_slice_in_dim(leaf, index, 1, axis)

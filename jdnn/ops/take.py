@@ -87,7 +87,7 @@ def _row(t: Tensor, index: jax.Array, axis: int, wide: DType) -> jax.Array:
     else:
         data = lax.dynamic_slice(data, starts, sizes)
     spread = {
-        name: storage.spread(lax.dynamic_slice_in_dim(leaf, index // abs(groups[axis]), 1, axis), shape, groups)
+        name: storage.spread(storage.entry(leaf, index // abs(groups[axis]), axis), shape, groups)
         for name, (leaf, groups) in grouped_leaves(t).items()
     }
     start = index if t.format.coding and t.format.coding.axis + t.ndim == axis else 0

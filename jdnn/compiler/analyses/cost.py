@@ -54,5 +54,9 @@ def kernels_in(jaxpr: Any, compiler: Compiler) -> tuple[int, str | None]:
 def loss(old: Sequence[Node], new: Sequence[Node], outputs: Sequence[Value], rewriter: Rewriter) -> str | None:
     if any(n.name == "jdnn_rowwise" for n in new):
         names = {n.name for n in old}
-        return None if names & {"reduce_sum", "reduce_max", "exp", "tanh", "logistic", "erf", "erfc"} else "XLA fuses it with its neighbours"
+        return (
+            None
+            if names & {"reduce_sum", "reduce_max", "exp", "tanh", "logistic", "erf", "erfc"}
+            else "XLA fuses it with its neighbours"
+        )
     return None

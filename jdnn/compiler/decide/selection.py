@@ -65,7 +65,7 @@ def _try(pattern: Pattern, node: Node, rewriter: Rewriter) -> None:
                 return
             offer = Miss(reason)
         if rewriter.compiler.explains and offer.reason and node.outputs:
-            rewriter.notes.append((node.output, _note(offer, pattern, node)))
+            rewriter.note(node.output, _note(offer, pattern, node))
         return
 
 
@@ -85,7 +85,7 @@ def _take(candidate: Candidate, pattern: Pattern, root: Node, rewriter: Rewriter
             return reason
     rewriter.replace(candidate.nodes, candidate.outputs, nodes)
     if candidate.note and compiler.explains:
-        rewriter.notes.append((candidate.outputs[0], Note("end", candidate.note)))
+        rewriter.note(candidate.outputs[0], Note("end", candidate.note))
     return None
 
 

@@ -53,5 +53,5 @@ def unpack(graph: Graph, compiler: Compiler) -> Graph:
                 observing.record(compiler.observer, stored[value], use)
                 if compiler.explains:
                     line = source_info_util.summarize(user.source) if user and user.source else ""
-                    rewriter.notes.append((value, Note("unpack", f"for {use}", "unpack", str(stored[value]), line)))
+                    rewriter.note(value, Note("unpack", f"for {use}", "unpack", str(stored[value]), line))
     return rewriter.result([kept.get(value, value) for value in graph.results])

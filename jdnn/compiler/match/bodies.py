@@ -6,12 +6,10 @@ import weakref
 from collections.abc import Callable, Collection
 from typing import Any
 
-from jax.extend.core import jaxprs_in_params
-
 from jdnn.compiler.analyses import cost, views
 from jdnn.compiler.emitter import Subgraph
 from jdnn.compiler.graph import Node, Value
-from jdnn.compiler.importer import graph_of
+from jdnn.compiler.importer import bodies_of, graph_of
 from jdnn.compiler.match.pattern import Candidate
 from jdnn.compiler.rewriter import Rewriter
 from jdnn.core.translation import is_elementwise
@@ -59,7 +57,7 @@ def _repeated_calls(rewriter: Rewriter) -> set[Any]:
 
 
 def _holds_work(node: Node) -> bool:
-    for jaxpr in jaxprs_in_params(node.params):
+    for jaxpr in bodies_of(node):
         if jaxpr not in _has_work:
             _has_work[jaxpr] = any(cost.may_have_a_kernel(n) or _holds_work(n) for n in graph_of(jaxpr).nodes)
         if _has_work[jaxpr]:

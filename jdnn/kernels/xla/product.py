@@ -79,7 +79,7 @@ def _one_layer(problem: Product, arrays: Sequence[jax.Array], index: jax.Array) 
     sliced = list(arrays)
 
     def layer(memory: Memory) -> Memory:
-        sliced[memory.slot] = lax.dynamic_slice_in_dim(arrays[memory.slot], index, 1)
+        sliced[memory.slot] = storage.entry(arrays[memory.slot], index)
         return replace(memory, shape=(1, *memory.shape[1:]), dims=(None, *memory.dims[1:]))
 
     return replace(problem, weights=problem.weights.map(layer), layer=None), sliced

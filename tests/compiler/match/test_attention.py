@@ -133,3 +133,72 @@ def test_a_layer_of_a_cache_is_read_where_it_lies(cache):
     makers = [line for line in compiled.as_text().splitlines() if "= f32[7," in line or "dynamic-slice(" in line]
     assert all(" parameter(" in line for line in makers)
     assert_close(compiled(q, keys, values, 4), np.asarray(fn(q, keys, values, 4)))
+
+
+SEEN, CAUSAL, LOWEST = np.arange(20) >= 6, np.tri(12, 20, dtype=bool), np.finfo(np.float32).min
+BLIND_ROWS = {
+    "padding added at -1e9, then the lowest": (lambda s: jnp.where(CAUSAL, s + np.float32(-1e9) * ~SEEN, LOWEST), 1),
+    "padding added at -1e9, then -1e9": (lambda s: jnp.where(CAUSAL, s + np.float32(-1e9) * ~SEEN, -1e9), 1),
+    "padding added at the lowest, then -1e9": (lambda s: jnp.where(CAUSAL, s + LOWEST * ~SEEN, -1e9), 1),
+    "padding added at -1e9, then -1e4": (lambda s: jnp.where(CAUSAL, s + np.float32(-1e9) * ~SEEN, -1e4), 1),
+    "padding added at -1e30, then infinity": (lambda s: jnp.where(CAUSAL, s + np.float32(-1e30) * ~SEEN, -np.inf), 1),
+    "two masks with one filling": (lambda s: jnp.where(CAUSAL, jnp.where(SEEN, s, -1e9), -1e9), 1),
+    "two masks with two fillings": (lambda s: jnp.where(CAUSAL, jnp.where(SEEN, s, -1e9), LOWEST), 0),
+}
+
+
+@pytest.mark.parametrize("name", BLIND_ROWS)
+def test_rows_that_see_no_key_get_what_the_fillings_give(name):
+    adjust, count = BLIND_ROWS[name]
+
+    def with_gradients(fn):
+        return jax.jit(lambda *x: (lambda y, pull: (y, *pull(Q)))(*jax.vjp(fn, *x)))(Q, K, V)
+
+    fn = lambda *x: by_hand(*x, adjust)  # noqa: E731
+    with jdnn.config(implementation="llvm"):
+        assert operations(fn, Q, K, V).count("attention") == count
+        got = with_gradients(jdnn.accelerate(fn))
+    for x, y in zip(got, with_gradients(fn), strict=True):
+        assert_close(x, np.asarray(y))
+
+
+@pytest.mark.parametrize(
+    "fn, reason",
+    [
+        (LOOK_ALIKES["capped"], "no place for this tanh"),
+        (LOOK_ALIKES["dropout"], "dropout"),
+        (
+            lambda q, k, v: jax.nn.softmax(jnp.matmul(q, q.mT, precision="BF16_BF16_F32")) @ q,
+            "only XLA has the precision",
+        ),
+        (lambda q, k, v: ((p := jax.nn.softmax(q @ q.mT)) @ q, p), "also needed elsewhere"),
+    ],
+)
+def test_a_near_miss_has_its_reason_and_its_line(fn, reason):
+    (miss,) = [d for d in jdnn.explain(jdnn.accelerate(fn), Q, K, V).misses if d.operation == "attention"]
+    assert reason in dict(miss.declined)["jdnn"] and "test_attention.py:" in miss.source
+
+
+@pytest.mark.parametrize("axes", ["1shd", "bshd", "1hsd", "bhsd", "shd", "1s1d"])
+def test_a_cache_is_updated_in_place(axes):
+    sizes, rng = {"1": 1, "b": 2, "h": 3, "s": 256, "d": 32}, np.random.default_rng(0)
+    shape, along = [sizes[axis] for axis in axes], axes.index("s")
+    names = axes.replace("1", "u", 1).replace("1", "w")
+    query, scores = names.replace("s", "t"), names.replace("s", "").replace("d", "ts")
+
+    def fn(keys, values, q):
+        def step(i, state):
+            keys, values = (jax.lax.dynamic_update_slice_in_dim(x, state[2], i, along) for x in state[:2])
+            s = jnp.where(jnp.arange(256) <= i, jnp.einsum(f"{query},{names}->{scores}", state[2], keys), -1e9)
+            return keys, values, state[2] + jnp.einsum(f"{scores},{names}->{query}", jax.nn.softmax(s), values)
+
+        return jax.lax.fori_loop(0, 3, step, (keys, values, q))
+
+    keys, values = rng.standard_normal((2, *shape), np.float32)
+    q = keys.take([0], along) / 8
+    with jdnn.config(implementation="llvm"):
+        assert operations(fn, keys, values, q) == ["attention"]
+        compiled = jax.jit(jdnn.accelerate(fn)).lower(keys, values, q).compile()
+    loop = compiled.as_text().partition("\nENTRY")[0]
+    assert not [line for line in loop.splitlines() if " copy(" in line and ",256," in line.replace("[", ",")]
+    assert_close(compiled(keys, values, q)[2], np.asarray(jax.jit(fn)(keys, values, q)[2]))

@@ -1,0 +1,46 @@
+"""`explain` of a large program fits on a screen."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jdnn
+from tests.support.programs import on_cpu
+
+pytestmark = on_cpu
+
+
+def model(layers, x):
+    for layer in layers:
+        h = jax.nn.standardize(x) @ layer["w"]
+        x = jax.nn.softmax(jnp.tanh(h @ h.T)) @ h + layer["w"].max()
+    return x
+
+
+def explained(widths):
+    def apply(layers, x):
+        return [model(layers, x[:width]) for width in widths]
+
+    layers = [{"w": jdnn.prepack(np.eye(128, dtype=np.float32), "int8")} for _ in range(12)]
+    return jdnn.explain(jdnn.accelerate(apply), layers, jnp.ones((512, 128)))
+
+
+def test_it_opens_with_a_summary_and_merges_equal_layers():
+    found = explained([128])
+    summary, *lines = repr(found).splitlines()
+    assert summary == "36 matmul, 24 rowwise on llvm; 12 unpack, 12 attention left to XLA"
+    assert "12 x unpack: 0.*.w: int8[128, 128]" in lines and set(found.merged().values()) == {12}
+    assert "  not jdnn: the kernel has no place for this tanh between its products" in lines
+    assert sum("test_explanation.py:16" in line for line in lines) == 2
+
+
+def test_many_different_calls_take_a_line_each_and_then_are_counted():
+    lines = repr(explained(range(128, 512, 32))).splitlines()
+    assert len(lines) < 40 and lines[1] == "On kernels:" and "Left to XLA:" in lines
+    assert any("more, which `.merged()` gives" in line for line in lines)
+
+
+def test_notes_never_reach_a_real_trace():
+    fast = jax.jit(jdnn.accelerate(lambda x: jnp.outer(x, x) @ x.astype(int)[:, None].astype(float)))
+    assert jdnn.explain(fast, jnp.ones(2))
+    assert "jdnn" not in str(fast.trace(jnp.ones(2)).jaxpr)
