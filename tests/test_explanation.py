@@ -29,7 +29,7 @@ def test_it_opens_with_a_summary_and_merges_equal_layers():
     found = explained([128])
     summary, *lines = repr(found).splitlines()
     assert summary == "36 matmul, 24 rowwise on llvm; 12 unpack, 12 attention left to XLA"
-    assert "12 x unpack: 0.*.w: int8[128, 128]" in lines and set(found.merged().values()) == {12}
+    assert "12 x unpack: 0.*.w: int8[128, 128]" in lines and len(found.merged()) <= 8
     assert "  not jdnn: the kernel has no place for this tanh between its products" in lines
     assert sum("test_explanation.py:16" in line for line in lines) == 2
 

@@ -73,7 +73,7 @@ class Drawer:
     def let(self, text):
         try:
             traced = eval(text, self.traced)
-        except (TypeError, ValueError, IndexError) as error:
+        except (ZeroDivisionError, TypeError, ValueError, IndexError) as error:
             raise Rejected from error
         if traced.size > _LARGEST:
             raise Rejected
