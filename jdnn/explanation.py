@@ -94,7 +94,8 @@ class Explanation(tuple[Decision, ...]):
         left: dict[tuple[str, str, str], int] = Counter()
         for d, n in groups.items():
             if d.implementation == "xla":
-                left[d.operation, d.declined[0][1] if d.declined else f"{d.problem} {d.note}", d.source] += n
+                why = d.declined[0][1].partition(": an estimated")[0] if d.declined else f"{d.problem} {d.note}"
+                left[d.operation, why, d.source] += n
             else:
                 kernels[f"{d.operation}: {d.problem}"] += n
         on_kernels = [_shortened(f"{n:4} x {text}") for text, n in kernels.most_common()]

@@ -29,6 +29,10 @@ class Value:
         return isinstance(self.aval, jax.core.ShapedArray)
 
     @property
+    def is_key(self) -> bool:
+        return self.is_array and jax.dtypes.issubdtype(self.aval.dtype, jax.dtypes.prng_key)
+
+    @property
     def shape(self) -> Shape:
         return self.aval.shape if self.is_array else ()
 

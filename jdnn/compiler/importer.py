@@ -41,6 +41,14 @@ def bodies_of(node: Node) -> list[Any]:
     return [x for x in values if isinstance(x, core.Jaxpr | core.ClosedJaxpr)]
 
 
+def scan_counts(node: Node) -> tuple[int, int]:
+    """How many inputs of a `scan` are constants, and how many the carry. JAX 0.11 has a tree."""
+    if "ft_in" in node.params:
+        consts, carry = node.params["ft_in"].unpack()[:2]
+        return len(consts), len(carry)
+    return node.params["num_consts"], node.params["num_carry"]
+
+
 def graph_of(jaxpr: Any) -> Graph:
     """A jaxpr, open or closed, without its dead equations."""
     if (graph := _graphs.get(jaxpr)) is None:

@@ -1,28 +1,59 @@
-"""Estimated seconds on a CPU, of a kernel's plan and of XLA. They are the only judge of what pays."""
+"""What work takes on one core of a CPU, in seconds. The models of the kernels and of XLA are both built from this.
+
+The figures were measured on Zen 4, with jax 0.10.2 and 0.12.2. Only their ratios decide anything, and
+`python -m benchmarks.small_work` shows whether those decisions hold on another machine.
+"""
 
 from __future__ import annotations
 
-import math
+from collections.abc import Iterable
 
-from jdnn.core import programs
-from jdnn.kernels.problem import Plan, Rowwise
+from jdnn.kernels.problem import Memory
 
-CALL = 1.0e-6
-THUNK = 0.1e-6
-BYTE = 1 / 30e9
+NANOSECOND = 1e-9
+
+CALL = 220 * NANOSECOND
+"""Calling a kernel."""
+MULTIPLY_ADD = 0.018 * NANOSECOND
+"""One lane of a micro-kernel's multiply-add in float32."""
+GATHER = 1.5 * NANOSECOND
+"""Loading one value by itself."""
+
+_CACHED_BYTES = 512 << 10
+_OPERATIONS = {
+    **dict.fromkeys(("erf", "exp", "exp2", "expm1", "tanh"), 0.3),
+    **dict.fromkeys(("erfc", "log", "log1p", "logistic"), 0.42),
+    "pow": 0.9,
+    "integer_pow": 0.04,
+    **dict.fromkeys(("div", "rsqrt", "sqrt"), 0.12),
+    **dict.fromkeys(("alias", "broadcast_in_dim", "copy", "name", "pvary", "reshape", "squeeze", "stop_gradient"), 0),
+}
+TRANSCENDENTAL = frozenset(name for name, nanoseconds in _OPERATIONS.items() if nanoseconds >= 0.3)
 
 
-def operation_seconds(name: str) -> float:
-    return 0.5e-9 if name in ("exp", "tanh", "logistic", "erf", "erfc", "log", "log1p", "expm1", "exp2") else 0.03e-9
+def operation(name: str) -> float:
+    """For one element, of a program's instruction or of the primitive of that name."""
+    return _OPERATIONS.get(name, 0.02) * NANOSECOND
 
 
-def kernel_seconds(plan: Plan) -> float:
-    problem = plan.problem
-    moved = sum(m.nbytes for m in problem.memories) * BYTE / 2
-    if isinstance(problem, Rowwise):
-        return (
-            CALL
-            + moved
-            + math.prod(problem.sizes) * sum(map(operation_seconds, programs.operations(problem.program))) / 3
-        )
-    return 0.0
+def program(instructions: Iterable[tuple[str, ...]]) -> float:
+    return sum(
+        operation("integer_pow" if name == "pow" and float(rest[-1]).is_integer() else name)
+        for name, *rest in instructions
+    )
+
+
+def traffic(nbytes: float) -> float:
+    """Reading or writing an array of this size once."""
+    return nbytes * (0.012 if nbytes <= _CACHED_BYTES else 0.02) * NANOSECOND
+
+
+def passes_over(memories: Iterable[Memory]) -> float:
+    return sum(traffic(memory.nbytes) for memory in memories)
+
+
+def verdict(kernel: float, xla: float) -> str | None:
+    """Why XLA keeps the work, if it does. It has the benefit of the doubt."""
+    if kernel < 0.97 * xla:
+        return None
+    return f"no kernel would pay: an estimated {kernel * 1e6:.3g} µs, against {xla * 1e6:.3g} on XLA"

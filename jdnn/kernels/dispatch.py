@@ -17,12 +17,10 @@ import jax
 
 from jdnn.core import dtypes, programs
 from jdnn.core.dtypes import DType
-from jdnn.kernels import xla
-from jdnn.kernels.addressing import dim_map, product_axes
-from jdnn.kernels.kinds import kind_of
+from jdnn.kernels import costs, xla
+from jdnn.kernels.kinds import COSTS, kind_of, resolve
 from jdnn.kernels.problem import RESULT, Copy, Declined, Memory, Operand, Plan, Problem, Product
 from jdnn.kernels.xla.narrowing import narrow
-from jdnn.kernels.xla.product import is_bare_dot
 from jdnn.layouts import Layout
 
 
@@ -51,15 +49,6 @@ _PLATFORMS = {"llvm": "cpu", "interpret": "cpu", "triton": "cuda"}
 _DEFAULTS = {"cpu": "llvm", "cuda": "triton"}
 _NARROW_INSIDE = ("llvm",)
 """The implementations whose kernels narrow src themselves. For the others XLA does it first."""
-
-_SMALLEST_ENTRY = 128
-"""The multiply-adds that pay for starting and finishing a tile."""
-_SHORTEST_PIECE = 32
-"""An entry of a batch that lies in pieces of fewer elements shares its cache lines with other entries."""
-_FEW_USES = 16
-"""From so many uses of each value on, the arithmetic outweighs gathering it."""
-_FEW_RESULTS = 8
-"""Fewer results do not fill a vector, which must then lie along K."""
 
 _warned: set[str] = set()
 _warned_lock = threading.Lock()
@@ -115,7 +104,7 @@ def choose(problem: Problem, site: Site, forced: str | None) -> Choice:
     answer = _ask(name, problem, site, warn=forced is None)
     if isinstance(answer, Declined):
         reason = answer.reason
-    elif not forced and (slower := answer.slower or _without_reuse(problem)):
+    elif not forced and (slower := _loss(problem, Choice(name, answer))):
         reason = slower
     elif name == "triton" and (fault := _gpu_fault(answer, site)):
         if forced:
@@ -135,26 +124,20 @@ def _gpu_fault(plan: Plan, site: Site) -> str | None:
     return safety.fault(plan, lowering=site.lowering)
 
 
-def _without_reuse(problem: Problem) -> str | None:
-    """Why a kernel would lose a product to XLA's dot, if it would.
+def seconds(problem: Problem, choice: Choice) -> float:
+    """An estimate for one core of a CPU, with the reorders that the plan asks for."""
+    if choice.implementation != "llvm":
+        return resolve(kind_of(problem).xla_cost)(problem)
+    plan = choice.plan
+    copies = sum(costs.CALL + costs.passes_over(copy.memories) for copy in reorders(problem, plan).values())
+    return copies + resolve(COSTS[type(plan.tiles).__name__])(plan.problem, plan.tiles)
 
-    A kernel takes a batch entry by entry, and lays its vectors along M, N or K. Where they find little to take, it
-    reads value by value, and only a value that is used many times pays for that.
-    """
-    if type(problem) is not Product or not is_bare_dot(problem):
-        return None
-    (batch, m, n, k), src, weights = product_axes(problem), problem.src.data, problem.weights.data
-    if batch.size > 1 and m.size * n.size * k.size < _SMALLEST_ENTRY:
-        return "each product of the batch is too small for a kernel's tile"
-    for factor, uses in ((src, n.size), (weights, m.size)):
-        strides = (term.stride for dim in problem.batch_dims for term in dim_map(factor, dim).terms)
-        if uses < _FEW_USES and any(stride < _SHORTEST_PIECE for stride in strides):
-            return "the batch's entries are interleaved in a factor that is hardly reused"
-    if m.size * n.size < _FEW_RESULTS and min(k.map(src).run(), k.map(weights).run()) < k.size:
-        return "each product has few results, and its terms do not lie side by side"
-    if m.size * n.size == 1 and {src.dtype, weights.dtype} != {dtypes.F32}:
-        return "a kernel would convert a whole factor first, to use each value once"
-    return None
+
+def _loss(problem: Problem, choice: Choice) -> str | None:
+    """Why XLA would be faster. A GPU's planner says so in its plan."""
+    if choice.plan.slower or choice.implementation != "llvm":
+        return choice.plan.slower
+    return costs.verdict(seconds(problem, choice), seconds(problem, Choice("xla", Plan(problem))))
 
 
 def _ask(name: str, problem: Problem, site: Site, *, warn: bool) -> Plan | Declined:

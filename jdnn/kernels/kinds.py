@@ -44,11 +44,13 @@ class Kind:
     """
     Attributes:
         xla: The specification and the fallback, a function of ``(problem, arrays, platform)``.
+        xla_cost: Its estimated seconds on a CPU, a function of the problem.
         triton: Or why there is no GPU kernel.
         returns_list: Whether running it gives a list of results, and not one array.
     """
 
     xla: str
+    xla_cost: str
     llvm: Kernels
     triton: Kernels | Declined
     returns_list: bool = False
@@ -61,11 +63,13 @@ _CUDNN = Declined("on a GPU, convolutions, pooling and attention are left to XLA
 KINDS: Mapping[type, Kind] = {
     Product: Kind(
         xla="xla.product:product",
+        xla_cost="xla.cost:product",
         llvm=Kernels("llvm.plan.product:plan", {_GEMM_TILES: "llvm.codegen.loop_nest:generate"}),
         triton=Kernels("triton.tiles:plan", {"triton.tiles:TritonTiles": "triton.product:kernels"}),
     ),
     RaggedProduct: Kind(
         xla="xla.ragged:ragged_product",
+        xla_cost="xla.cost:ragged_product",
         llvm=Kernels(
             "llvm.plan.ragged:plan",
             {
@@ -77,6 +81,7 @@ KINDS: Mapping[type, Kind] = {
     ),
     Convolution: Kind(
         xla="xla.product:product",
+        xla_cost="xla.cost:convolution",
         llvm=Kernels(
             "llvm.plan.convolution:plan",
             {"llvm.plan.convolution:ConvolutionTiles": "llvm.codegen.convolution:generate", **_STENCIL},
@@ -85,11 +90,13 @@ KINDS: Mapping[type, Kind] = {
     ),
     Pooling: Kind(
         xla="xla.pooling:pooling",
+        xla_cost="xla.cost:pooling",
         llvm=Kernels("llvm.plan.stencil_tiling:plan", _STENCIL),
         triton=_CUDNN,
     ),
     Attention: Kind(
         xla="xla.attention:attention",
+        xla_cost="xla.cost:attention",
         llvm=Kernels(
             "llvm.plan.attention:plan", {"llvm.plan.attention:AttentionTiles": "llvm.codegen.attention:generate"}
         ),
@@ -98,16 +105,29 @@ KINDS: Mapping[type, Kind] = {
     ),
     Rowwise: Kind(
         xla="xla.rowwise:rowwise",
+        xla_cost="xla.cost:rowwise",
         llvm=Kernels("llvm.plan.rowwise:plan", {"llvm.plan.rowwise:RowwiseTiles": "llvm.codegen.rowwise:generate"}),
         triton=Declined("on a GPU, XLA fuses elementwise operations and reductions itself"),
         returns_list=True,
     ),
     Copy: Kind(
         xla="xla.copy:copy",
+        xla_cost="xla.cost:copy",
         llvm=Kernels("llvm.plan.copy_tiling:plan", {"llvm.plan.copy_tiling:CopyTiles": "llvm.codegen.copy:generate"}),
         triton=Kernels("triton.copy:plan", {"triton.copy:TritonCopyTiles": "triton.copy:kernels"}),
     ),
 }
+
+COSTS = {
+    "Tiles": "llvm.plan.cost:product",
+    "RaggedTiles": "llvm.plan.cost:ragged_product",
+    "ConvolutionTiles": "llvm.plan.cost:convolution",
+    "StencilTiles": "llvm.plan.cost:stencil",
+    "AttentionTiles": "llvm.plan.cost:attention",
+    "RowwiseTiles": "llvm.plan.cost:rowwise",
+    "CopyTiles": "llvm.plan.cost:copy",
+}
+"""For each of the CPU's plan classes, its estimated seconds, a function of ``(problem, tiles)``."""
 
 
 def kind_of(problem: Problem) -> Kind:

@@ -12,7 +12,7 @@ import jdnn
 from jdnn.compiler import compiler, pipeline
 from jdnn.compiler.compiler import Compiler, CompilerWarning, Pass
 from jdnn.compiler.decide.selection import selecting
-from jdnn.compiler.emitter import Subgraph, emit
+from jdnn.compiler.emitter import emit
 from jdnn.compiler.graph import Value
 from jdnn.compiler.importer import graph_of
 from jdnn.compiler.match import product
@@ -20,6 +20,7 @@ from jdnn.compiler.match.pattern import Candidate, Pattern
 from jdnn.compiler.rewriter import Rewriter
 from jdnn.compiler.simplify.duplicates import merge_duplicates
 from jdnn.compiler.simplify.inlining import inline_calls
+from jdnn.compiler.subgraph import Subgraph
 from jdnn.compiler.verify import BrokenGraph, verify
 from tests.support.programs import assert_close, normal, on_cpu, operations
 
@@ -50,7 +51,18 @@ def test_importing_drops_what_is_dead_and_keeps_effects():
 
 def test_duplicates_are_merged_but_not_across_the_two_zeros():
     graph = merge_duplicates(imported(lambda x, w: (jnp.exp(x @ w), jnp.exp(x @ w), x * 0.0, x * -0.0)), BARE)
-    assert names(graph) == ["dot_general", "exp", "mul", "mul"] and graph.results[0] is graph.results[1]
+    assert names(graph) == ["dot_general", "exp", "copy", "mul", "mul"]
+
+
+def test_calls_are_merged_only_if_their_derivative_rules_are_the_same():
+    def ruled(slope):
+        f = jax.custom_jvp(jax.nn.relu)
+        f.defjvps(lambda t, y, x: slope * t)
+        return f
+
+    for f, count in [(lambda _: jax.nn.relu, 1), (lambda _: jax.nn.softplus, 1), (ruled, 2)]:
+        graph = merge_duplicates(inline_calls(imported(lambda x, w, f=f: f(1)(x) + f(2)(x)), BARE), BARE)
+        assert names(graph).count("custom_jvp_call") == count
 
 
 @pytest.mark.parametrize(

@@ -64,8 +64,9 @@ def _try(pattern: Pattern, node: Node, rewriter: Rewriter) -> None:
             if (reason := _take(offer, pattern, node, rewriter)) is None:
                 return
             offer = Miss(reason)
-        if rewriter.compiler.explains and offer.reason and node.outputs:
-            rewriter.note(node.output, _note(offer, pattern, node))
+        live = [value for value in node.outputs if rewriter.graph.users(value) or value in rewriter.pinned]
+        if rewriter.compiler.explains and offer.reason and live:
+            rewriter.note(max(live, key=lambda value: value.size), _note(offer, pattern, node))
         return
 
 
@@ -73,8 +74,8 @@ def _take(candidate: Candidate, pattern: Pattern, root: Node, rewriter: Rewriter
     """Replaces the candidate's nodes, or says why not."""
     compiler = rewriter.compiler
     is_forced = bool(compiler.forced and pattern.obeys_config)
-    if not (candidate.is_required or is_forced or compiler.explains or cost.could_pay(candidate.nodes, rewriter)):
-        return ""
+    if not (candidate.is_required or is_forced or cost.could_pay(candidate.nodes, rewriter)):
+        return "it is too small to be worth a call"
     trace = rewriter.trace(root, candidate.function, *candidate.arguments)
     nodes = rewriter.nodes_for(root, trace, candidate.outputs)
     if not candidate.is_required:

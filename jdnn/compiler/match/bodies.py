@@ -7,11 +7,11 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from jdnn.compiler.analyses import cost, views
-from jdnn.compiler.emitter import Subgraph
 from jdnn.compiler.graph import Node, Value
 from jdnn.compiler.importer import bodies_of, graph_of
 from jdnn.compiler.match.pattern import Candidate
 from jdnn.compiler.rewriter import Rewriter
+from jdnn.compiler.subgraph import Subgraph
 from jdnn.core.translation import is_elementwise
 
 _has_work: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()

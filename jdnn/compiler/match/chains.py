@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from jdnn.compiler.arrangements import REARRANGING, Arrangement
-from jdnn.compiler.emitter import Subgraph
 from jdnn.compiler.graph import Literal, Node, Value
 from jdnn.compiler.rewriter import Rewriter
+from jdnn.compiler.subgraph import Subgraph
 from jdnn.core import dtypes, programs
 from jdnn.core.dtypes import DType
 from jdnn.core.programs import RUNNING, Argument, Program

@@ -17,6 +17,7 @@ from jax.extend.core import primitives
 from jdnn.compiler.analyses import views
 from jdnn.compiler.compiler import Compiler
 from jdnn.compiler.graph import Node, Value
+from jdnn.compiler.importer import scan_counts
 from jdnn.compiler.match import bodies
 from jdnn.compiler.match.pattern import Candidate, Miss, Pattern
 from jdnn.compiler.rewriter import Rewriter
@@ -31,7 +32,7 @@ _jitted: weakref.WeakKeyDictionary[Any, dict[Compiler, Callable[..., Any]]] = we
 
 def _match(node: Node, rewriter: Rewriter) -> Iterator[Candidate | Miss]:
     """A loop would move a plain view at each step, so it gets one only to index it."""
-    first = {"scan": lambda: sum(_scan_counts(node)), "jit": lambda: 0, "cond": lambda: 1, "remat2": lambda: 0}
+    first = {"scan": lambda: sum(scan_counts(node)), "jit": lambda: 0, "cond": lambda: 1, "remat2": lambda: 0}
     viewed = range(first[node.name](), len(node.inputs)) if node.name in first else ()
     yield from bodies.candidate(node, rewriter, _CALLS[node.name], viewed)
 
@@ -62,17 +63,9 @@ def _jit(compiler: Compiler, node: Node, arguments: list[Any]) -> Any:
     return jax.jit(body, in_shardings=ins, out_shardings=outs)(*arguments)
 
 
-def _scan_counts(node: Node) -> tuple[int, int]:
-    """Those of the constants and of the carry. JAX 0.11 replaced them by a tree."""
-    if "ft_in" in node.params:
-        consts, carry = node.params["ft_in"].unpack()[:2]
-        return len(consts), len(carry)
-    return node.params["num_consts"], node.params["num_carry"]
-
-
 def _scan(compiler: Compiler, node: Node, arguments: list[Any]) -> Any:
     """The body reads each layer of a stack in place, at an index that the loop counts."""
-    params, (consts, carried) = node.params, _scan_counts(node)
+    params, (consts, carried) = node.params, scan_counts(node)
     fixed, end = arguments[:consts], consts + carried
     pairs = [_scanned(compiler, *pair) for pair in zip(arguments[end:], node.inputs[end:], strict=True)]
     stacks = [stack for stack, _ in pairs]

@@ -17,7 +17,6 @@ from jdnn.compiler import observing
 from jdnn.compiler.analyses import views
 from jdnn.compiler.analyses.images import from_convolutions
 from jdnn.compiler.arrangements import Arrangement
-from jdnn.compiler.emitter import Subgraph
 from jdnn.compiler.graph import Node
 from jdnn.compiler.match import epilogue
 from jdnn.compiler.match.chains import Chain, chain_after
@@ -27,6 +26,7 @@ from jdnn.compiler.match.product import refusal
 from jdnn.compiler.observing import Observer, ProductInputs
 from jdnn.compiler.rewriter import Rewriter
 from jdnn.compiler.storage import Storage
+from jdnn.compiler.subgraph import Subgraph
 from jdnn.core import dtypes, meshes
 from jdnn.core.dtypes import DType
 from jdnn.core.epilogue import PostOp

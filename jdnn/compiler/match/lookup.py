@@ -11,12 +11,12 @@ from jax import lax
 
 from jdnn.compiler import observing
 from jdnn.compiler.analyses import views
-from jdnn.compiler.emitter import Subgraph
 from jdnn.compiler.graph import Node
 from jdnn.compiler.match.pattern import Candidate, Miss, Pattern
 from jdnn.compiler.observing import Observer
 from jdnn.compiler.rewriter import Rewriter
 from jdnn.compiler.storage import Storage
+from jdnn.compiler.subgraph import Subgraph
 from jdnn.core import dtypes, meshes
 from jdnn.explanation import is_partitioned
 from jdnn.ops.take import take

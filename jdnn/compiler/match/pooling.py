@@ -11,12 +11,12 @@ import jax
 from jax import lax
 
 from jdnn.compiler.analyses.images import from_convolutions
-from jdnn.compiler.emitter import Subgraph
 from jdnn.compiler.graph import Literal, Node, Value
 from jdnn.compiler.match.images import base_axes, plain_storage, readable, transposed
 from jdnn.compiler.match.pattern import Candidate, Miss, Pattern
 from jdnn.compiler.rewriter import Rewriter
 from jdnn.compiler.storage import Storage
+from jdnn.compiler.subgraph import Subgraph
 from jdnn.core import dtypes, meshes, settings
 from jdnn.core.windows import Window
 from jdnn.ops.pooling import axis_with_an_empty_window

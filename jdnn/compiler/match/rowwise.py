@@ -12,13 +12,15 @@ from collections.abc import Iterator, Sequence
 
 import jax
 
+from jdnn.compiler.analyses.prices import meets_a_vector
 from jdnn.compiler.analyses.rows import MOST_NODES, REDUCTIONS, RESHAPING, Rows
-from jdnn.compiler.emitter import Subgraph
 from jdnn.compiler.graph import Literal, Node, Value
 from jdnn.compiler.match.pattern import Candidate, Miss, Pattern
 from jdnn.compiler.rewriter import Rewriter
+from jdnn.compiler.subgraph import Subgraph
 from jdnn.core.programs import Argument
 from jdnn.core.translation import Translator, Untranslatable, literal
+from jdnn.kernels import costs
 from jdnn.primitives.rowwise import RowProgram, rowwise
 
 _MOST_RESULTS = 6
@@ -79,6 +81,8 @@ def _candidate(rows: Rows, values: set[Value], outputs: Sequence[Value], rewrite
         results = tuple(translator.emit("copy", registers[value]) for value in outputs)
     except Untranslatable:  # too long
         return
+    if _is_plain_arithmetic(nodes, translator):
+        return
     arrays = [value for value, _ in inputs]
     spec = RowProgram(
         rows.places[outputs[0]].sizes,
@@ -90,6 +94,14 @@ def _candidate(rows: Rows, values: set[Value], outputs: Sequence[Value], rewrite
         Subgraph.of(nodes, arrays, outputs),
     )
     yield Candidate(nodes, outputs, _run, (spec, spec.formula, arrays), recomputes=True)
+
+
+def _is_plain_arithmetic(nodes: Sequence[Node], translator: Translator) -> bool:
+    """That is no normalization or activation. XLA does it at the speed of memory, and in place, as for an optimizer."""
+    names = {name for name, *_ in translator.instructions}
+    return names.isdisjoint(costs.TRANSCENDENTAL - {"pow"}) and not any(
+        node.name in REDUCTIONS or meets_a_vector(node) for node in nodes
+    )
 
 
 def _run(spec: RowProgram, formula: Subgraph, arrays: list[jax.Array]) -> list[jax.Array]:

@@ -5,34 +5,44 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from jdnn.compiler.compiler import Compiler
-from jdnn.compiler.emitter import literal_key
-from jdnn.compiler.graph import ALIAS, Graph, Literal, Node, Value
-from jdnn.core.translation import ELEMENTWISE
+from jax.extend.core import primitives
 
-_MERGED = {
-    *ELEMENTWISE,
-    *("broadcast_in_dim", "dynamic_slice", "iota", "reshape", "slice", "squeeze", "transpose"),
-    *("conv_general_dilated", "dot_general", "reduce_max", "reduce_sum", "reduce_window_max", "reduce_window_sum"),
-}
+from jdnn.compiler.compiler import Compiler
+from jdnn.compiler.graph import ALIAS, UNPACK, Graph, Literal, Node, Value
+from jdnn.compiler.subgraph import literal_key, parameters_key
+
+_KEPT = ("copy", "empty", "optimization_barrier", "remat2", "rng_uniform")
+"""These exist to be distinct, or give another result each time."""
 
 
 def merge_duplicates(graph: Graph, compiler: Compiler) -> Graph:
     first: dict[Any, Node] = {}
     same: dict[Value, Value] = {}
-    nodes = []
+    nodes, results = [], set(graph.results)
     for node in graph.nodes:
         if not same.keys().isdisjoint(node.inputs):
             node = replace(node, inputs=tuple(same.get(value, value) for value in node.inputs))
         if node.primitive is ALIAS:
             same[node.output] = node.inputs[0]
-        elif node.name in _MERGED and node.is_pure and (earlier := first.setdefault(_key(node), node)) is not node:
-            same.update(zip(node.outputs, earlier.outputs, strict=True))
+        elif _can_merge(node) and (earlier := first.setdefault(_key(node), node)) is not node:
+            for value, kept in zip(node.outputs, earlier.outputs, strict=True):
+                if value in results:  # an eager call's results have buffers of their own, which may be donated
+                    nodes.append(Node("copy", primitives.copy_p, {}, (kept,), (value,), node.source, node.context))
+                else:
+                    same[value] = kept
         else:
             nodes.append(node)
-    return graph.with_nodes(nodes, (same.get(value, value) for value in graph.results)) if same else graph
+    is_same = not same and all(new is old for new, old in zip(nodes, graph.nodes, strict=False))
+    return graph if is_same else graph.with_nodes(nodes, (same.get(value, value) for value in graph.results))
+
+
+def _can_merge(node: Node) -> bool:
+    """A key that is used twice stays so, for JAX's check of that."""
+    is_plain = all(value.is_array and not value.is_key for value in (*node.inputs, *node.outputs))
+    is_understood = node.name == node.primitive.name and node.primitive is not UNPACK
+    return is_plain and is_understood and not node.effects and node.name not in _KEPT and "callback" not in node.name
 
 
 def _key(node: Node) -> Any:
     inputs = tuple(literal_key(value) if isinstance(value, Literal) else value for value in node.inputs)
-    return node.name, inputs, tuple(node.params.values()), node.output.aval
+    return node.name, inputs, parameters_key(node), tuple(value.aval for value in node.outputs)

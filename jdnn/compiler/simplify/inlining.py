@@ -57,8 +57,7 @@ def _is_inlined(node: Node, body: Any, graph: Graph) -> bool:
 
 
 def _draws_random_bits(node: Node, body: Any) -> bool:
-    has_key = any(v.is_array and jax.dtypes.issubdtype(v.dtype, jax.dtypes.prng_key) for v in node.inputs)
-    return has_key and is_jaxs_own(body)
+    return any(value.is_key for value in node.inputs) and is_jaxs_own(body)
 
 
 def _is_epilogue(node: Node) -> bool:

@@ -11,29 +11,19 @@ from jdnn.core.programs import ERFC
 from jdnn.kernels.llvm.codegen.elements import clamp, from_floats, to_floats
 from jdnn.kernels.llvm.codegen.ir import Type, Value
 
-# Chebyshev interpolants, lowest power first, of (expm1(r) - r) / r**2 for |r| <= 0.35, of erf(x) / x in x**2 up to
-# 1, and of log(erfc(1 + t)) for t up to 3.
 _EXPM1 = (0.5000000014, 0.1666666668, 0.04166645678, 0.008333309107, 0.001393454521, 0.0001989273059)
-_ERF_NEAR = (
-    1.128379166,
-    -0.3761262667,
-    0.1128359472,
-    -0.02685421201,
-    0.005189087425,
-    -0.0008016864302,
-    7.875875112e-05,
+"""The Chebyshev interpolant, lowest power first, of ``(expm1(r) - r) / r**2`` for ``|r|`` up to 0.35."""
+# For an odd function that tends to 1: a limit, and P and Q such that x P(x**2) / Q(x**2) has the least relative error
+# up to there, under 3e-8. At the limit it rounds to 1.
+_TANH = (
+    8.75,
+    (1.0, 0.1340003075, 0.003518133107, 2.097991108e-05, 1.387050583e-08),
+    (1.0, 0.4673335486, 0.02596281124, 0.0003322484615, 7.987119787e-07),
 )
-_ERF_FAR = (
-    -1.849605502,
-    -2.638968075,
-    -0.8431008491,
-    -0.04159045723,
-    0.01010486033,
-    -0.002081732101,
-    0.000336385937,
-    -3.845464597e-05,
-    2.639243959e-06,
-    -7.582687826e-08,
+_ERF = (
+    4.0,
+    (1.128379167, 0.1929353513, 0.05301948355, 0.00385641877, 0.0002838241608, 1.989879288e-06),
+    (1.0, 0.5043173232, 0.1150962728, 0.01515393692, 0.001178759531, 3.741304348e-05),
 )
 _EXP2 = (1.0, 0.6931469776, 0.2402224208, 0.05550733746, 0.009671512967, 0.001326472737)
 """``2**r`` for ``|r|`` up to 1/2 with the least relative error, 1e-7, that gives 1 at 0."""
@@ -134,16 +124,17 @@ def log1p(x: Value) -> Value:
     return ((u == 1.0) | (u == math.inf)).select(x, log(u) * (x / (u - 1.0)))  # the ratio undoes the sum's rounding
 
 
+def _saturating(x: Value, limit: float, numerator: Sequence[float], denominator: Sequence[float]) -> Value:
+    x = clamp(x, -limit, limit)
+    return clamp(_polynomial(x * x, numerator) * x / _polynomial(x * x, denominator), -1.0, 1.0)
+
+
 def tanh(x: Value) -> Value:
-    size = abs(x)
-    e = _small_expm1((size > 10.0).select(10.0, size) * 2.0)
-    return (e / (e + 2.0)).intrinsic("copysign", x)
+    return _saturating(x, *_TANH)
 
 
 def erf(x: Value) -> Value:
-    size = abs(x)
-    far = -_small_expm1(_polynomial((size > 4.0).select(4.0, size) - 1.0, _ERF_FAR))
-    return (size < 1.0).select(x * _polynomial(x * x, _ERF_NEAR), far.intrinsic("copysign", x))
+    return _saturating(x, *_ERF)
 
 
 def erfc(x: Value) -> Value:

@@ -1,6 +1,7 @@
 """The CPU kernel of a `Rowwise`. Each row is passed over once for each depth of reductions, and once to store.
 
-Nothing but a row's reductions is kept from one pass to the next: the row is still in L1, and the rest is computed anew.
+A row's reductions are kept from one pass to the next, and what the plan finds dear, such as a softmax's `exp`. The row
+is still in L1, and the rest is computed anew.
 Sums over all rows are kept for each task, and added up in order when all have ended.
 
 Every sum is blocked: `_RUN` terms are added in float32, and the runs in float64. So the error does not grow with
@@ -24,7 +25,7 @@ from jdnn.kernels.llvm.codegen.index import Index, share
 from jdnn.kernels.llvm.codegen.ir import Function, Type, Value
 from jdnn.kernels.llvm.codegen.prefetch import LINE
 from jdnn.kernels.llvm.codegen.program import GeneratedKernel, Task
-from jdnn.kernels.llvm.plan.rowwise import RowwiseTiles
+from jdnn.kernels.llvm.plan.rowwise import RowwiseTiles, schedule
 from jdnn.kernels.problem import RESULT, Memory, Rowwise
 from jdnn.layouts import Layout, round_up
 
@@ -56,21 +57,23 @@ class _Row:
     Attributes:
         depths: For each value, the passes that must come before it.
         uniform: The values that are the same all along the row, in every lane, once they are known.
+        kept: The task's scratch for each value that later passes read back.
     """
 
-    def __init__(self, problem: Rowwise, inputs: Sequence[Array], index: Index, lanes: int) -> None:
+    def __init__(
+        self, problem: Rowwise, inputs: Sequence[Array], index: Index, lanes: int, kept: dict[int, Value]
+    ) -> None:
+        self.kept: dict[Argument, Value] = {**kept}
+        self._written: set[Argument] = set()
+        self._readable: set[Argument] = set()
         self.problem, self.index, self.lanes, self.f = problem, index, lanes, inputs[0].f
         self.inputs: dict[Argument, Array] = {f"y{i}": array for i, array in enumerate(inputs)}
-        self.varying = {name for name, array in self.inputs.items() if problem.is_along_row(array.memory)}
-        self.depths: dict[Argument, int] = dict.fromkeys(self.inputs, 0)
+        self.varying, self.depths = schedule(problem)[:2]
         self.uniform: dict[Argument, Value] = {}
-        for number, (name, *arguments) in enumerate(problem.program):
-            self.depths[number] = max(self.depths.get(a, 0) for a in arguments) + (name in REDUCTIONS)
-            if name not in REDUCTIONS and not self.varying.isdisjoint(arguments):
-                self.varying.add(number)
 
     def settle(self, depth: int) -> None:
         """Computes what is the same all along the row, and known after so many passes."""
+        self._readable |= self._written
         tile = self.tiles(Index(), self.lanes, Extent(1, 1))
         for name, own in self.depths.items():
             if own == depth and name not in self.varying:
@@ -85,7 +88,13 @@ class _Row:
                 return self.inputs[argument].within("n", extent.reach).floats(self.point(column), "n", lanes)
             if isinstance(argument, str):
                 return self.f.value(float(argument), Type("float", lanes))
-            return programs.operate(self.problem.program[argument], math, tile)
+            if argument in self._readable:
+                return self.kept[argument].load(Type("float", lanes), column * 4)
+            value = programs.operate(self.problem.program[argument], math, tile)
+            if argument in self.kept:
+                self.kept[argument].store(value, column * 4)
+                self._written.add(argument)
+            return value
 
         return tile
 
@@ -212,10 +221,13 @@ def generate(problem: Rowwise, tiles: RowwiseTiles) -> GeneratedKernel:
     for own in sums.values():
         with f.loop(0, n, lanes) as column:
             own.clear(column, lanes)
+    sums_bytes = tiles.tasks * len(summed) * 3 * stride
+    own_rows = task.scratch.at(task.index * len(tiles.kept) * stride + sums_bytes)
+    kept = {number: own_rows.at(i * stride) for i, number in enumerate(tiles.kept)}
     with f.loop(first, end) as index:
-        _compute(_Row(problem, inputs, index, lanes), list(zip(results, problem.registers, strict=True)), sums)
+        _compute(_Row(problem, inputs, index, lanes, kept), list(zip(results, problem.registers, strict=True)), sums)
         for own in sums.values():
             with f.when(f.less(_RUN - 2, index % _RUN)), f.loop(0, n, lanes) as column:
                 own.end_run(column, lanes)
-    scratch_bytes = tiles.tasks * len(summed) * 3 * stride
+    scratch_bytes = sums_bytes + tiles.tasks * len(tiles.kept) * stride
     return GeneratedKernel(task.module, (0, tiles.tasks, int(bool(summed))), tiles.workers, scratch_bytes)

@@ -16,8 +16,6 @@ from jdnn.kernels.llvm.plan.traits import ArithmeticFor
 from jdnn.kernels.problem import Attention, Operand, Plan
 from jdnn.layouts import ceil_div, round_up
 
-_SMALL = 1 << 11
-"""Below so many multiply-adds XLA's loops, fused with their neighbours, beat a call."""
 _STREAMED_ROWS = 8
 """Up to so many rows fit into one register tile, so that keys and values pass once and need no packing."""
 _STREAMED_BYTES = 16 << 10
@@ -96,8 +94,7 @@ def plan(problem: Attention, isa: Isa, machine: Machine, arithmetic_for: Arithme
     else:
         arithmetic = arithmetic_for(scores_gemm(problem), isa)
         tiles = _packed(problem, isa, machine, workers, arithmetic.name, arithmetic.kr)
-    is_small = scores * problem.rows * features < _SMALL
-    return Plan(problem, tiles, "the attention is too small to be worth a call" if is_small else None)
+    return Plan(problem, tiles)
 
 
 def _even(count: int, most: int) -> int:

@@ -26,8 +26,6 @@ LARGEST_BAND = 256 << 20
 """In bytes, for one thread. It takes a window that is dilated over millions of pixels to need more."""
 
 _LINE = 64
-_SMALL = 1 << 11
-"""Below so many multiply-adds XLA's loop, fused with its neighbours, beats a call."""
 _ROWS_FOR_B = {False: 96, True: 384}
 """The rows that pay for a task's pass over B, by whether it packs B."""
 _MOST_ROWS = 8
@@ -98,8 +96,7 @@ def plan(problem: Convolution, isa: Isa, machine: Machine, arithmetic_for: Arith
         return Declined(f"a window spans more than {LARGEST_BAND >> 20} MiB of the padded image")
     workers = max(phase.tiles.workers for phase in phases)
     tiles = ConvolutionTiles(isa, tuple(replace(p, tiles=replace(p.tiles, workers=workers)) for p in phases), has_holes)
-    is_small = math.prod(problem.dst.shape) * problem.terms < _SMALL
-    return Plan(arranged, tiles, "the convolution is too small to be worth a call" if is_small else None)
+    return Plan(arranged, tiles)
 
 
 def _is_pointwise(problem: Convolution) -> bool:

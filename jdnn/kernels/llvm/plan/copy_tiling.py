@@ -6,7 +6,6 @@ and the tile is then transposed in registers; else dst's next. A post-op's opera
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -22,8 +21,6 @@ from jdnn.layouts import round_up
 _TILE_ELEMENTS = 4096
 LINE = 16
 """Elements of 32 bits in a cache line."""
-_SMALL = 2048
-"""Below so many elements XLA's loop, fused with its neighbours, beats a call."""
 
 
 @dataclass(frozen=True)
@@ -88,5 +85,4 @@ def plan(problem: Copy, isa: Isa, machine: Machine, arithmetic_for: ArithmeticFo
     workers = threads.COPY.workers(work, machine)
     tasks = min(threads.COPY.grains(work), threads.COPY.tasks(workers))
     tiles = CopyTiles(isa, dtype, lanes, across, height, width, transposes, tasks, workers)
-    small = math.prod(problem.sizes) < _SMALL
-    return Plan(problem, tiles, "the copy is too small to be worth a call" if small else None)
+    return Plan(problem, tiles)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import replace
 
 from jdnn.core import dtypes
@@ -14,9 +13,6 @@ from jdnn.kernels.llvm.plan.microkernels import GemvRules
 from jdnn.kernels.llvm.plan.traits import ArithmeticFor, Traits
 from jdnn.kernels.problem import LAYER, Operand, Plan, Product
 from jdnn.layouts import round_up
-
-_SMALL = 1 << 11
-"""Below so many multiply-adds XLA's loop, fused with its neighbours, beats a call."""
 
 
 def plan(problem: Product, isa: Isa, machine: Machine, arithmetic_for: ArithmeticFor) -> Plan:
@@ -30,11 +26,6 @@ def plan(problem: Product, isa: Isa, machine: Machine, arithmetic_for: Arithmeti
 
 
 def _why_xla_is_better(problem: Product, arithmetic: Traits) -> str | None:
-    decodes = any(memory.dtype in dtypes.PACKED for memory in problem.inputs)
-    if math.prod(problem.sizes) < _SMALL // (4 if decodes else 1):
-        return "the product is too small to be worth a call"
-    if problem.extent(problem.k_dims) == 1 and not decodes and problem.dst.layout.is_plain:
-        return "with nothing to sum, the product is one elementwise loop for XLA"
     if problem.is_integer and dtypes.is_integer(problem.dst.dtype) and not arithmetic.is_integer:
         return "only XLA sums scale groups of this size as integers"
     return None

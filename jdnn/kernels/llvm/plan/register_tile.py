@@ -136,8 +136,13 @@ def _even(m: int, most: int) -> int:
 
 
 def share_a_packed_block(tile: _Shape, gemm: Gemm) -> bool:
-    """Several row tiles share a packed block if B needs decoding or masking, or would not stay in cache as it lies."""
-    return gemm.m.size > tile.mr and (tile.is_shared or gemm.b_is_strided or bool(gemm.k.limits))
+    """Several row tiles share a packed block if B needs decoding or masking, or would not stay in cache as it lies.
+
+    A few tiles read a small B again for less than packing it would take, however it lies.
+    """
+    is_read_again = gemm.m.size <= 32 and gemm.b.data.nbytes <= 1 << 20 and not gemm.window
+    leaves_cache = gemm.b_is_strided and not is_read_again
+    return gemm.m.size > tile.mr and (tile.is_shared or leaves_cache or bool(gemm.k.limits))
 
 
 def _group(gemm: Gemm, arithmetic: Traits, depth: int, packs_b: bool) -> tuple[int, bool]:

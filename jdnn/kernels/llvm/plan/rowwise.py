@@ -1,9 +1,14 @@
-"""Plans a `Rowwise`: its rows are divided among tasks."""
+"""Plans a `Rowwise`: its passes over a row, what they keep, and how the rows are divided among tasks."""
 
 from __future__ import annotations
 
+from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass
+from typing import NamedTuple
 
+from jdnn.core.programs import REDUCTIONS, Argument
+from jdnn.kernels import costs
 from jdnn.kernels.llvm.plan import threads
 from jdnn.kernels.llvm.plan.isa import Isa, Machine
 from jdnn.kernels.llvm.plan.traits import ArithmeticFor
@@ -12,16 +17,68 @@ from jdnn.kernels.problem import Plan, Rowwise
 
 @dataclass(frozen=True)
 class RowwiseTiles:
+    """
+    Attributes:
+        kept: The instructions whose values a pass leaves in scratch for the later ones.
+        idle: The threads that the work could employ, but for which there is no row.
+    """
+
     isa: Isa
     tasks: int
     workers: int
+    kept: tuple[int, ...]
+    idle: int
 
     def __str__(self) -> str:
         return f"{self.isa.name}, tasks {self.tasks}"
 
 
+class Schedule(NamedTuple):
+    """
+    Attributes:
+        varying: The values that differ along a row.
+        depths: For each value, the passes that must come before it.
+        passes: The varying instructions that each pass computes. The last pass stores.
+    """
+
+    varying: set[Argument]
+    depths: dict[Argument, int]
+    passes: list[set[int]]
+
+
+def schedule(problem: Rowwise, kept: Collection[int] = ()) -> Schedule:
+    program = problem.program
+    depths: dict[Argument, int] = {f"y{i}": 0 for i in range(len(problem.inputs))}
+    varying: set[Argument] = {f"y{i}" for i, memory in enumerate(problem.inputs) if problem.is_along_row(memory)}
+    wanted: dict[int, list[Argument]] = {}
+    for number, (name, *arguments) in enumerate(program):
+        depths[number] = max(depths.get(a, 0) for a in arguments) + (name in REDUCTIONS)
+        if name in REDUCTIONS:
+            wanted.setdefault(depths[number], []).extend(arguments)
+        elif not varying.isdisjoint(arguments):
+            varying.add(number)
+    passes: list[set[int]] = []
+    for waiting in (*(wanted[depth] for depth in sorted(wanted)), list[Argument](problem.registers)):
+        computed, ready = set[int](), {number for earlier in passes for number in earlier if number in kept}
+        while waiting:
+            if isinstance(x := waiting.pop(), int) and x in varying and x not in computed and x not in ready:
+                computed.add(x)
+                waiting += program[x][1:]
+        passes.append(computed)
+    return Schedule(varying, depths, passes)
+
+
+def _kept(problem: Rowwise, machine: Machine) -> tuple[int, ...]:
+    """The dear values that two passes would compute, if their rows stay in L2."""
+    counts = Counter(number for own in schedule(problem).passes for number in own)
+    kept = sorted(
+        i for i, count in counts.items() if count > 1 and problem.program[i][0] in {*costs.TRANSCENDENTAL, "div"}
+    )
+    return tuple(kept[: machine.l2 // 2 // (4 * problem.sizes[-1])])
+
+
 def plan(problem: Rowwise, isa: Isa, machine: Machine, arithmetic_for: ArithmeticFor) -> Plan:
-    rows = problem.rows
-    workers = min(rows, threads.ROWWISE.workers(rows * problem.sizes[-1], machine))
+    rows, wanted = problem.rows, threads.ROWWISE.workers(problem.rows * problem.sizes[-1], machine)
+    workers = min(rows, wanted)
     tasks = min(rows, threads.ROWWISE.tasks(workers))
-    return Plan(problem, RowwiseTiles(isa, tasks, workers))
+    return Plan(problem, RowwiseTiles(isa, tasks, workers, _kept(problem, machine), wanted - workers))

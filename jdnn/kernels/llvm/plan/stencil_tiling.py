@@ -23,8 +23,6 @@ _CHAINS = 8
 """So many independent sums hide the latency of a multiply-add."""
 _UNROLLED_TERMS = 640
 """The vector operations that the tiles of a row may unroll to. It bounds the time to build a kernel."""
-_SMALL = 4096
-"""Below so many terms of pooling, XLA's loop, fused with its neighbours, beats a call."""
 _CHEAP = frozenset(("add", "sub", "mul", "div", "max", "min", "select"))
 
 
@@ -130,16 +128,7 @@ def plan(problem: Convolution | Pooling, isa: Isa, machine: Machine, arithmetic_
         tasks=tasks,
         workers=min(workers, tasks),
     )
-    return Plan(problem, tiles, _slower(stencil))
-
-
-def _slower(stencil: Stencil) -> str | None:
-    if stencil.reduction in ("max", "sum", "average", "average_inside") and not stencil.transposed:
-        if stencil.terms < _SMALL:
-            return "the pooling is too small to be worth a call"
-        if stencil.channels < 3:
-            return "so few channels do not fill a vector"
-    return None
+    return Plan(problem, tiles)
 
 
 def _run(stencil: Stencil, memory: Memory) -> int:

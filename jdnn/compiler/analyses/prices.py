@@ -1,0 +1,227 @@
+"""The seconds of nodes on a CPU. A kernel's come from its plan, and the rest from a model of XLA.
+
+XLA runs elementwise work and views inside the loop of whatever reads them. So they cost their arithmetic, and only a
+value that must lie in memory costs a loop and its traffic. Kernels, dots and reductions need their operands there.
+"""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+
+from jdnn import explanation
+from jdnn.compiler.graph import Graph, Literal, Node, Value
+from jdnn.compiler.importer import bodies_of, graph_of, scan_counts
+from jdnn.core.translation import ELEMENTWISE
+from jdnn.kernels import costs, dispatch
+from jdnn.kernels.xla import cost as xla
+
+_POOLINGS = ("reduce_window_max", "reduce_window_sum", "select_and_gather_add", "select_and_scatter_add")
+OPERATIONS = ("conv_general_dilated", "dot_general", "ragged_dot_general", *_POOLINGS)
+REDUCTIONS = ("reduce_sum", "reduce_max", "reduce_min", "argmax", "argmin")
+BITCASTS = ("alias", "copy", "name", "pvary", "reshape", "squeeze", "stop_gradient")
+UPDATES = ("dynamic_update_slice", "scatter")
+FUSED = {
+    *(*ELEMENTWISE, *BITCASTS, "broadcast_in_dim", "concatenate", "dynamic_slice", "dynamic_update_slice", "gather"),
+    *("iota", "jdnn_note", "pad", "rev", "slice", "split", "stack", "transpose", "unpack", "unstack"),
+}
+_CALLS = ("closed_call", "custom_jvp_call", "custom_vjp_call", "jit", "remat2")
+
+_LOOP_STEP = 6 * xla.THUNK
+"""A loop's condition, its counter and its slices, unless XLA compiles the whole loop as one kernel."""
+_WHOLE_LOOP_BYTES = math.inf if xla.IS_RECENT else 1024
+"""XLA does that to a body that touches fewer bytes, and calls neither a library nor a kernel."""
+
+_prices: weakref.WeakKeyDictionary[Any, dict[Any, Price]] = weakref.WeakKeyDictionary()
+
+
+class Price(NamedTuple):
+    """
+    Attributes:
+        is_fused: Whether XLA runs it inside another loop.
+        thunks: The loops that XLA starts for it, whose start is part of the `seconds`.
+        calls_out: Whether it calls a library or a kernel.
+        stored: The bytes that it leaves in memory.
+    """
+
+    seconds: float
+    is_fused: bool = False
+    thunks: int = 0
+    calls_out: bool = False
+    stored: int = 0
+
+
+def bytes_of(value: Value) -> int:
+    return value.size * value.dtype.itemsize if value.is_array else 0
+
+
+def _traffic(values: Iterable[Value]) -> float:
+    return sum(costs.traffic(bytes_of(value)) for value in values)
+
+
+def together(
+    nodes: Sequence[Node],
+    outputs: Sequence[Value],
+    in_loop: bool,
+    is_stored: Callable[[Value], bool] = lambda value: True,
+) -> Price:
+    """`is_stored` says of an input or an output whether it lies in memory in any case."""
+    prices = {node: price_of(node, in_loop) for node in nodes}
+    producers = {value: node for node in nodes for value in node.outputs}
+
+    def origin(value: Value, reader: Node | None = None) -> Value:
+        """A dot reads a matrix through its transpose."""
+        while (node := producers.get(value)) and (
+            node.name in BITCASTS
+            or (node.name in ("broadcast_in_dim", "transpose") and _moves_nothing(node))
+            or (node.name == "transpose" and value.ndim == 2 and reader and reader.name == "dot_general")
+        ):
+            value = node.inputs[0]
+        return value
+
+    def is_computed_on_the_way(value: Value) -> bool:
+        node = producers.get(value)
+        return prices[node].is_fused if node else not isinstance(value, Literal) and not is_stored(value)
+
+    operands = {origin(value, node) for node in nodes if not prices[node].is_fused for value in node.inputs}
+    written = list(filter(is_computed_on_the_way, operands | {origin(value) for value in outputs if is_stored(value)}))
+    read_back = [value for value in outputs if not is_stored(value) and not is_computed_on_the_way(origin(value))]
+    fused_reads = {origin(value) for node in nodes if prices[node].is_fused for value in node.inputs}
+    read = [value for value in fused_reads if not is_computed_on_the_way(value)]
+    read += [value for value in written if value not in producers]  # the loop that writes it reads as much
+    seconds = sum(price.seconds for price in prices.values()) + len(written) * xla.THUNK
+    seconds += 0 if in_loop else sum(xla.handoff(bytes_of(value)) for value in written)
+    return Price(
+        seconds + _traffic((*written, *read, *read_back)),
+        False,
+        len(written) + sum(price.thunks for price in prices.values()),
+        any(price.calls_out for price in prices.values()),
+        sum(map(bytes_of, written)) + sum(price.stored for price in prices.values()),
+    )
+
+
+def meets_a_vector(node: Node) -> bool:
+    """Whether it repeats a vector for each of several rows."""
+    if node.name not in (*ELEMENTWISE, "broadcast_in_dim") or node.output.shape[-1:] in ((), (1,)):
+        return False
+    row = node.output.shape[-1]
+    return any(x.shape[-1:] == (row,) and x.size == row != node.output.size for x in node.inputs)
+
+
+def _moves_nothing(node: Node) -> bool:
+    if node.name != "transpose":
+        return node.output.size == node.inputs[0].size
+    order = [axis for axis in node.params["permutation"] if node.inputs[0].shape[axis] != 1]
+    return order == sorted(order)
+
+
+def price_of(node: Node, in_loop: bool) -> Price:
+    name, stored = node.primitive.name, sum(map(bytes_of, node.outputs))
+    if name in FUSED:
+        moves = (
+            name == "transpose"
+            and node.params["permutation"][-1:] != (node.output.ndim - 1,)
+            and not _moves_nothing(node)
+        )
+        each = xla.TRANSPOSE if moves else xla.operation(name) * (name != "transpose")
+        each += xla.BROADCAST * meets_a_vector(node)
+        size = node.inputs[1].size if name == "dynamic_update_slice" else sum(value.size for value in node.outputs)
+        return Price(size * each, is_fused=True)
+    if explanation.is_call(node):
+        problem, choice = explanation.dispatched(node, "cpu")
+        return Price(dispatch.seconds(problem, choice), calls_out=True, stored=stored)
+    if bodies := bodies_of(node) if name in (*_CALLS, "cond", "scan", "shard_map", "while") else ():
+        known = _prices.setdefault(bodies[-1], {})
+        if (key := (name, node.params.get("length"), in_loop)) not in known:
+            known[key] = _of_bodies(node, list(map(graph_of, bodies)), in_loop)
+        return known[key]
+    seconds, is_inline = _arithmetic(node, in_loop)
+    seconds = max(seconds, xla.THUNK + _traffic((*node.inputs, *node.outputs)))
+    widened = (value for value in node.inputs if value.dtype in (jax.numpy.bfloat16, jax.numpy.float16))
+    seconds += sum(xla.THUNK + 3 * _traffic([value]) for value in widened) * (name in OPERATIONS)
+    return Price(seconds, False, int(is_inline), not is_inline, stored)
+
+
+def _arithmetic(node: Node, in_loop: bool) -> tuple[float, bool]:
+    """The seconds of a node that XLA does not fuse, and whether they are spent in its own loops."""
+    name, params, (first, *rest) = node.primitive.name, node.params, node.inputs or (None,)
+    if first is None or not node.outputs or any(jax.export.is_symbolic_dim(n) for x in node.inputs for n in x.shape):
+        return 0, False
+    size = node.output.size
+    if name == "dot_general":
+        (summed, _), (shared, _) = params["dimension_numbers"]
+        k, batch = (max(1, math.prod(first.shape[axis] for axis in axes)) for axes in (summed, shared))
+        m, n = (x.size // (k * batch) for x in node.inputs)
+        moved = (x for x, axes in zip(node.inputs, params["dimension_numbers"][1], strict=True) if not _lead(axes, x))
+        return xla.dot(batch, m, n, k) + sum(xla.transposing(x.size) for x in moved), xla.dot_is_inline(m, n, k)
+    if name == "conv_general_dilated":
+        # XLA puts the channels last, which its library needs, only outside loops.
+        axis, groups = params["dimension_numbers"].out_spec[1], params["feature_group_count"]
+        outputs, is_inline = max(1, node.output.shape[axis]), in_loop and axis != node.output.ndim - 1
+        return xla.convolution_of(
+            size // outputs * groups, outputs // groups, rest[0].size // outputs, is_inline
+        ), is_inline
+    if name == "ragged_dot_general":
+        return 4 * xla.LIBRARY_CALL + rest[1].size * xla.dot(
+            1, first.shape[0], node.output.shape[-1], first.shape[-1]
+        ), False
+    if name in _POOLINGS:
+        terms = min(first.size, size) * math.prod(params["window_dimensions"])
+        return xla.pooling_of(terms, name.startswith("select")), True
+    if name in REDUCTIONS:
+        return xla.reduction(first.size, size * (first.ndim - 1 in params["axes"])), xla.reduction_is_inline(first.size)
+    return xla.THUNK + size * costs.NANOSECOND, name.startswith(("scatter", "cum", "reduce", "random", "threefry"))
+
+
+def _lead(axes: Sequence[int], x: Value) -> bool:
+    """Whether these axes come first in `x`, among those that are longer than 1."""
+    is_among = [axis in axes for axis, n in enumerate(x.shape) if n != 1]
+    return is_among == sorted(is_among, reverse=True)
+
+
+def _of_bodies(node: Node, graphs: Sequence[Graph], in_loop: bool) -> Price:
+    if node.primitive.name in ("scan", "while"):
+        return _of_loop(node, graphs)
+    prices = [price_of(inner, in_loop) for inner in graphs[0].nodes]
+    if node.primitive.name in _CALLS and all(price.is_fused for price in prices):
+        return Price(sum(price.seconds for price in prices), is_fused=True)
+    return _summed(together(graph.nodes, graph.results, in_loop) for graph in graphs)
+
+
+def _of_loop(node: Node, graphs: Sequence[Graph]) -> Price:
+    """A `while` is priced for one step, as its replacement is."""
+    sliced: set[Value] = set()
+    if node.primitive.name == "scan":
+        consts, carried = scan_counts(node)
+        sliced = {*graphs[0].inputs[consts + carried :], *graphs[0].results[carried:]} - {*graphs[0].results[:carried]}
+    step = _summed(together(graph.nodes, graph.results, True, lambda x: x not in sliced) for graph in graphs)
+    touched = sum(bytes_of(value) for graph in graphs for inner in graph.nodes for value in inner.inputs)
+    if not step.calls_out and touched < _WHOLE_LOOP_BYTES:
+        seconds = step.seconds - step.thunks * xla.THUNK
+    else:
+        seconds = step.seconds + _LOOP_STEP + sum(_carry_copies(graph) for graph in graphs)
+    length = node.params.get("length", 1)
+    return step._replace(seconds=seconds * (1 if jax.export.is_symbolic_dim(length) else length), thunks=1)
+
+
+def _carry_copies(body: Graph) -> float:
+    """A kernel or a dot cannot write the buffer that it reads, as a fusion can."""
+    inputs, seconds = set(body.inputs), 0.0
+    for value in body.results:
+        node = body.producers.get(value)
+        if (
+            node
+            and not price_of(node, True).is_fused
+            and any(x in inputs and x.aval == value.aval for x in node.inputs)
+        ):
+            seconds += xla.THUNK + 2 * _traffic([value])
+    return seconds
+
+
+def _summed(prices: Iterable[Price]) -> Price:
+    seconds, _, thunks, calls_out, stored = map(sum, zip(*prices, strict=True))
+    return Price(seconds, False, thunks, bool(calls_out), stored)

@@ -1,0 +1,102 @@
+"""The seconds of a plan on one core. There is a function for each class of tiles."""
+
+from __future__ import annotations
+
+import math
+
+from jdnn.core import dtypes, programs
+from jdnn.kernels import costs
+from jdnn.kernels.addressing import dim_map, product_axes
+from jdnn.kernels.convolution import Convolution
+from jdnn.kernels.costs import CALL, MULTIPLY_ADD, NANOSECOND
+from jdnn.kernels.llvm.plan.attention import AttentionTiles
+from jdnn.kernels.llvm.plan.blocking import Tiles
+from jdnn.kernels.llvm.plan.convolution import ConvolutionTiles
+from jdnn.kernels.llvm.plan.copy_tiling import CopyTiles
+from jdnn.kernels.llvm.plan.ragged import RaggedTiles
+from jdnn.kernels.llvm.plan.rowwise import RowwiseTiles, schedule
+from jdnn.kernels.llvm.plan.stencil_tiling import StencilTiles
+from jdnn.kernels.problem import Attention, Copy, Pooling, Product, Rowwise
+from jdnn.kernels.xla.cost import convolution_sizes, touched
+from jdnn.kernels.xla.product import is_bare_dot
+from jdnn.layouts import ceil_div, round_up
+
+_TILE = 5 * NANOSECOND
+"""Starting and finishing a register tile."""
+_SHORTEST_PIECE = 32
+"""An entry of a batch that lies in pieces of fewer elements shares its cache lines with other entries."""
+_USES_THAT_HIDE_A_GATHER = 16
+
+
+def product(problem: Product, tiles: Tiles) -> float:
+    batch, m, n, k = map(problem.extent, (problem.batch_dims, problem.m_dims, problem.n_dims, problem.k_dims))
+    (m, n), lanes = (n, m) if tiles.swapped else (m, n), tiles.isa.lanes
+    stored = batch * m * round_up(n, lanes)
+    terms = batch * m * n * round_up(k, lanes) if tiles.microkernel == "gemv" else stored * k
+    arithmetic = batch * ceil_div(m, tiles.mr) * ceil_div(n, tiles.nr) * _TILE + terms * MULTIPLY_ADD
+    return CALL + max(arithmetic, touched(problem)) + stored * costs.program(problem.epilogue) + _gathering(problem)
+
+
+def _gathering(problem: Product) -> float:
+    """A kernel takes a batch entry by entry, with vectors along M, N or K. Where they find little, it gathers."""
+    if type(problem) is not Product or not is_bare_dot(problem):
+        return 0
+    (_, m, n, k), src, weights = product_axes(problem), problem.src.data, problem.weights.data
+    results, gathered = m.size * n.size, 0.0
+    for factor, uses in ((src, n.size), (weights, m.size)):
+        strides = (term.stride for dim in problem.batch_dims for term in dim_map(factor, dim).terms)
+        is_interleaved = any(stride < min(_SHORTEST_PIECE, results // uses * k.size) for stride in strides)
+        is_scattered = results < 8 and k.map(factor).run() < k.size  # so few results do not fill a vector
+        is_converted_first = results == 1 and factor.dtype != dtypes.F32
+        if is_interleaved or is_scattered or is_converted_first:
+            gathered += math.prod(factor.shape) * max(0, 1 - uses / _USES_THAT_HIDE_A_GATHER)
+    return gathered * costs.GATHER
+
+
+def ragged_product(problem: Product, tiles: RaggedTiles) -> float:
+    arithmetic = math.prod(problem.sizes) * MULTIPLY_ADD + math.prod(problem.dst.shape) * costs.program(
+        problem.epilogue
+    )
+    return 2 * CALL + arithmetic + touched(problem)
+
+
+def convolution(problem: Convolution, tiles: ConvolutionTiles) -> float:
+    positions, channels, terms = convolution_sizes(problem)
+    each = round_up(channels, tiles.isa.lanes) * (terms * MULTIPLY_ADD + costs.program(problem.epilogue))
+    return 2 * CALL + positions * (NANOSECOND + each) + touched(problem)
+
+
+def stencil(problem: Convolution | Pooling, tiles: StencilTiles) -> float:
+    """Pooling, or a depthwise convolution."""
+    result = problem.roles.features if isinstance(problem, Convolution) else problem.pooled
+    channels = result.shape[-len(problem.windows) - 1]
+    vectors = math.prod(result.shape) // channels * ceil_div(channels, tiles.isa.lanes)
+    taps = math.prod(window.size for window in problem.windows)
+    return CALL + vectors * taps * 0.7 * NANOSECOND + costs.passes_over(problem.memories)
+
+
+def attention(problem: Attention, tiles: AttentionTiles) -> float:
+    keys, features, width = problem.sizes[Attention.KEY : Attention.BATCH]
+    lanes = tiles.isa.lanes
+    each = (features + round_up(width, lanes)) * MULTIPLY_ADD + costs.operation("exp")
+    head = 120 * NANOSECOND + problem.rows * (5 * NANOSECOND + round_up(keys, lanes) * each)
+    return CALL + max(problem.key_heads * head * (1 if problem.direction == "forward" else 3), touched(problem))
+
+
+def rowwise(problem: Rowwise, tiles: RowwiseTiles) -> float:
+    """Each pass computes anew what the plan does not keep. Few rows leave threads idle that XLA would use."""
+    varying, _, passes = schedule(problem, tiles.kept)
+    each = sum(costs.program(problem.program[number] for number in own) for own in passes)
+    each += (0.03 + tiles.tasks / problem.rows) * NANOSECOND * sum(map(problem.is_summed, problem.results))
+    reductions = sum(name in programs.REDUCTIONS for name, *_ in problem.program)
+    uniform = costs.program(step for number, step in enumerate(problem.program) if number not in varying)
+    row = (
+        (1 + 3 * reductions) * NANOSECOND
+        + tiles.isa.lanes * uniform
+        + round_up(problem.sizes[-1], tiles.isa.lanes) * each
+    )
+    return CALL + (problem.rows * row + costs.passes_over(problem.memories)) * (1 + tiles.idle / tiles.workers / 2)
+
+
+def copy(problem: Copy, tiles: CopyTiles) -> float:
+    return CALL + math.prod(problem.sizes) * costs.program(problem.epilogue) + costs.passes_over(problem.memories)
