@@ -1,7 +1,7 @@
 """The seconds of nodes on a CPU. A kernel's come from its plan, and the rest from a model of XLA.
 
 XLA runs elementwise work and views inside the loop of whatever reads them. So they cost their arithmetic, and only a
-value that must lie in memory costs a loop and its traffic. Kernels, dots and reductions need their operands there.
+value that must lie in memory costs a loop and its traffic. Kernels and dots need their operands there.
 """
 
 from __future__ import annotations
@@ -33,6 +33,8 @@ _CALLS = ("closed_call", "custom_jvp_call", "custom_vjp_call", "jit", "remat2")
 
 _LOOP_STEP = 6 * xla.THUNK
 """A loop's condition, its counter and its slices, unless XLA compiles the whole loop as one kernel."""
+_DOUBT_IN_LOOPS = 1.15
+"""A kernel gains less there: what XLA does instead finds its threads awake and its arrays in cache."""
 _WHOLE_LOOP_BYTES = math.inf if xla.IS_RECENT else 1024
 """XLA does that to a body that touches fewer bytes, and calls neither a library nor a kernel."""
 
@@ -87,7 +89,8 @@ def together(
         node = producers.get(value)
         return prices[node].is_fused if node else not isinstance(value, Literal) and not is_stored(value)
 
-    operands = {origin(value, node) for node in nodes if not prices[node].is_fused for value in node.inputs}
+    unfused = (node for node in nodes if not prices[node].is_fused and node.name not in REDUCTIONS)
+    operands = {origin(value, node) for node in unfused for value in node.inputs}
     written = list(filter(is_computed_on_the_way, operands | {origin(value) for value in outputs if is_stored(value)}))
     read_back = [value for value in outputs if not is_stored(value) and not is_computed_on_the_way(origin(value))]
     fused_reads = {origin(value) for node in nodes if prices[node].is_fused for value in node.inputs}
@@ -133,7 +136,9 @@ def price_of(node: Node, in_loop: bool) -> Price:
         return Price(size * each, is_fused=True)
     if explanation.is_call(node):
         problem, choice = explanation.dispatched(node, "cpu")
-        return Price(dispatch.seconds(problem, choice), calls_out=True, stored=stored)
+        return Price(
+            dispatch.seconds(problem, choice) * (_DOUBT_IN_LOOPS if in_loop else 1), calls_out=True, stored=stored
+        )
     if bodies := bodies_of(node) if name in (*_CALLS, "cond", "scan", "shard_map", "while") else ():
         known = _prices.setdefault(bodies[-1], {})
         if (key := (name, node.params.get("length"), in_loop)) not in known:
@@ -159,9 +164,12 @@ def _arithmetic(node: Node, in_loop: bool) -> tuple[float, bool]:
         moved = (x for x, axes in zip(node.inputs, params["dimension_numbers"][1], strict=True) if not _lead(axes, x))
         return xla.dot(batch, m, n, k) + sum(xla.transposing(x.size) for x in moved), xla.dot_is_inline(m, n, k)
     if name == "conv_general_dilated":
-        # XLA puts the channels last, which its library needs, only outside loops.
+        # Older XLA puts the channels last, which its library needs, only outside loops.
         axis, groups = params["dimension_numbers"].out_spec[1], params["feature_group_count"]
-        outputs, is_inline = max(1, node.output.shape[axis]), in_loop and axis != node.output.ndim - 1
+        outputs, is_inline = (
+            max(1, node.output.shape[axis]),
+            in_loop and not xla.IS_RECENT and axis != node.output.ndim - 1,
+        )
         return xla.convolution_of(
             size // outputs * groups, outputs // groups, rest[0].size // outputs, is_inline
         ), is_inline
@@ -173,7 +181,9 @@ def _arithmetic(node: Node, in_loop: bool) -> tuple[float, bool]:
         terms = min(first.size, size) * math.prod(params["window_dimensions"])
         return xla.pooling_of(terms, name.startswith("select")), True
     if name in REDUCTIONS:
-        return xla.reduction(first.size, size * (first.ndim - 1 in params["axes"])), xla.reduction_is_inline(first.size)
+        return xla.reduction(first.size, size * (first.ndim - 1 in params["axes"]), in_loop), xla.reduction_is_inline(
+            first.size
+        )
     return xla.THUNK + size * costs.NANOSECOND, name.startswith(("scatter", "cum", "reduce", "random", "threefry"))
 
 

@@ -21,6 +21,7 @@ _MAX_OPERATIONS = 64
 _MAX_OPERANDS = 12
 _MAX_WHOLE_OPERANDS = 3
 """Operands as large as the result must be stored for the kernel, where XLA might have computed them on the way."""
+_VIEWS = (*REARRANGING, "convert_element_type", "dynamic_slice", "slice", "stop_gradient", "unpack")
 _SHARED = "a value that is also needed elsewhere"
 
 
@@ -229,6 +230,8 @@ def chain_after(product: Node, rewriter: Rewriter) -> Chain:
                 raise Untranslatable(f"{node.name}, which is fused with another product")
             if any(value in reached and value not in builder.registers for value in node.inputs):
                 raise Untranslatable(_SHARED)
+            if _would_hold_memory(product, node, reached, rewriter):
+                raise Untranslatable(f"{node.name}, for whose operand the product's larger ones would wait in memory")
             builder.add(node)
         except Untranslatable as error:
             end = _ending(builder.nodes[best[0] if best else 0 :], bool(waiting), str(error))
@@ -237,6 +240,23 @@ def chain_after(product: Node, rewriter: Rewriter) -> Chain:
             best = builder.mark()
         reach(node.output)
     return builder.chain(best, end) if best else Chain.empty(product, end)
+
+
+def _would_hold_memory(product: Node, node: Node, chain: set[Value], rewriter: Rewriter) -> bool:
+    """XLA runs a node as soon as its operands are there. A late one for the epilogue holds back the whole product."""
+    depths = rewriter.analysis(_depths)
+    held = sum(value.size for value in product.inputs if value in depths)
+    is_late = any(depths.get(value, 0) >= depths.get(product.output, 0) for value in node.inputs if value not in chain)
+    return is_late and held > 8 * product.output.size
+
+
+def _depths(rewriter: Rewriter) -> dict[Value, int]:
+    """For each value that is no mere view of an argument, the longest path of computations that leads to it."""
+    depths: dict[Value, int] = {}
+    for node in rewriter.graph.nodes:
+        depth = max((depths.get(value, 0) for value in node.inputs), default=0) + (node.name not in _VIEWS)
+        depths |= dict.fromkeys(node.outputs if depth else (), depth)
+    return depths
 
 
 def _ending(given_up: Sequence[Node], has_other_users: bool, obstacle: str) -> str:

@@ -17,7 +17,7 @@ from jdnn.layouts import round_up
 THUNK = 40 * NANOSECOND
 """Starting one fusion."""
 LIBRARY_CALL = 500 * NANOSECOND
-"""Starting a dot, a convolution or a large reduction, which XLA hands to a library and fuses nothing into."""
+"""Starting a dot, a convolution or a large reduction, which XLA hands to a library."""
 TRANSPOSE = 0.15 * NANOSECOND
 """For each element."""
 BROADCAST = 0.1 * NANOSECOND
@@ -49,7 +49,7 @@ def dot(batch: int, m: int, n: int, k: int) -> float:
     if k == 1:
         return THUNK
     if min(m, n) == 1:
-        return THUNK + batch * (3 + 0.065 * m * n * k) * NANOSECOND
+        return THUNK + batch * (3 + 0.055 * m * n * k) * NANOSECOND
     if dot_is_inline(m, n, k):
         return THUNK + batch * m * n * k * (0.12 if max(m, n, k) <= 4 else 0.5) * NANOSECOND
     padded = min(m * round_up(n, 16), n * round_up(m, 16)) * k
@@ -71,10 +71,12 @@ def reduction_is_inline(size: int) -> bool:
     return size < _LIBRARY_REDUCES_FROM
 
 
-def reduction(size: int, rows: int) -> float:
-    """Of so many values, to one for each of so many `rows` that lie along the last axis."""
+def reduction(size: int, rows: int, in_loop: bool = False) -> float:
+    """Of so many values, to one for each of so many `rows` that lie along the last axis. A loop keeps the threads awake."""
     if reduction_is_inline(size):
         return THUNK + (0.1 * size + 2 * rows) * NANOSECOND
+    if in_loop:
+        return LIBRARY_CALL + (0.05 * size + 6 * rows) * NANOSECOND
     return LIBRARY_CALL + handoff(4 * size) + (0.1 * size + 10 * rows) * NANOSECOND
 
 

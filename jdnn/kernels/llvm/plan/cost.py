@@ -34,7 +34,8 @@ def product(problem: Product, tiles: Tiles) -> float:
     stored = batch * m * round_up(n, lanes)
     terms = batch * m * n * round_up(k, lanes) if tiles.microkernel == "gemv" else stored * k
     arithmetic = batch * ceil_div(m, tiles.mr) * ceil_div(n, tiles.nr) * _TILE + terms * MULTIPLY_ADD
-    return CALL + max(arithmetic, touched(problem)) + stored * costs.program(problem.epilogue) + _gathering(problem)
+    streaming = touched(problem) * 2 / (1 + tiles.workers)  # XLA streams a matrix past a vector on one thread
+    return CALL + max(arithmetic, streaming) + stored * costs.program(problem.epilogue) + _gathering(problem)
 
 
 def _gathering(problem: Product) -> float:
@@ -89,7 +90,11 @@ def rowwise(problem: Rowwise, tiles: RowwiseTiles) -> float:
     each = sum(costs.program(problem.program[number] for number in own) for own in passes)
     each += (0.03 + tiles.tasks / problem.rows) * NANOSECOND * sum(map(problem.is_summed, problem.results))
     reductions = sum(name in programs.REDUCTIONS for name, *_ in problem.program)
-    uniform = costs.program(step for number, step in enumerate(problem.program) if number not in varying)
+    once = [step for number, step in enumerate(problem.program) if number not in varying]
+    # Nothing runs beside a long chain of instructions that each row needs once.
+    uniform = costs.program(once) + 3 * costs.program(
+        step for step in once if step[0] in costs.TRANSCENDENTAL - {"pow"}
+    )
     row = (
         (1 + 3 * reductions) * NANOSECOND
         + tiles.isa.lanes * uniform

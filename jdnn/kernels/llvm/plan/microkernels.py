@@ -61,10 +61,14 @@ class OuterProductRules:
         return min(tile.group, kc)
 
     def reads_a_in_place(self, tile: RegisterTile, kc: int, machine: Machine) -> bool:
-        """Packing gains nothing if A holds words, in whole steps, and a tile's rows lie close enough for L1."""
+        """Packing gains nothing if A holds words, in whole steps, and a tile's rows lie close enough for L1.
+
+        Where they lie side by side, as in the gradient of weights, each step needs one line, which L2 serves in time.
+        """
         gemm, data = self.gemm, self.gemm.a.data
         along_k = gemm.k.map(data)
-        compact = along_k.run() >= 16 or along_k.bound(kc) * dtypes.bits(data.dtype) // 8 <= machine.l1
+        cache = machine.l2 // 2 if gemm.m.map(data).run() >= 16 and not gemm.window else machine.l1
+        compact = along_k.run() >= 16 or along_k.bound(kc) * dtypes.bits(data.dtype) // 8 <= cache
         return a_is_ready(gemm, self.arithmetic) and compact and gemm.k.size % tile.step == 0
 
 

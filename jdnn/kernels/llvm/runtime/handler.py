@@ -44,7 +44,7 @@ OFFSETS = {
 _METADATA_EXTENSION, _INSTANTIATE, _FAILED_PRECONDITION = 1, 0, 9
 _BUCKETS = 4096
 _MADV_HUGEPAGE, _HUGE_PAGE = 14, 2 << 20
-_FRESH_MAPPING = 1 << 20
+_FRESH_MAPPING = 256 << 10
 """A result of this size often lies in pages that malloc has just mapped: XLA allocates its temporaries for each
 run. Faulting them in 4 KB at a time can cost more than the kernel."""
 _SPINS = 4096
