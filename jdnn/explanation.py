@@ -233,10 +233,11 @@ def _shard(spec: Any, operands: Any, mesh: Any) -> Any:
     return base.problem_of(parts.spec, parts.inputs(jax.tree.map(local, operands, parts.in_specs)))
 
 
-def dispatched(equation: Any, platform: str, partitioned: bool = False) -> tuple[Problem, dispatch.Choice]:
+def dispatched(
+    call: base.Call, avals: Any, result: Any, platform: str, partitioned: bool = False
+) -> tuple[Problem, dispatch.Choice]:
     """What lowering would make of a call. One that lies on no mesh is `partitioned` if the rest of the program is."""
-    call, result = equation.params["call"], equation.outvars[0].aval
-    operands, mesh = call.operands([var.aval for var in equation.invars]), _mesh(result)
+    operands, mesh = call.operands(avals), _mesh(result)
     problem = _shard(call.spec, operands, mesh) if mesh.explicit_axes else base.problem_of(call.spec, operands)
     partitioned = partitioned if mesh.empty else is_partitioned(result)
     site = dispatch.Site(platform, lowering.AUTO_BARRIER if partitioned else None)
@@ -244,9 +245,8 @@ def dispatched(equation: Any, platform: str, partitioned: bool = False) -> tuple
 
 
 def _decide(equation: Any, platform: str, partitioned: bool) -> Decision:
-    problem, choice = dispatched(equation, platform, partitioned)
+    call, avals = equation.params["call"], [var.aval for var in equation.invars]
+    problem, choice = dispatched(call, avals, equation.outvars[0].aval, platform, partitioned)
     reorders = tuple(f"{role}: {copy}" for role, copy in dispatch.reorders(problem, choice.plan).items())
     tiles = "" if choice.plan.tiles is None else str(choice.plan.tiles)
-    return Decision(
-        equation.params["call"].spec.name, str(problem), choice.implementation, tiles, reorders, choice.declined
-    )
+    return Decision(call.spec.name, str(problem), choice.implementation, tiles, reorders, choice.declined)

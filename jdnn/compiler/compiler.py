@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import itertools
 import os
 import warnings
@@ -60,9 +61,11 @@ class Compiler:
 
     def call(self, jaxpr: Any, arguments: Sequence[Any], *, results_for: str | None = "a result") -> list[Any]:
         """The results of a jaxpr. Each argument is an array, or a `Storage` in the place of one."""
-        graph, leaves = _with_storages(graph_of(jaxpr), arguments)
         with settings.config(implementation=self.forced):
-            return emit(replace(self, results_for=results_for).compile(graph), leaves)
+            with _collecting_no_garbage():
+                graph, leaves = _with_storages(graph_of(jaxpr), arguments)
+                graph = replace(self, results_for=results_for).compile(graph)
+            return emit(graph, leaves)
 
     def function(self, fn: Callable[..., Any], types: Sequence[Any], arguments: Sequence[Any], **options: Any) -> Any:
         """``fn(*arguments)``, where `fn` is traced at these `types`."""
@@ -96,6 +99,18 @@ class Compiler:
                 message = f"jdnn runs this program without {what}, which failed with {error!r}. Please report this"
                 warnings.warn(message, CompilerWarning, stacklevel=1)
                 _reported.add((what, type(error)))
+
+
+@contextlib.contextmanager
+def _collecting_no_garbage() -> Iterator[None]:
+    """The passes make many objects and few cycles. Python would walk all of JAX's heap for them, again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _with_storages(graph: Graph, arguments: Sequence[Any]) -> tuple[Graph, list[Any]]:

@@ -13,32 +13,25 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import jax
+import numpy as np
 
 from jdnn.layouts import Shape
 
 
-@dataclass(eq=False, slots=True)
 class Value:
     """What an argument, a constant or a node's result is at compile time: a type, and an identity."""
 
-    aval: Any
+    __slots__ = ("aval", "dtype", "is_array", "shape")
 
-    @property
-    def is_array(self) -> bool:
-        """False for a token or a reference."""
-        return isinstance(self.aval, jax.core.ShapedArray)
+    def __init__(self, aval: Any) -> None:
+        self.aval, self.is_array = aval, isinstance(aval, jax.core.ShapedArray)  # not a token or a reference
+        self.shape: Shape = aval.shape if self.is_array else ()
+        self.dtype: Any = aval.dtype if self.is_array else None
 
     @property
     def is_key(self) -> bool:
-        return self.is_array and jax.dtypes.issubdtype(self.aval.dtype, jax.dtypes.prng_key)
-
-    @property
-    def shape(self) -> Shape:
-        return self.aval.shape if self.is_array else ()
-
-    @property
-    def dtype(self) -> Any:
-        return self.aval.dtype if self.is_array else None
+        """Whether it has one of JAX's extended types, as a random key has."""
+        return self.is_array and not isinstance(self.dtype, np.dtype)
 
     @property
     def ndim(self) -> int:
@@ -47,14 +40,19 @@ class Value:
     @property
     def size(self) -> int:
         """The count of elements. A symbolic length counts as 1."""
+        if isinstance(size := math.prod(self.shape), int):
+            return size
         return math.prod(1 if jax.export.is_symbolic_dim(n) else n for n in self.shape)
 
 
-@dataclass(eq=False, slots=True)
 class Literal(Value):
     """A scalar that is known."""
 
-    val: Any
+    __slots__ = ("val",)
+
+    def __init__(self, aval: Any, val: Any) -> None:
+        super().__init__(aval)
+        self.val = val
 
 
 @dataclass(eq=False, slots=True)

@@ -7,7 +7,17 @@ from collections.abc import Sequence
 from typing import Any
 
 from jdnn import explanation
-from jdnn.compiler.analyses.prices import BITCASTS, FUSED, OPERATIONS, REDUCTIONS, UPDATES, bytes_of, price_of, together
+from jdnn.compiler.analyses.prices import (
+    BITCASTS,
+    FUSED,
+    OPERATIONS,
+    REDUCTIONS,
+    UPDATES,
+    bytes_of,
+    dispatched,
+    is_fused,
+    together,
+)
 from jdnn.compiler.compiler import Compiler
 from jdnn.compiler.graph import Node, Value
 from jdnn.compiler.rewriter import Rewriter
@@ -32,7 +42,7 @@ def may_have_a_kernel(node: Node) -> bool:
 def kernels_in(jaxpr: Any, compiler: Compiler) -> tuple[int, str | None]:
     """How many of its calls run on kernels, and why the first of the others does not."""
     calls = filter(explanation.is_call, explanation.equations(jaxpr))
-    choices = [explanation.dispatched(call, compiler.platform)[1] for call in calls]
+    choices = [dispatched(call, compiler.platform)[0] for call in calls]
     on_xla = [choice for choice in choices if choice.implementation == "xla"]
     reasons = (choice.declined[0][1] if choice.declined else "XLA is the implementation here" for choice in on_xla)
     return len(choices) - len(on_xla), next(reasons, None)
@@ -40,18 +50,22 @@ def kernels_in(jaxpr: Any, compiler: Compiler) -> tuple[int, str | None]:
 
 def could_pay(nodes: Sequence[Node], rewriter: Rewriter) -> bool:
     """False if XLA is done with them before a kernel has been called, which spares tracing their replacement."""
-    return rewriter.compiler.platform != "cpu" or together(nodes, nodes[-1].outputs, False).seconds > costs.CALL
+    is_large = any(is_worth_a_pass(value.shape) for value in (*nodes[0].inputs, *nodes[-1].outputs))
+    return (
+        rewriter.compiler.platform != "cpu"
+        or is_large
+        or together(nodes, nodes[-1].outputs, False).seconds > costs.CALL
+    )
 
 
-def loss(old: Sequence[Node], new: Sequence[Node], outputs: Sequence[Value], rewriter: Rewriter) -> str | None:
-    """Why the `new` nodes should not replace the `old`. On a GPU, the planner that took their kernels has judged."""
+def loss(
+    old: Sequence[Node], new: Sequence[Node], jaxpr: Any, outputs: Sequence[Value], rewriter: Rewriter
+) -> str | None:
+    """Why the `new` nodes, which are those of `jaxpr`, should not replace the `old`. A GPU's planner has judged."""
     if rewriter.compiler.platform != "cpu":
         return None
     old = _with_dying_views(old, new, rewriter)
     inside, graph = set(old), rewriter.graph
-
-    def is_fused(node: Node) -> bool:
-        return price_of(node, False).is_fused
 
     def is_read_from_memory(value: Value) -> bool:
         users = (user for user in graph.users(value) if user not in inside)
@@ -66,16 +80,23 @@ def loss(old: Sequence[Node], new: Sequence[Node], outputs: Sequence[Value], rew
             return True
         if producer in inside:
             return False
-        return (
-            is_stored(producer.inputs[0])
-            if producer.name in BITCASTS
-            else producer.name in UPDATES or not is_fused(producer)
-        )
+        if producer.name in BITCASTS:
+            return is_stored(producer.inputs[0])
+        return producer.name in UPDATES or not is_fused(producer)
 
-    prices = [together(nodes, outputs, False, is_stored) for nodes in (new, old)]
-    faults = _PAGE_FAULTS * (rewriter.analysis(_temporaries) > _MAPPED_BYTES)
-    ours, theirs = (price.seconds + price.stored * faults for price in prices)
+    made = {value for node in old for value in node.outputs}
+    edge = {value: is_stored(value) for value in (*(x for node in old for x in node.inputs if x not in made), *outputs)}
+    known, key = rewriter.analysis(_known_seconds), (jaxpr, tuple(node.name for node in old), tuple(edge.values()))
+    if key not in known:  # equal layers are priced once
+        prices = [together(nodes, outputs, False, is_stored) for nodes in (new, old)]
+        faults = _PAGE_FAULTS * (rewriter.analysis(_temporaries) > _MAPPED_BYTES)
+        known[key] = [price.seconds + price.stored * faults for price in prices]
+    ours, theirs = known[key]
     return costs.verdict(ours + _copies_of_caches(new, rewriter), theirs)
+
+
+def _known_seconds(rewriter: Rewriter) -> dict[Any, list[float]]:
+    return {}
 
 
 def _with_dying_views(old: Sequence[Node], new: Sequence[Node], rewriter: Rewriter) -> list[Node]:

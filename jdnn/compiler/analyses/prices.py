@@ -6,6 +6,7 @@ value that must lie in memory costs a loop and its traffic. Kernels and dots nee
 
 from __future__ import annotations
 
+import functools
 import math
 import weakref
 from collections.abc import Callable, Iterable, Sequence
@@ -18,6 +19,7 @@ from jdnn.compiler.graph import Graph, Literal, Node, Value
 from jdnn.compiler.importer import bodies_of, graph_of, scan_counts
 from jdnn.core.translation import ELEMENTWISE
 from jdnn.kernels import costs, dispatch
+from jdnn.kernels.llvm.runtime import host
 from jdnn.kernels.xla import cost as xla
 
 _POOLINGS = ("reduce_window_max", "reduce_window_sum", "select_and_gather_add", "select_and_scatter_add")
@@ -55,6 +57,20 @@ class Price(NamedTuple):
     thunks: int = 0
     calls_out: bool = False
     stored: int = 0
+
+
+def dispatched(equation: Any, platform: str) -> tuple[dispatch.Choice, float]:
+    """What runs one of jdnn's calls, and on a CPU its seconds."""
+    call, avals = equation.params["call"], tuple(x.aval for x in (equation.outvars[0], *equation.invars))
+    if platform != "cpu":  # a GPU's tuner may change its mind
+        return explanation.dispatched(call, avals[1:], avals[0], platform)[1], 0
+    return _on_cpu(call, avals, host.current(), host.machine())
+
+
+@functools.lru_cache(maxsize=4096)
+def _on_cpu(call: Any, avals: tuple[Any, ...], *hardware: Any) -> tuple[dispatch.Choice, float]:
+    problem, choice = explanation.dispatched(call, avals[1:], avals[0], "cpu")
+    return choice, dispatch.seconds(problem, choice)
 
 
 def bytes_of(value: Value) -> int:
@@ -122,6 +138,11 @@ def _moves_nothing(node: Node) -> bool:
     return order == sorted(order)
 
 
+def is_fused(node: Node) -> bool:
+    """Whether XLA runs it inside another loop."""
+    return node.primitive.name in FUSED or (node.primitive.name in _CALLS and price_of(node, False).is_fused)
+
+
 def price_of(node: Node, in_loop: bool) -> Price:
     name, stored = node.primitive.name, sum(map(bytes_of, node.outputs))
     if name in FUSED:
@@ -135,13 +156,10 @@ def price_of(node: Node, in_loop: bool) -> Price:
         size = node.inputs[1].size if name == "dynamic_update_slice" else sum(value.size for value in node.outputs)
         return Price(size * each, is_fused=True)
     if explanation.is_call(node):
-        problem, choice = explanation.dispatched(node, "cpu")
-        return Price(
-            dispatch.seconds(problem, choice) * (_DOUBT_IN_LOOPS if in_loop else 1), calls_out=True, stored=stored
-        )
+        return Price(dispatched(node, "cpu")[1] * (_DOUBT_IN_LOOPS if in_loop else 1), calls_out=True, stored=stored)
     if bodies := bodies_of(node) if name in (*_CALLS, "cond", "scan", "shard_map", "while") else ():
         known = _prices.setdefault(bodies[-1], {})
-        if (key := (name, node.params.get("length"), in_loop)) not in known:
+        if (key := (name, node.params.get("length"), in_loop, host.current())) not in known:
             known[key] = _of_bodies(node, list(map(graph_of, bodies)), in_loop)
         return known[key]
     seconds, is_inline = _arithmetic(node, in_loop)

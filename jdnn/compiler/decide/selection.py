@@ -82,7 +82,11 @@ def _take(candidate: Candidate, pattern: Pattern, root: Node, rewriter: Rewriter
         kernels, declined = cost.kernels_in(trace.jaxpr, compiler)
         if not kernels and (declined or not compiler.explains):  # else its bodies have only notes to add
             return declined or ""
-        if kernels and not is_forced and (reason := cost.loss(candidate.nodes, nodes, candidate.outputs, rewriter)):
+        if (
+            kernels
+            and not is_forced
+            and (reason := cost.loss(candidate.nodes, nodes, trace.jaxpr, candidate.outputs, rewriter))
+        ):
             return reason
     rewriter.replace(candidate.nodes, candidate.outputs, nodes)
     if candidate.note and compiler.explains:

@@ -72,7 +72,7 @@ def reduction_is_inline(size: int) -> bool:
 
 
 def reduction(size: int, rows: int, in_loop: bool = False) -> float:
-    """Of so many values, to one for each of so many `rows` that lie along the last axis. A loop keeps the threads awake."""
+    """Of so many values, to one for each of so many `rows` along the last axis. A loop keeps the threads awake."""
     if reduction_is_inline(size):
         return THUNK + (0.1 * size + 2 * rows) * NANOSECOND
     if in_loop:
