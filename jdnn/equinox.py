@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, TypeVar
@@ -17,37 +16,23 @@ except ImportError as error:
     raise ImportError(f"jdnn.equinox needs Equinox: pip install 'jdnn[equinox]' ({error})") from error
 
 from jdnn import migrations
-from jdnn.compiler.accelerate import accelerate, dotted
+from jdnn.compiler.accelerate import dotted
+from jdnn.compiler.storage import is_frozen
 from jdnn.conversion.recipes import Use
 from jdnn.core import dtypes
 from jdnn.core.dtypes import DType
 from jdnn.core.epilogue import PostOp, Step
 from jdnn.frameworks import models, states
 from jdnn.frameworks.conversions import Conversion
-from jdnn.frameworks.framework import IMAGE_SIZE, Example, Framework, shaped
-from jdnn.frameworks.frozen import Dequantizing
+from jdnn.frameworks.framework import IMAGE_SIZE, Example, Framework, Matrices, accelerated, shaped
 from jdnn.frameworks.layers import as_steps, chain, layer_weights, linear
+from jdnn.holders.dequantizing import Dequantizing
+from jdnn.holders.wrappers import Packed, Wrapper
 from jdnn.tensor import Tensor, as_array, as_tensor, settled_format
 
-__all__ = ["Conv", "Embedding", "Frozen", "Linear", "convert", "restore", "state"]
+__all__ = ["Conv", "Embedding", "Frozen", "Linear", "Packed", "convert", "restore", "state"]
 
 M = TypeVar("M")
-
-
-@jax.tree_util.register_pytree_with_keys_class
-@dataclasses.dataclass(frozen=True)
-class _Bits:
-    """A `Tensor` of bit patterns. It has the same leaves, but `accelerate` does not take it for an array."""
-
-    tensor: Tensor
-
-    def tree_flatten_with_keys(self) -> tuple[Any, Any]:
-        leaves, tree = jax.tree.flatten_with_path(self.tensor, is_leaf=lambda x: x is not self.tensor)
-        return [(key, leaf) for (key,), leaf in leaves], tree
-
-    @classmethod
-    def tree_unflatten(cls, tree: Any, leaves: Any) -> _Bits:
-        return cls(jax.tree.unflatten(tree, leaves))
 
 
 class Frozen(Dequantizing, eqx.Module):
@@ -57,7 +42,7 @@ class Frozen(Dequantizing, eqx.Module):
     floats are kept as their bits, which `eqx.filter_grad` passes by and `eqx.filter_jit` still traces.
     """
 
-    bits: _Bits
+    bits: Wrapper
     leaf_dtypes: tuple[DType, ...] = eqx.field(static=True)
 
     def __init__(self, tensor: Tensor) -> None:
@@ -67,11 +52,11 @@ class Frozen(Dequantizing, eqx.Module):
             )
 
         self.leaf_dtypes = tuple(leaf.dtype for leaf in jax.tree.leaves(tensor))
-        self.bits = _Bits(Tensor(*jax.tree.map(bits, tensor.leaves), format=settled_format(tensor)))
+        self.bits = Wrapper(Tensor(*jax.tree.map(bits, tensor.leaves), format=settled_format(tensor)))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         bits = state["bits"]
-        vars(self).update(state, bits=_Bits(bits) if isinstance(bits, Tensor) else bits)
+        vars(self).update(state, bits=Wrapper(bits) if isinstance(bits, Tensor) else bits)
 
     @property
     def tensor(self) -> Tensor:
@@ -79,8 +64,8 @@ class Frozen(Dequantizing, eqx.Module):
         leaves = jax.tree.unflatten(tree, [_bitcast(x, to) for x, to in zip(bits, self.leaf_dtypes, strict=True)])
         return Tensor(*leaves, format=settled_format(self.bits.tensor))
 
-    def _held(self) -> Tensor:
-        return self.tensor
+    def _held(self) -> tuple[Tensor, None]:
+        return self.tensor, None
 
 
 def _bitcast(x: Any, dtype: DType) -> Any:
@@ -90,8 +75,7 @@ def _bitcast(x: Any, dtype: DType) -> Any:
 def _unpickle(layer: Any, state: dict[str, Any]) -> None:
     vars(layer).update(state)
     if "jdnn_conversion" not in state:
-        formats = migrations.equinox_layer(layer)
-        vars(layer)["jdnn_conversion"] = None if formats is None else Conversion(formats)
+        vars(layer)["jdnn_conversion"] = Conversion() if migrations.update_equinox_layer(layer) else None
 
 
 class Linear(eqx.nn.Linear):
@@ -138,7 +122,7 @@ def _subclass(base: Any) -> Any:
     def unconverted(module: Any, weights: dict[str, Any], args: Any, kwargs: Any) -> Any:
         return base.__call__(_EQUINOX.unconverted(module, weights), *args, **kwargs)
 
-    compiled = eqx.filter_jit(accelerate(unconverted))
+    compiled = eqx.filter_jit(accelerated(unconverted))
 
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
         if self.jdnn_conversion is None:
@@ -182,8 +166,8 @@ def convert(
 ) -> M:
     """A copy of `model`, any pytree, whose layers run on jdnn.
 
-    Weights of 8 or 4 bits are quantized and prepacked, and become `Frozen`; wider ones keep their shape and order, and
-    stay trainable. Weights tied by `eqx.nn.Shared`, or by being one array, stay tied. An `Embedding` is converted if
+    Weights of 8 or 4 bits are quantized and become `Frozen`; wider ones stay trainable, as `Packed` where the layer is
+    one product. Weights tied by `eqx.nn.Shared`, or by being one array, stay tied. An `Embedding` is converted if
     `overrides` names it or it is tied to a converted layer. A warning names the layers that cannot be converted, and
     says why.
 
@@ -207,11 +191,17 @@ def restore(model: M, state: Mapping[str, Any]) -> M:
     return models.restore(_EQUINOX, model, state)
 
 
+_STOCK = (
+    *(Linear, Conv, Embedding),
+    *(eqx.nn.Linear, eqx.nn.Conv, eqx.nn.Conv1d, eqx.nn.Conv2d, eqx.nn.Conv3d, eqx.nn.Embedding),
+)
+
+
 class _Equinox(Framework):
     normalizers = (eqx.nn.WeightNorm, eqx.nn.SpectralNorm)
 
     def is_holder(self, node: Any) -> bool:
-        return isinstance(node, Frozen | Tensor | jax.ShapeDtypeStruct) or eqx.is_array(node)
+        return isinstance(node, Frozen | Packed | Tensor | jax.ShapeDtypeStruct) or eqx.is_array(node)
 
     def is_module(self, node: Any) -> bool:
         return isinstance(node, eqx.Module) and not isinstance(node, eqx.nn.Shared)
@@ -220,12 +210,22 @@ class _Equinox(Framework):
         return True
 
     def value(self, holder: Any) -> Any:
-        return holder.tensor if isinstance(holder, Frozen) else holder
+        return holder.tensor if isinstance(holder, Frozen | Packed) else holder
 
     def identity(self, holder: Any) -> int:
         return id(jax.tree.leaves(holder)[0])  # a `Tensor` is rebuilt with its tree; its data is not
 
     def example(self, module: Any) -> Example | None:
+        example = self._example(module)
+        if example is None or type(module) not in _STOCK:
+            return example
+        if isinstance(module, eqx.nn.Conv) and (
+            set(module.kernel_size) != {1} or module.groups > 1 or example.rank > 5
+        ):
+            return example
+        return example._replace(matrices=Matrices(None, "inner_product", example.rank), is_stock=True)
+
+    def _example(self, module: Any) -> Example | None:
         if isinstance(module, eqx.nn.Linear):
             example = Example(("weight",), 2, shaped(() if module.in_features == "scalar" else (module.in_features,)))
             return example._replace(call=eqx.nn.Linear.__call__) if type(module) is Linear else example
@@ -247,7 +247,9 @@ class _Equinox(Framework):
     def swapped(
         self, opened: Any, values: Mapping[int, Any], conversions: Mapping[int, Conversion], is_whole: bool
     ) -> Any:
-        holders = {key: Frozen(value) if isinstance(value, Tensor) else value for key, value in values.items()}
+        holders = {
+            key: Frozen(x.tensor) if isinstance(x, Packed) and is_frozen(x.tensor) else x for key, x in values.items()
+        }
 
         def swap(node: Any) -> Any:
             if self.is_holder(node):
@@ -271,9 +273,9 @@ class _Equinox(Framework):
         def replaced(keys: Any, old: Any) -> Any:
             if (path := dotted(keys)) not in values or not self.is_holder(old):
                 return old
-            return (
-                Frozen(values[path]) if isinstance(old, Frozen) and isinstance(values[path], Tensor) else values[path]
-            )
+            if isinstance(old, Frozen | Packed) and isinstance(values[path], Tensor):
+                return type(old)(values[path])
+            return values[path]
 
         return jax.tree.map_with_path(replaced, model, is_leaf=self.is_holder)
 

@@ -7,26 +7,23 @@ Files of `jdnn.save` and of `jax.export` name no module, and their later formats
 from __future__ import annotations
 
 import importlib
-import math
-import re
 import sys
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import replace
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-import jax
 import numpy as np
 
-from jdnn.core import dtypes, storage
-from jdnn.formats import Format, Grouping
-from jdnn.layouts import Layout, Shape
-from jdnn.tensor import Tensor, logical_values, settled_format, spread_leaves, unpack
+from jdnn.core import dtypes
+from jdnn.holders.folding import FOLDING, Folding, effective
+from jdnn.holders.wrappers import Packed
+from jdnn.tensor import Tensor, settled_format
 
 MOVED = {
     "jdnn.epilogue": "jdnn.core.epilogue",
-    "jdnn.frameworks.folding:Folding": "jdnn.migrations:Folding",
+    "jdnn.frameworks.folding": "jdnn.holders.folding",
     "jdnn.optax:LogicalState": "jdnn.migrations:LogicalState",
     "jdnn.optax:Packing": "jdnn.migrations:Dropped",
     "jdnn.optax:Packings": "jdnn.migrations:Dropped",
@@ -81,148 +78,105 @@ class _Importer:
         vars(module)["__getattr__"] = forwarding(module.__name__)
 
 
-# Up to 52e3d9a the frameworks' `convert` packed float weights too, and held an NNX kernel of any rank as matrices.
+# Up to 52e3d9a an NNX variable held packed floats as their bare data, Equinox as a bare `Tensor`, and no format of a
+# layer's weights named their logical type. Fewer kinds of layer were converted.
+
+_FORMAT = "jdnn_format"
+
+_EITHER = """\
+an array for packed weights of shape {shape} must be their values or their data, and a square one could be either.
+If it is their values, assign it: `layer.kernel[...] = array`. If it is the data of a layer that an earlier jdnn had
+converted, load it into a target without `Packed`s, and then take its leaves:
+    is_packed = lambda x: isinstance(x, jdnn.nnx.Packed)
+    bare = jax.tree.map(lambda x: x.data if is_packed(x) else x, target, is_leaf=is_packed)
+    jax.tree.unflatten(jax.tree.structure(target), jax.tree.leaves(jdnn.load(path, like=bare)))\
+"""
 
 
-@dataclass(frozen=True)
-class Folding:
-    """How a kernel of `shape` became ``[*batch, K, N]``: K was its axes `rows`, and N its `columns`."""
-
-    shape: Shape
-    batch: tuple[int, ...]
-    rows: tuple[int, ...]
-    columns: tuple[int, ...]
-
-    @staticmethod
-    def of(layer: Any) -> Folding | None:
-        """That of an `nnx.LinearGeneral`, an `nnx.Einsum` or an `nnx.Conv`."""
-        if hasattr(layer, "einsum_str"):
-            shape, (lhs, rhs, out) = tuple(layer.kernel_shape), re.split(",|->", layer.einsum_str)
-            labels = rhs.replace("...", "." * (len(shape) - len(rhs.replace("...", ""))))
-            kinds = [(label in lhs) * (1 + (label not in out)) or 3 for label in labels]
-        elif hasattr(layer, "batch_axis"):
-            parts = layer.batch_axis.values(), layer.in_features, layer.out_features
-            shape, kinds = (*parts[0], *parts[1], *parts[2]), [i for i, part in enumerate(parts, 1) for _ in part]
-        elif hasattr(layer, "kernel_shape"):
-            shape, kinds = tuple(layer.kernel_shape), [2] * (len(layer.kernel_shape) - 1) + [3]
-        else:
-            return None
-        return Folding(shape, *(tuple(a for a, own in enumerate(kinds) if own == kind) for kind in (1, 2, 3)))
-
-    def extents(self, axes: Sequence[int]) -> Shape:
-        return tuple(self.shape[axis] for axis in axes)
-
-    def fits(self, t: Tensor) -> bool:
-        folded = (*self.extents(self.batch), *(math.prod(self.extents(axes)) for axes in (self.rows, self.columns)))
-        return t.shape[-len(folded) :] == folded
-
-    def unfold(self, t: Tensor) -> Tensor:
-        """The same codes and scales in the kernel's shape. The blocks move to the last axis of each kind."""
-        depth, order = t.ndim - 2 - len(self.batch), (*self.batch, *self.rows, *self.columns)
-        parts = [*((a - depth,) for a in range(depth)), *((a,) for a in self.batch), self.rows, self.columns]
-        shape = (*t.shape[:depth], *self.shape)
-
-        def unfolded(x: Any) -> Any:
-            x = jax.numpy.broadcast_to(x, t.shape).reshape(*t.shape[:depth], *self.extents(order))
-            return x.transpose(*range(depth), *(depth + np.argsort(order)).tolist())
-
-        outer = tuple(depth + a for own in t.layout.outer for a in parts[own])
-        blocks = tuple((depth + parts[own][-1], size) for own, size in t.layout.blocks if parts[own])
-        layout, leaves = Layout(outer, blocks), []
-        groupings: list[Any] = []
-        for name, groups in zip(("scale", "zero_point"), t.groups, strict=True):
-            sizes = groups and self._group_sizes(groups[-2])
-            firsts = (..., *(slice(1) if size == storage.WHOLE else slice(None, None, size) for size in sizes or ()))
-            groupings.append(sizes and Grouping(sizes))
-            leaves.append(sizes and unfolded(spread_leaves(t)[name])[firsts])
-        format = Format.of(shape, layout, t.dtype, groupings[0], groupings[1], t.activations)
-        return Tensor(storage.store(unfolded(logical_values(t)), layout, t.dtype), *leaves, format=format)
-
-    def _group_sizes(self, size: int) -> tuple[int, ...]:
-        """Along each axis, for groups of `size` along K. They are divided if no block of the kernel is such a group."""
-        extents, sizes = self.extents(self.rows), dict.fromkeys(self.rows, 1)
-        runs = size // extents[-1]
-        if not 0 < size < math.prod(extents):
-            sizes = dict.fromkeys(self.rows, storage.WHOLE)
-        elif runs > 1 and size % extents[-1] == 0 and (len(extents) == 2 or extents[-2] % runs == 0):
-            sizes |= {self.rows[-2]: runs, self.rows[-1]: storage.WHOLE}
-        else:
-            sizes[self.rows[-1]] = size if math.prod(extents[:-1]) == 1 else math.gcd(size, extents[-1])
-        return tuple(sizes.get(axis, 1) for axis in range(len(self.shape)))
+def packed_from_array(array: Any, like: Packed) -> Packed:
+    """`like` with the weights in an `array` that has no layout. Its shape tells whether it is their data or values."""
+    if array.shape != like.data.shape:
+        return like.with_values(array.astype(like.data.dtype))
+    order = like.tensor.layout.outer
+    if like.folding is not None and array.shape == like.shape:
+        stack = array.ndim - len(like.folding.shape)
+        kernel_axes = (*range(stack), *(stack + axis for axis in like.folding.order))
+        order = tuple(kernel_axes[axis] for axis in order) if len(order) == array.ndim else ()
+    if array.shape == like.shape and (like.tensor.layout.blocks or order != tuple(range(array.ndim))):
+        raise ValueError(_EITHER.format(shape=like.shape))
+    return like.with_data(array)
 
 
-def unfolded_weights(saved: Any, layer: Any) -> Any:
-    """A value from the state of a model, in the shape that its `layer` has. Later states name each logical type."""
-    is_old = isinstance(saved, Tensor) and saved.format.logical is None and saved.format.coding is None
-    folding = Folding.of(layer) if is_old else None
-    return folding.unfold(saved) if folding and folding.fits(saved) else saved
+def was_left(saved: Any, like: Any) -> bool:
+    """Whether `saved` may be the plain weights of a layer that is converted now, and has `like` for them."""
+    like = like.tensor if hasattr(type(like), "tensor") else like  # Equinox's `Frozen`
+    is_converted = isinstance(like, Tensor) and like.format.logical is not None
+    is_plain = not isinstance(saved, Tensor) and getattr(saved, "dtype", None) in dtypes.FLOATS
+    return is_converted and is_plain and np.prod(saved.shape) == like.size
 
 
-def may_be_folded(saved: Tensor, target: Tensor) -> bool:
-    """Whether only `unfolded_weights`, which is told the layer, can make `saved` fit `target`."""
-    is_old = saved.format.logical is None and target.format.logical is not None
-    return is_old and saved.size == target.size and (saved.shape, saved.groups) != (target.shape, target.groups)
+def with_logical_type(t: Tensor, dtype: Any) -> Tensor:
+    """`t`, standing for an array of `dtype` unless its format names a type."""
+    if t.format.logical is not None or dtype is None or np.dtype(dtype) not in dtypes.FLOATS:
+        return t
+    format = settled_format(t) if hasattr(t.data, "dtype") else t.format
+    return Tensor(*t.leaves, format=replace(format, logical=np.dtype(dtype).name))
 
 
-def _converted(t: Tensor, original: Any) -> tuple[Any, Format | None]:
-    """What a layer now holds in the place of `t`, which was of type `original`, and the format of a plain array."""
-    logical = np.dtype(original).name
-    if t.is_quantized or t.dtype in dtypes.CODES:
-        return Tensor(*t.leaves, format=replace(settled_format(t), logical=logical)), None
-    values = t.data if t.layout.is_plain else unpack(t)
-    return values, Format(activations=t.activations, logical=logical).with_types([values])
-
-
-def nnx_layer(layer: Any, may_be_plain: bool) -> tuple[tuple[str, Format], ...] | None:
-    """Updates an unpickled layer of `jdnn.nnx`. Returns the formats of its float weights; None if it is unconverted."""
-    name = "kernel" if hasattr(layer, "kernel") else "embedding"
-    variable = getattr(layer, name)
+def nnx_value(variable: Any) -> Any:
+    """What an NNX variable holds, which may come from a pickle."""
     held, metadata = variable.get_raw_value(), variable.get_metadata()
-    vars(layer).pop("folding", None)
-    if "jdnn_format" in metadata:
-        held = Tensor(held, format=metadata["jdnn_format"])
-        for key in {"jdnn_format", "jdnn_folding"} & metadata.keys():
+    if _FORMAT not in metadata:
+        return held
+    return Packed(Tensor(held, format=metadata[_FORMAT]), effective(metadata.get(FOLDING)))
+
+
+def is_old(variable: Any, frozen: type) -> bool:
+    metadata = variable.get_metadata()
+    return _FORMAT in metadata or (isinstance(variable, frozen) and FOLDING not in metadata)
+
+
+def update_nnx_variable(variable: Any, folding: Folding | None, dtype: Any) -> None:
+    """Gives a variable that `is_old` what it would hold now, for a layer with that `folding` and parameter type."""
+    held = nnx_value(variable)
+    if isinstance(held, Packed):
+        for key in {_FORMAT, FOLDING} & variable.get_metadata().keys():
             variable.del_metadata(key)
-    elif not isinstance(held, Tensor):  # a layer that is tied to this one may have updated the variable
-        if may_be_plain and held.dtype == layer.param_dtype:
-            return None
-        held = Tensor(held, format=Format(logical=held.dtype.name))
-    value, format = _converted(unfolded_weights(held, layer), layer.param_dtype)
-    variable.set_raw_value(value)
-    return () if format is None else ((name, format),)
+        variable.set_raw_value(Packed(with_logical_type(held.tensor, dtype), folding))
+    else:
+        variable.set_metadata(**{FOLDING: folding})
+        variable.set_raw_value(with_logical_type(held, dtype) if isinstance(held, Tensor) else held)
 
 
-def equinox_layer(layer: Any) -> tuple[tuple[str, Format], ...] | None:
-    """The same for `jdnn.equinox`. The layer may be a part of an optimizer's state, with anything for its weights."""
+def update_equinox_layer(layer: Any) -> bool:
+    """Updates an unpickled layer, and tells whether it is converted. In an optimizer's state it has any weights."""
     attributes = vars(layer)
     if (original := attributes.pop("original_dtype", None)) is None:
-        return None
+        return False
     weight, logical = attributes["weight"], np.dtype(original).name
-    if hasattr(type(weight), "tensor"):
+    if isinstance(weight, Tensor):
+        attributes["weight"] = Packed(with_logical_type(weight, original))
+    elif hasattr(type(weight), "tensor"):
         bits = weight.bits.tensor
-        vars(weight)["bits"] = type(weight.bits)(Tensor(*bits.leaves, format=replace(bits.format, logical=logical)))
-        return ()
-    if isinstance(weight, Tensor) and hasattr(weight.data, "dtype"):
-        attributes["weight"], format = _converted(weight, original)
-        return () if format is None else (("weight", format),)
-    return (("weight", Format(logical=logical).with_types([weight])),)
+        vars(weight)["bits"] = weight.bits.holding(Tensor(*bits.leaves, format=replace(bits.format, logical=logical)))
+    return True
 
 
 class LogicalState:
-    """Wrapped the state of `jdnn.optax.logical` for an NNX model. It unpickles as what it wrapped."""
+    """The state of `jdnn.optax.logical` for an NNX model had a second field, without arrays."""
 
     def __new__(cls, inner_state: Any, packings: Any) -> Any:
-        return inner_state
+        return importlib.import_module("jdnn.optax").WrappedState(inner_state)
 
 
 class Dropped:
-    """What only a `LogicalState` held."""
+    """What only that field held."""
 
     def __new__(cls, *fields: Any) -> Any:
         return object.__new__(cls)
 
 
-def without_logical_state(saved: Any, children: dict[Any, Any]) -> Any:
+def without_packings(saved: Any, children: dict[Any, Any]) -> Any:
     """A node of a file, for a target with these `children`."""
-    is_wrapped = isinstance(saved, dict) and saved.keys() - {"packings"} == {"inner_state"}
-    return saved["inner_state"] if is_wrapped and not saved.keys() <= children.keys() else saved
+    is_state = isinstance(saved, dict) and saved.keys() == {"inner_state", "packings"} and "packings" not in children
+    return {"inner_state": saved["inner_state"]} if is_state else saved

@@ -18,14 +18,17 @@ except ImportError as error:
     raise ImportError(f"jdnn.nnx needs Flax: pip install 'jdnn[nnx]' ({error})") from error
 
 from jdnn import migrations
-from jdnn.compiler.accelerate import accelerate, dotted
+from jdnn.compiler.accelerate import dotted
+from jdnn.compiler.storage import is_frozen
 from jdnn.conversion.recipes import Use
 from jdnn.core.epilogue import PostOp
-from jdnn.frameworks import models
+from jdnn.frameworks import models, variables
 from jdnn.frameworks.conversions import Conversion
-from jdnn.frameworks.framework import IMAGE_SIZE, Example, Framework, shaped
-from jdnn.frameworks.frozen import Dequantizing
+from jdnn.frameworks.framework import IMAGE_SIZE, Example, Framework, Matrices, accelerated, shaped
 from jdnn.frameworks.layers import as_steps, chain, layer_weights, linear
+from jdnn.frameworks.variables import Frozen
+from jdnn.holders.folding import FOLDING, Folding, effective
+from jdnn.holders.wrappers import Packed
 from jdnn.tensor import Tensor, as_tensor
 
 __all__ = [
@@ -37,6 +40,7 @@ __all__ = [
     "Linear",
     "LinearGeneral",
     "LoRALinear",
+    "Packed",
     "convert",
     "restore",
     "state",
@@ -46,30 +50,33 @@ __all__ = [
 M = TypeVar("M", bound=nnx.Module)
 
 
-class Frozen(Dequantizing, nnx.Variable):  # type: ignore[misc]
-    """Holds quantized weights. It is no `nnx.Param`, so `nnx.grad` and an optimizer of parameters pass it by.
-
-    `get_value()` is the `Tensor`. Indexing, operators and `jax.numpy` get its values.
-    """
-
-    def _held(self) -> Any:
-        return self.get_value()
-
-    def set_value(self, value: Any, **options: Any) -> None:
-        # Under a mesh, `nnx.eval_shape` would put one outline in place of the Tensor and all of its leaves.
-        if not isinstance(value, jax.ShapeDtypeStruct):
-            super().set_value(value, **options)
-
-
 def weights(variable: nnx.Variable) -> Tensor:
-    """The kernel or the embedding that a layer holds in `variable`, or its gradient."""
-    return as_tensor(variable.get_value(), "the layer's weights")
+    """The kernel or the embedding that a layer holds in `variable`, or its gradient. A kernel may be folded."""
+    return as_tensor(variables.held(variable), "the layer's weights")
+
+
+def _old_variable(layer: Any) -> Any:
+    variable = vars(layer).get("kernel", vars(layer).get("embedding"))
+    return variable if isinstance(variable, nnx.Variable) and migrations.is_old(variable, Frozen) else None
 
 
 def _unpickle(layer: Any, state: dict[str, Any]) -> None:
     vars(layer).update(state)
-    if "jdnn_conversion" not in state and (formats := migrations.nnx_layer(layer, type(layer) is Linear)) is not None:
-        layer.jdnn_conversion = Conversion(formats)
+    if (variable := _old_variable(layer)) is not None:
+        vars(layer).pop("folding", None)
+        migrations.update_nnx_variable(variable, effective(_folding(layer)), layer.param_dtype)
+        if not isinstance(variable, Frozen):
+            variables.make_trainable(variable)
+    is_converted = any(isinstance(x, variables.Converted) for x in vars(layer).values())
+    if "jdnn_conversion" not in vars(layer) and is_converted:
+        layer.jdnn_conversion = Conversion()
+
+
+def _current(layer: Any) -> Any:
+    """`layer`, or an updated copy if `nnx.merge` gave it a variable from an earlier jdnn's pickle."""
+    if _old_variable(layer) is not None:
+        _unpickle(layer := nnx.clone(layer), {})
+    return layer
 
 
 class Linear(nnx.Linear):
@@ -98,7 +105,7 @@ class Linear(nnx.Linear):
         bias = None if self.bias is None else self.bias.get_value()
         return linear(
             inputs,
-            layer_weights(self.jdnn_conversion, "kernel", self.kernel.get_value(), bias),
+            layer_weights(self.jdnn_conversion, "kernel", variables.held(self.kernel), bias),
             bias,
             dtype=self.dtype,
             preferred=self.preferred_element_type,
@@ -112,11 +119,11 @@ class Linear(nnx.Linear):
 def _subclass(base: Any) -> Any:
     """What `convert` makes of a module of class `base`."""
 
-    def accelerated(method: Callable[..., Any]) -> Callable[..., Any]:
+    def compiled(method: Callable[..., Any]) -> Callable[..., Any]:
         return functools.wraps(method)(lambda self, *args, **kwargs: _call(method, self, args, kwargs))
 
     members: dict[str, Any] = {
-        name: accelerated(getattr(base, name)) for name in ("__call__", "attend") if name in dir(base)
+        name: compiled(getattr(base, name)) for name in ("__call__", "attend") if name in dir(base)
     }
     members |= {
         "__module__": __name__,
@@ -143,6 +150,7 @@ Embed = _subclass(nnx.Embed)
 
 
 def _call(method: Callable[..., Any], module: Any, args: Any, kwargs: Any) -> Any:
+    module = _current(module)
     if module.jdnn_conversion is None or not (tensors := _NNX.tensors(module)):
         return method(module, *args, **kwargs)
     leaves, tree = jax.tree.flatten((args, kwargs), lambda x: isinstance(x, Tensor | nnx.Pytree | nnx.Variable))
@@ -167,7 +175,7 @@ def _compiled(method: Callable[..., Any], tree: Any) -> Callable[..., Any]:
         changed = {p: x for p, x in after if list(map(id, before.get(p, ()))) != list(map(id, jax.tree.leaves(x)))}
         return result, nnx.from_flat_state(changed)
 
-    return jax.jit(accelerate(pure))
+    return jax.jit(accelerated(pure))
 
 
 def convert(
@@ -184,8 +192,8 @@ def convert(
 ) -> M:
     """A copy of `model` whose layers run on jdnn.
 
-    Weights of 8 or 4 bits are quantized and prepacked, and become `Frozen`; wider ones keep their shape and order, and
-    stay parameters. Tied weights stay tied. An `Embed` is converted if `overrides` names it or it is tied to a
+    Weights of 8 or 4 bits are quantized and become `Frozen`; wider ones stay parameters, which hold a `Packed` where
+    the layer is one product. Tied weights stay tied. An `Embed` is converted if `overrides` names it or it is tied to a
     converted layer. A warning names the layers that cannot be converted, and says why.
 
     Args:
@@ -247,13 +255,46 @@ def _look_up_and_attend(layer: Any, query: jax.Array) -> Any:
     return layer(jnp.zeros(2, jnp.int32)), layer.attend(query)
 
 
+_STOCK = (
+    *(Linear, LoRALinear, LinearGeneral, Einsum, Conv, Embed),
+    *(nnx.Linear, nnx.LoRALinear, nnx.LinearGeneral, nnx.Einsum, nnx.Conv, nnx.Embed),
+)
+_OPERATIONS = {
+    "dot_general": lax.dot_general,
+    "dot_general_cls": None,
+    "einsum_op": jnp.einsum,
+    "conv_general_dilated": lax.conv_general_dilated,
+    "mask": None,
+}
+
+
+def _is_stock(layer: Any) -> bool:
+    """Whether `layer` computes what Flax's own would."""
+
+    def is_usual(name: str) -> bool:
+        given = getattr(layer, name, None)
+        return given is None or given is _OPERATIONS[name] or getattr(given, "__module__", "").startswith("jdnn.")
+
+    promotes = getattr(getattr(layer, "promote_dtype", None), "__module__", "").startswith("flax.")
+    return type(layer) in _STOCK and promotes and all(map(is_usual, _OPERATIONS))
+
+
 def _is_stock_linear(layer: Any) -> bool:
     """Whether `Linear` computes what `layer` does."""
-    return (
-        type(layer) is nnx.Linear
-        and layer.dot_general is lax.dot_general
-        and getattr(layer.promote_dtype, "__module__", "").startswith("flax.")
-    )
+    return type(layer) is nnx.Linear and _is_stock(layer)
+
+
+def _folding(layer: Any) -> Folding | None:
+    """How the kernel of `layer` becomes matrices, if it is a factor of a product."""
+    if isinstance(layer, nnx.Linear):
+        return Folding.in_order((), (layer.in_features,), (layer.out_features,))
+    if isinstance(layer, nnx.LinearGeneral):
+        return Folding.in_order(tuple(layer.batch_axis.values()), layer.in_features, layer.out_features)
+    if isinstance(layer, nnx.Conv) and set(layer.kernel_size) == {1} and layer.feature_group_count == 1:
+        return Folding.in_order((), layer.kernel_shape[:-1], layer.kernel_shape[-1:])
+    if isinstance(layer, nnx.Einsum):
+        return Folding.of_einsum(layer.einsum_str, tuple(layer.kernel_shape))
+    return None
 
 
 class _Flax(Framework):
@@ -269,7 +310,10 @@ class _Flax(Framework):
         return isinstance(holder, nnx.Param) and not isinstance(holder, nnx.LoRAParam)
 
     def value(self, holder: Any) -> Any:
-        return holder.get_value() if isinstance(holder, nnx.Variable) else holder
+        return variables.held(holder) if isinstance(holder, nnx.Variable) else holder
+
+    def folding(self, holder: Any) -> Folding | None:
+        return variables.folding(holder)
 
     def identity(self, holder: Any) -> int:
         return id(holder)
@@ -280,6 +324,16 @@ class _Flax(Framework):
         return super().children(node)
 
     def example(self, module: Any) -> Example | None:
+        if (example := self._example(module)) is None:
+            return None
+        folding, is_stock = _folding(module), _is_stock(module)
+        if example.kind == "embedding" and is_stock:
+            return example._replace(matrices=Matrices(op="inner_product"), is_stock=True)
+        if folding is None or (folding.changes_nothing and not is_stock):
+            return example
+        return example._replace(matrices=Matrices(effective(folding)), is_stock=is_stock)
+
+    def _example(self, module: Any) -> Example | None:
         if isinstance(module, nnx.Linear):
             example = Example(("kernel",), 2, shaped((2, module.in_features)))
             return example._replace(call=_product) if type(module) is Linear or _is_stock_linear(module) else example
@@ -301,10 +355,10 @@ class _Flax(Framework):
         self, opened: Any, values: Mapping[int, Any], conversions: Mapping[int, Conversion], is_whole: bool
     ) -> Any:
         sites = list(self.sites(opened))
-        variables = {id(s.holder): _variable(values[id(s.holder)], s.holder) for s in sites if id(s.holder) in values}
+        new = {id(s.holder): _variable(values[id(s.holder)], s.holder) for s in sites if id(s.holder) in values}
         for site in sites:
-            if id(site.holder) in variables:
-                _replace(site.nodes, site.path, variables[id(site.holder)])
+            if id(site.holder) in new:
+                _replace(site.nodes, site.path, new[id(site.holder)])
         for module in {id(node): node for site in sites for node in site.nodes if id(node) in conversions}.values():
             cls: Any = type(module)
             if _is_stock_linear(module) and not is_whole:
@@ -319,8 +373,14 @@ class _Flax(Framework):
 
     def with_arrays(self, model: Any, values: Mapping[str, Any]) -> Any:
         model = nnx.clone(model)
-        paths = {_name(path): path for path, _ in nnx.to_flat_state(nnx.state(model))}
-        nnx.update(model, nnx.from_flat_state({path: values[name] for name, path in paths.items() if name in values}))
+        holders = {site.name: site.holder for site in self.sites(model)}
+        others = {}
+        for path, _ in nnx.to_flat_state(nnx.state(model)):
+            if (name := _name(path)) in values and isinstance(holders.get(name), variables.Converted):
+                variables.hold(holders[name], values[name])
+            elif name in values:
+                others[path] = values[name]
+        nnx.update(model, nnx.from_flat_state(others))
         return model
 
 
@@ -328,9 +388,13 @@ _NNX = _Flax()
 
 
 def _variable(value: Any, old: nnx.Variable) -> nnx.Variable:
-    if isinstance(value, Tensor):
-        return Frozen(value)
-    return nnx.Param(value) if isinstance(old, Frozen) else old.copy(value)
+    kind = nnx.Param if isinstance(old, Frozen) else type(old)
+    if isinstance(value, Packed):
+        metadata: dict[str, Any] = {FOLDING: value.folding}
+        return Frozen(value.tensor, **metadata) if is_frozen(value.tensor) else variables.trainable(kind)(value)
+    if isinstance(old, variables.Converted):
+        return (kind.__bases__[-1] if isinstance(old, variables.Trainable) else kind)(value)
+    return old.copy(value)
 
 
 def _replace(nodes: Sequence[Any], path: Sequence[str], new: Any) -> None:

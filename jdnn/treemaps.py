@@ -9,6 +9,7 @@ from __future__ import annotations
 import copy
 import weakref
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -17,6 +18,7 @@ import numpy as np
 
 from jdnn.core import dtypes, private
 from jdnn.formats import Format
+from jdnn.layouts import Layout
 
 _ARRAYS = (jax.Array, np.ndarray, jax.ShapeDtypeStruct)
 _SAMPLE = 1024  # values of a leaf that are compared
@@ -59,6 +61,15 @@ def check(format: Format, old: Sequence[Any] | None, new: Sequence[Any]) -> None
         _check_optimizer_state(format, old[0], new[0])
         if _has_traced_statistics(format, old[0], new[0]) or _is_eagerly_centered(format, old[0], new[0]):
             raise _layout_error(format, "data computed from sums over its stored axes, which are not its own")
+
+
+def check_matrices(node_data: Any, new: Sequence[Any]) -> None:
+    """What else is refused of floats that are a kernel folded into matrices, whose own axes no layout shows."""
+    format, source = (node_data, None) if type(node_data) is Format else (node_data.format, node_data.source())
+    if new[0] is True and not format.layout.blocks:
+        raise _layout_error(format, "a mask for its data, which is a kernel folded into matrices")
+    if source is not None and not format.layout.outer:
+        check(replace(format, layout=Layout((1, 0))), source.held, new)
 
 
 def check_codes(format: Format, leaves: Sequence[Any]) -> None:
@@ -134,7 +145,7 @@ def _holds_statistics(data: Any, rank: int) -> bool:
 
 
 def _has_traced_statistics(format: Format, old: Any, new: Any) -> bool:
-    """Whether `new` comes from a reduction of such data over a part of its layout, or from a mean over its padding."""
+    """Whether `new` comes from `old` and a reduction over a part of its layout, or a mean over its padding."""
     if not isinstance(new, jax.core.Tracer) or new.shape != getattr(old, "shape", None):
         return False
 
@@ -146,14 +157,14 @@ def _has_traced_statistics(format: Format, old: Any, new: Any) -> bool:
             return 0
         return sum(axis >= new.ndim - format.data_rank for axis in made.params.get("axes", ()))
 
-    ancestors = [new]
+    ancestors, has_statistics = [new], False
     for x in ancestors:
-        if x is not old and (made := private.producer(x)) is not None:
+        made = None if x is old else private.producer(x)
+        if made is not None and made.name not in ("transpose", "reshape"):  # before those, the axes were others
             is_mean = made.name == "div" and not made.inputs[1].ndim and reduced_axes(made.inputs[0]) > 0
-            if 0 < reduced_axes(x) < format.data_rank or (is_mean and format.extents):
-                return True
+            has_statistics |= 0 < reduced_axes(x) < format.data_rank or (is_mean and bool(format.extents))
             ancestors += made.inputs[: max(0, _ANCESTORS - len(ancestors))]
-    return False
+    return has_statistics and any(x is old for x in ancestors)
 
 
 def _is_eagerly_centered(format: Format, old: Any, new: Any) -> bool:

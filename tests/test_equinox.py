@@ -21,7 +21,7 @@ def linear(i):
 
 
 def value(weight):
-    weight = weight.tensor if isinstance(weight, jdnn.equinox.Frozen) else weight
+    weight = weight.tensor if isinstance(weight, jdnn.equinox.Frozen | jdnn.equinox.Packed) else weight
     return np.asarray(jdnn.dequantize(weight) if isinstance(weight, jdnn.Tensor) else weight, np.float64)
 
 
@@ -60,8 +60,8 @@ def test_scalar_features_and_result_types_are_equinoxs():
 def test_convert_gives_each_path_its_type():
     model = eqx.nn.MLP(16, 16, 16, 2, key=KEYS[0])
     new = jdnn.equinox.convert(model, "int4", group_size=8, overrides={"layers.0": None, "*.2": "bfloat16"})
-    assert [type(layer.weight) for layer in new.layers][1:] == [jdnn.equinox.Frozen, type(model.layers[2].weight)]
-    assert new.layers[2].weight.dtype == jnp.bfloat16
+    assert [type(layer.weight) for layer in new.layers][1:] == [jdnn.equinox.Frozen, jdnn.equinox.Packed]
+    assert new.layers[2].weight.tensor.dtype == jnp.bfloat16
     assert type(new.layers[0]) is eqx.nn.Linear
     assert (new.layers[1].weight.tensor.dtype, new.layers[1].weight.tensor.groups[0]) == (jnp.int4, (1, 8))
     y = X

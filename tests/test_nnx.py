@@ -71,13 +71,13 @@ def test_convert_gives_each_path_its_type_and_keeps_ties():
     assert new.blocks[1].kernel is new.blocks[0].kernel
     assert new.head.bias is not model.head.bias
     held = [
-        (type(v), jdnn.nnx.weights(v).dtype, jdnn.nnx.weights(v).groups[0])
+        (isinstance(v, nnx.Param), jdnn.nnx.weights(v).dtype, jdnn.nnx.weights(v).groups[0])
         for v in (new.again.kernel, new.embed.embedding, new.head.kernel)
     ]
     assert held == [
-        (jdnn.nnx.Frozen, jnp.int4, (8, 1)),
-        (jdnn.nnx.Frozen, jnp.int8, (1, -1)),
-        (nnx.Param, jnp.bfloat16, None),
+        (False, jnp.int4, (8, 1)),
+        (False, jnp.int8, (1, -1)),
+        (True, jnp.bfloat16, None),
     ]
     table, w = value(new.embed.embedding), value(new.again.kernel)
     np.testing.assert_allclose(w, value(model.again.kernel), atol=0.1)

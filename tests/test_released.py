@@ -5,6 +5,7 @@ import pickle
 import runpy
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 import jax
@@ -205,10 +206,8 @@ def test_training_goes_on_from_an_nnx_optimizers_state():
 def test_kernels_that_were_saved_as_matrices():
     nnx, made = flax("nnx"), runpy.run_path(LATER / "make_kernels.py")
     saved, outline = jdnn.load(LATER / "kernels.safetensors"), nnx.eval_shape(made["layers"])
-    # Groups of 8 cut through the second kernel's rows of 6, so they come back as groups of 2.
-    converted = jdnn.nnx.convert(outline, "int4", overrides=made["OVERRIDES"] | {"1": {"group_size": 2}})
-    like = jdnn.nnx.state(converted) | {"5.kernel": saved["state"]["5.kernel"]}
-    from_bytes = flax("serialization").from_bytes(like, (LATER / "kernels.msgpack").read_bytes())
+    converted = jdnn.nnx.convert(outline, "int4", overrides=made["OVERRIDES"])
+    from_bytes = flax("serialization").from_bytes(jdnn.nnx.state(converted), (LATER / "kernels.msgpack").read_bytes())
     for model, state in ((outline, saved["state"]), (converted, from_bytes)):
         results = nnx.jit(lambda model: [layer(made["X"]) for layer in model])(jdnn.nnx.restore(model, state))
         for found, expected in zip(results, saved["results"]["nnx"], strict=True):
@@ -225,3 +224,133 @@ def test_equinoxs_own_file_of_a_quantized_model():
         pytest.skip("Equinox's files hold no layout, and this machine's is another")
     found = eqx.tree_deserialise_leaves(LATER / "leaves.eqx", like)(made["X"][0, 0])
     np.testing.assert_allclose(found, jdnn.load(LATER / "kernels.safetensors")["results"]["equinox"], atol=1e-5)
+
+
+WAYS = LATER / "ways"
+
+
+@pytest.fixture(scope="module")
+def ways():
+    """The script that wrote `WAYS`, and other models and optimizers' states than it saved."""
+    nnx, made = flax("nnx"), types.SimpleNamespace(**runpy.run_path(LATER / "make_ways.py"))
+    made.nnx, made.equinox, made.trees = made.nnx_model(1), made.equinox_model(1), {}
+    made.expected = jdnn.load(WAYS / "expected.safetensors")
+    for name, tx in made.OPTIMIZERS.items():
+        made.trees[f"nnx-{name}"] = [nnx.state(made.nnx), nnx.state(nnx.Optimizer(made.nnx, tx, wrt=nnx.Param))]
+        made.trees[f"equinox-{name}"] = [made.equinox, tx.init(made.floats(made.equinox))]
+    return made
+
+
+def assert_training_goes_on(ways, trees):
+    nnx = flax("nnx")
+    for key, (saved, state) in trees.items():
+        framework, name = key.split("-")
+        if framework == "nnx":
+            model = nnx.clone(ways.nnx)
+            optimizer = nnx.Optimizer(model, ways.OPTIMIZERS[name], wrt=nnx.Param)
+            nnx.update(model, saved)
+            nnx.update(optimizer, state)
+            found = ways.nnx_step(model, optimizer)
+        else:
+            found = ways.equinox_step(ways.OPTIMIZERS[name], saved, state)[2]
+        np.testing.assert_allclose(found, ways.expected[key], atol=1e-4, err_msg=key)
+
+
+@pytest.mark.parametrize("way", ["load", "like", "from_bytes"])
+def test_each_way_to_open_the_state_of_a_model(ways, way):
+    like = {"nnx": jdnn.nnx.state(ways.nnx), "equinox": jdnn.equinox.state(ways.equinox)}
+    if way == "from_bytes":
+        states = flax("serialization").from_bytes(like, (WAYS / "states.msgpack").read_bytes())
+    else:
+        states = jdnn.load(WAYS / "states.safetensors", like=like if way == "like" else None)
+    for name, state in states.items():
+        model = getattr(jdnn, name).restore(getattr(ways, name), state)
+        np.testing.assert_allclose(jax.jit(ways.results)(model), ways.expected[name], atol=1e-5)
+
+
+def test_pytrees_of_models_and_optimizers_load_like_new_ones(ways):
+    trees = jdnn.load(WAYS / "trees.safetensors", like=ways.without_frozen(ways.trees))
+    pickled, _ = pickle.loads((WAYS / "trees.pickle").read_bytes())
+    assert jax.tree.structure(trees) == jax.tree.structure(ways.without_frozen(ways.trees))
+    assert_same_leaves(trees, ways.without_frozen(pickled))
+    assert_training_goes_on(ways, {key: tree for key, tree in trees.items() if key.startswith("nnx")})
+
+
+def test_pickled_pytrees_of_models_and_optimizers(ways):
+    nnx, (trees, _) = flax("nnx"), pickle.loads((WAYS / "trees.pickle").read_bytes())
+    assert_training_goes_on(ways, trees)
+    merged = nnx.merge(nnx.graphdef(ways.nnx), trees["nnx-adam"][0])
+    np.testing.assert_allclose(jax.jit(ways.results)(merged), ways.expected["nnx"], atol=1e-5)
+
+
+@pytest.mark.parametrize("way", ["pickle", "from_bytes"])
+def test_pure_dicts(ways, way):
+    nnx, (_, pure) = flax("nnx"), pickle.loads((WAYS / "trees.pickle").read_bytes())
+    states = {name: jax.tree.map(lambda x: x, ways.trees[f"nnx-{name}"]) for name in pure}
+    if way == "from_bytes":
+        like = {name: list(map(nnx.to_pure_dict, pair)) for name, pair in states.items()}
+        pure = flax("serialization").from_bytes(like, (WAYS / "pure.msgpack").read_bytes())
+    for name, pair in states.items():
+        for state, saved in zip(pair, pure[name], strict=True):
+            nnx.replace_by_pure_dict(state, saved)
+    assert_training_goes_on(ways, {f"nnx-{name}": pair for name, pair in states.items()})
+    assert_training_goes_on(ways, {f"nnx-{name}": pair for name, pair in pure.items()})
+
+
+def test_equinoxs_leaf_files(ways):
+    assert_training_goes_on(
+        ways, pytest.importorskip("equinox").tree_deserialise_leaves(WAYS / "trees.eqx", ways.trees)
+    )
+
+
+def through_bare_data(load, target):
+    def is_packed(x):
+        return isinstance(x, jdnn.nnx.Packed)
+
+    bare = jax.tree.map(lambda x: x.data if is_packed(x) else x, target, is_leaf=is_packed)
+    return jax.tree.unflatten(jax.tree.structure(target), jax.tree.leaves(load(bare)))
+
+
+def test_orbax(ways):
+    def restore(bare):  # only NNX held bare data
+        target = {key: (bare if key.startswith("nnx") else ways.trees)[key] for key in bare}
+        return checkpointer.restore(WAYS / "orbax", target)
+
+    with pytest.importorskip("orbax.checkpoint", exc_type=ImportError).StandardCheckpointer() as checkpointer:
+        with pytest.raises(ValueError, match="do not match"):
+            checkpointer.restore(WAYS / "orbax", ways.trees)
+        assert_training_goes_on(ways, through_bare_data(restore, ways.trees))
+
+
+def test_bare_data_that_could_be_values_is_refused(ways):
+    nnx, file = flax("nnx"), WAYS / "square.safetensors"
+    saved, other = (ways.filled(nnx.eval_shape(ways.square_layer), seed) for seed in range(2))
+    layer = jdnn.nnx.convert(other, "float32", platform="cuda")
+    with pytest.raises(ValueError, match="a square one could be either"):
+        jdnn.load(file, like=nnx.state(layer))
+    with pytest.raises(ValueError, match="a square one could be either"):
+        nnx.update(layer, {"kernel": jdnn.load(file)["kernel"]["value"]})
+    nnx.update(layer, through_bare_data(lambda bare: jdnn.load(file, like=bare), nnx.state(layer)))
+    np.testing.assert_array_equal(layer.kernel[...], saved.kernel[...])
+
+
+def test_layers_that_were_left_then(ways):
+    nnx, eqx = flax("nnx"), pytest.importorskip("equinox")
+    conv, other_conv = (ways.filled(nnx.eval_shape(ways.left_layers), seed) for seed in range(2))
+    cell, other_cell = (ways.filled(eqx.filter_eval_shape(ways.left_cell), seed) for seed in range(2))
+    new_conv, new_cell = jdnn.nnx.convert(other_conv, "int8"), jdnn.equinox.convert(other_cell, "int8")
+    like = [jdnn.nnx.state(new_conv), nnx.state(new_conv), jdnn.equinox.state(new_cell), new_cell]
+    loaded = jdnn.load(WAYS / "left.safetensors", like=like)
+    from_bytes = flax("serialization").from_bytes(like[0], (WAYS / "left.msgpack").read_bytes())
+    convs = [jdnn.nnx.restore(new_conv, state) for state in (loaded[0], from_bytes)]
+    for found in (*convs, nnx.merge(nnx.graphdef(new_conv), loaded[1])):
+        np.testing.assert_allclose(found[0](ways.X), conv[0](ways.X), atol=1e-5)
+
+    with pytest.raises(Exception, match=r"Error at leaf|has changed"):
+        eqx.tree_deserialise_leaves(WAYS / "left.eqx", new_cell)
+    leaves = eqx.tree_deserialise_leaves(
+        WAYS / "left.eqx", jdnn.equinox.convert(other_cell, "int8", overrides={"0": None})
+    )
+    args = ways.X[0, 0], ways.X[0, 1, :4]
+    for found in (jdnn.equinox.restore(new_cell, loaded[2]), loaded[3], leaves):
+        np.testing.assert_allclose(found[0](*args), cell[0](*args), atol=1e-5)

@@ -15,6 +15,8 @@ from jdnn.checkpoints.entries import Archive, Entry
 from jdnn.checkpoints.schema import RandomKeys
 from jdnn.checkpoints.trees import Keys, place
 from jdnn.formats import GROUPED, Format
+from jdnn.holders.folding import FOLDING
+from jdnn.holders.wrappers import Packed, Wrapper
 from jdnn.ops.prepack import in_format
 from jdnn.tensor import Tensor, unpack
 
@@ -31,21 +33,32 @@ def check(saved: Any, like: Any, path: Keys = ()) -> None:
                 f"like must have the keys of the saved tree, got {came} at {place((*path, odd[0]), 'like')}"
             )
         for key, child in wanted.children.items():
+            if _holds_matrices(like) and isinstance(own.children[key], Entry):
+                raise ValueError(
+                    f"{place(path, 'like')} must be a plain kernel, as in the file, got a quantized one: "
+                    "leave that layer out with `overrides`"
+                )
             check(own.children[key], child, (*path, key))
     elif (needed := _outline(saved)) != (came := _outline(like)) and not _stands_for(saved, like):
         raise ValueError(f"{place(path, 'like')} must be {needed}, as in the file, got {came}")
 
 
+def _holds_matrices(x: Any) -> bool:
+    """Whether `x` is an NNX variable that would take an array for its kernel folded into matrices."""
+    return hasattr(type(x), "get_metadata") and x.get_metadata().get(FOLDING) is not None
+
+
 def _level(x: Any) -> trees.Level | None:
-    return None if isinstance(x, Tensor) else trees.level(x)
+    return None if isinstance(x, Tensor | Wrapper) else trees.level(x)
 
 
 def _levels(saved: Any, like: Any) -> tuple[trees.Level | None, trees.Level | None]:
     wanted = _level(like)
-    return _level(migrations.without_logical_state(saved, wanted.children) if wanted else saved), wanted
+    return _level(migrations.without_packings(saved, wanted.children) if wanted else saved), wanted
 
 
 def _outline(x: Any) -> str:
+    x = x.tensor if isinstance(x, Wrapper) else x
     if isinstance(x, Tensor):
         grouped = zip(GROUPED, x.leaves[1:], x.leaf_groups, strict=False)
         parts = (f", {name} {leaf.dtype} per {groups}" for name, leaf, groups in grouped if leaf is not None)
@@ -62,8 +75,12 @@ def _outline(x: Any) -> str:
 def _stands_for(saved: Any, like: Any) -> bool:
     """Functions are saved as None, `jit` and `eval_shape` make scalar arrays of numbers, and a layout may go."""
     if isinstance(saved, Tensor):
-        is_array = not isinstance(like, Tensor) and _outline(like) == f"{saved.dtype}{list(saved.shape)}"
+        is_array = not isinstance(like, Tensor | Wrapper) and _outline(like) == f"{saved.dtype}{list(saved.shape)}"
         return is_array and not saved.is_quantized
+    if isinstance(like, Packed):
+        return isinstance(saved, Entry) and (_outline(saved) == _outline(like.data) or saved.shape == like.shape)
+    if migrations.was_left(saved, like):
+        return True
     if saved is None:
         return callable(like) and not _level(like)
     return any(type(a) in _NUMBERS and getattr(b, "shape", None) == () for a, b in ((saved, like), (like, saved)))
@@ -97,6 +114,11 @@ class Loader:
             raise ValueError(f"{place(path)}: {error}") from None
 
     def _leaf(self, saved: Any, like: Any) -> Any:
+        if isinstance(like, Wrapper) and isinstance(saved, Tensor):
+            return like.holding(self._leaf(saved, like.tensor))
+        if isinstance(like, Packed):
+            packed = migrations.packed_from_array(self._array(saved), like)
+            return packed.with_data(jax.device_put(packed.data, _sharding(like.data)))
         if isinstance(saved, Tensor) and not isinstance(like, Tensor):
             return jax.device_put(unpack(self._leaf(saved, saved)), _sharding(like))
         if isinstance(saved, Tensor):

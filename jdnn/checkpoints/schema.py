@@ -18,6 +18,7 @@ from jdnn.checkpoints.entries import TYPES, Archive, Entry
 from jdnn.checkpoints.trees import Keys, place
 from jdnn.core import buffers, dtypes, storage
 from jdnn.formats import GROUPED, Coding, Format, Grouping, as_activations
+from jdnn.holders.wrappers import Wrapper
 from jdnn.layouts import Layout, as_layout, as_shape
 from jdnn.ops.groups import check_range
 from jdnn.tensor import Tensor, settled_format
@@ -80,8 +81,8 @@ class _Writer:
         self._seen: dict[int, tuple[Any, dict[str, Any]]] = {}  # holds each array, so that its id stays its own
 
     def node(self, x: Any, path: Keys, in_object: bool = False) -> dict[str, Any]:
-        if isinstance(x, Tensor):
-            return self._tensor(x, path)
+        if isinstance(x, Tensor | Wrapper):
+            return self._tensor(x if isinstance(x, Tensor) else x.tensor, path)
         if isinstance(x, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct):
             return self._array(x, path)
         if type(x) is float:

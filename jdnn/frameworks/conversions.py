@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from jdnn.compiler.storage import is_frozen
 from jdnn.core import dtypes
 from jdnn.core.dtypes import DType
 from jdnn.formats import Format
@@ -18,7 +17,7 @@ class Conversion:
     """The static attribute `jdnn_conversion` of a module. Paths start at the module.
 
     Attributes:
-        formats: That of each float weight. The module holds it as a plain array, which is right for every optimizer.
+        formats: That of each float weight that the module holds as a plain array.
         witness: A float array that was not converted, such as the bias, and its type. A cast of the whole model shows
             in it, where the weights have no floats that the cast would change.
     """
@@ -27,11 +26,10 @@ class Conversion:
     witness: tuple[str, DType] | None = None
 
     @staticmethod
-    def of(weights: Mapping[str, Tensor], others: Mapping[str, Any]) -> Conversion:
-        floats = {path: t for path, t in weights.items() if not is_frozen(t)}
+    def of(plain: Mapping[str, Tensor], others: Mapping[str, Any]) -> Conversion:
         types = {path: getattr(x, "dtype", None) for path, x in others.items() if not isinstance(x, Tensor)}
         witnesses: list[Any] = [(path, dtype) for path, dtype in sorted(types.items()) if dtype in dtypes.FLOATS]
-        formats = ((path, floats[path].format.with_types(floats[path].leaves)) for path in sorted(floats))
+        formats = ((path, plain[path].format.with_types(plain[path].leaves)) for path in sorted(plain))
         return Conversion(tuple(formats), witnesses[0] if witnesses else None)
 
     def tensor(self, path: str, values: Mapping[str, Any]) -> Tensor | None:
@@ -41,8 +39,6 @@ class Conversion:
             if (format := dict(self.formats).get(path)) is None or getattr(t, "dtype", None) not in dtypes.FLOATS:
                 return None
             t = Tensor(t, format=format)
-        elif not is_frozen(t):
-            return None
         if self.witness is not None and cast_dtype(t) is None:
             witness, then = self.witness
             if (now := getattr(values.get(witness), "dtype", then)) != then and now in dtypes.FLOATS:

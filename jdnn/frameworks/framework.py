@@ -8,9 +8,14 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jdnn.compiler.accelerate import dotted
+from jdnn.compiler.accelerate import compiled_call, dotted, is_tensor
+from jdnn.compiler.compiler import Compiler
+from jdnn.compiler.pipeline import PASSES
+from jdnn.compiler.storage import Storage, is_frozen
 from jdnn.conversion.recipes import Use
 from jdnn.frameworks.conversions import Conversion
+from jdnn.holders.folding import Folding
+from jdnn.primitives.storage_gradients import without_storage_gradient
 from jdnn.tensor import Tensor
 
 Path = tuple[str, ...]
@@ -23,6 +28,20 @@ def _call(module: Any, *inputs: Any) -> Any:
     return module(*inputs)
 
 
+class Matrices(NamedTuple):
+    """How a layer whose call is one product or look-up holds its weights.
+
+    Attributes:
+        folding: How they become what `prepack` is given, if they are not that already.
+        op: As in `prepack`.
+        rank: The number of last axes that `prepack` is given; any before them are mapped over.
+    """
+
+    folding: Folding | None = None
+    op: str = "matmul"
+    rank: int = 2
+
+
 class Example(NamedTuple):
     """A call that shows how a layer uses its weights.
 
@@ -32,6 +51,8 @@ class Example(NamedTuple):
         inputs: Gives the outlines of the arguments, for the type of the weights.
         call: Takes the layer and those arguments.
         kind: "linear", or "embedding" for a table, which is converted only on request.
+        matrices: How it holds them. If None, `jdnn.convert` lays codes out, and floats stay plain arrays.
+        is_stock: Whether the layer is known to compute just that product, and so needs no trace.
     """
 
     weights: tuple[str, ...]
@@ -39,11 +60,29 @@ class Example(NamedTuple):
     inputs: Callable[[Any], Sequence[Any]]
     call: Callable[..., Any] = _call
     kind: str = "linear"
+    matrices: Matrices | None = None
+    is_stock: bool = False
 
 
 def shaped(*shapes: Sequence[int]) -> Callable[[Any], Sequence[Any]]:
     """`Example.inputs`, for arguments of these shapes."""
     return lambda dtype: [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes]
+
+
+def accelerated(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """`jdnn.accelerate` for a pure function of a layer, whose packed floats have a gradient in their layout."""
+
+    def stored(path: Any, x: Any) -> Any:
+        if not is_tensor(x):
+            return x
+        return Storage.of(without_storage_gradient(x) if is_frozen(x) else x, dotted(path[1:]))
+
+    def call(*args: Any) -> Any:
+        keyed, tree = jax.tree.flatten_with_path(args, is_leaf=is_tensor)
+        leaves = [stored(path, x) for path, x in keyed]
+        return compiled_call(Compiler(PASSES), lambda leaves: fn(*jax.tree.unflatten(tree, leaves)), leaves)
+
+    return call
 
 
 class Site(NamedTuple):
@@ -93,7 +132,11 @@ class Framework(abc.ABC):
 
     @abc.abstractmethod
     def value(self, holder: Any) -> Any:
-        """The array or the `Tensor`."""
+        """The array or the `Tensor`. Converted weights may be folded into matrices."""
+
+    def folding(self, holder: Any) -> Folding | None:
+        """How `value` was folded, if it was."""
+        return None
 
     @abc.abstractmethod
     def identity(self, holder: Any) -> int:
@@ -113,6 +156,7 @@ class Framework(abc.ABC):
     ) -> Any:
         """The model, with new `values` by their holder's identity, and with modules converted, by their `id`.
 
+        A value is an array, or a `Packed` of floats or of codes.
         A plain linear layer becomes jdnn's `Linear`, unless the model `is_whole` under `accelerate`, which fuses more.
         """
 
@@ -122,7 +166,7 @@ class Framework(abc.ABC):
 
     @abc.abstractmethod
     def with_arrays(self, model: Any, values: Mapping[str, Any]) -> Any:
-        """A copy of `model`, with a new object for each module, whose holders at these paths have other values."""
+        """A copy of `model`, with a new object for each module, whose holders at these paths have other `value`s."""
 
     def children(self, node: Any) -> list[tuple[str, Any]]:
         leaves = jax.tree.leaves_with_path(node, is_leaf=lambda child: child is not node)

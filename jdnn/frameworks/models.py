@@ -1,19 +1,18 @@
 """`convert`, `state` and `restore` for the models of any `Framework`.
 
-`jdnn.convert` finds and packs the weights. A module that holds any of them becomes an instance of a subclass, whose
-calls run under `jdnn.accelerate`.
+The weights of a layer that is one product are prepacked as its matrices; `jdnn.convert` finds and packs all others. A
+module that holds any of them becomes an instance of a subclass, whose calls run under `jdnn.accelerate`.
 """
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
-from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import Any
 
 import jax
 
-from jdnn import migrations
 from jdnn.compiler.storage import is_frozen
 from jdnn.conversion.recipes import recipes
 from jdnn.core import dtypes
@@ -22,9 +21,10 @@ from jdnn.frameworks import states
 from jdnn.frameworks.conversions import Conversion, standing_for
 from jdnn.frameworks.framework import Framework
 from jdnn.frameworks.tracer import Tracer
-from jdnn.ops.prepack import in_format
+from jdnn.holders.folding import folded, unfolded
+from jdnn.holders.wrappers import Packed
 from jdnn.ops.quantization import dequantize
-from jdnn.tensor import Tensor, settled_format, unpack
+from jdnn.tensor import Tensor, unpack
 
 
 def convert(
@@ -49,7 +49,8 @@ def convert(
         own = {str(key): vars(chosen[key]) for key in keys if key in named}
         return tracer.convert(keys, is_abstract, overrides=own, **options) if keys else {}
 
-    weights = converted([key for key in chosen if chosen[key].dtype in dtypes.CODES], False)
+    weights = {key: tracer.packed(key, recipe, platform) for key, recipe in chosen.items() if key in tracer.matrices}
+    weights |= converted([key for key in chosen if key not in weights and chosen[key].dtype in dtypes.CODES], False)
     for key, t in converted([key for key in chosen if key not in weights], True).items():
         data = states.apply(lambda w, t=t: w.astype(t.dtype), tracer.arrays[key])  # type: ignore[misc]
         weights[key] = Tensor(data, format=Format(activations=t.activations))
@@ -67,18 +68,15 @@ def restore(framework: Framework, model: Any, state: Mapping[str, Any]) -> Any:
     alike, others = {}, {}
     modules = {site.name: site.module for site in framework.sites(model)}
     for path, target in own.items():
-        saved = migrations.unfolded_weights(state[path], modules.get(path))
+        saved = state[path]
         is_packed_there = isinstance(saved, Tensor) and not isinstance(target, Tensor)
         if path in tensors and isinstance(saved, Tensor):
             saved = states.like(saved, tensors[path], f"state[{path!r}]")
             if isinstance(target, Tensor):
-                alike[path] = _in_format(saved, replace(settled_format(target), logical=target.format.logical))
+                alike[path] = states.in_format_of(saved, target)
             else:
                 alike[path] = saved.data
         elif path in tensors or (is_packed_there and modules.get(path) is not None):
-            if getattr(saved, "shape", None) != target.shape:
-                came = states.outline(saved)
-                raise ValueError(f"state[{path!r}] must have shape {target.shape}, as in the model, got {came}")
             others[path] = saved
         else:
             alike[path] = states.like(saved, target, f"state[{path!r}]")
@@ -94,11 +92,17 @@ def _adopt(framework: Framework, model: Any, state: Mapping[str, Any]) -> Any:
     laid_out: dict[int, Tensor] = {}
     for site in (site for site in tracer.sites if site.name in state):
         key, saved = framework.identity(site.holder), state[site.name]
+        folding = tracer.matrices[key].folding if key in tracer.matrices and isinstance(saved, Tensor) else None
+        shape, needed = getattr(saved, "shape", None), tracer.arrays[key].shape
+        if shape != jax.eval_shape(functools.partial(folded, folding), tracer.arrays[key]).shape:
+            came = states.outline(saved)
+            as_matrices = ", folded into matrices" * (folding is not None)
+            raise ValueError(f"state[{site.name!r}] must have shape {needed}{as_matrices}, as in the model, got {came}")
         if not isinstance(saved, Tensor):
             weights[key] = saved
         elif key in normalized:
-            weights[key] = dequantize(saved, tracer.arrays[key].dtype)
-        elif not is_frozen(saved):
+            weights[key] = unfolded(folding, dequantize(saved, tracer.arrays[key].dtype))
+        elif not is_frozen(saved) and key not in tracer.matrices:
             weights[key] = Tensor(unpack(saved), format=Format(activations=saved.activations))
         else:
             if id(saved.data) not in laid_out:
@@ -121,20 +125,16 @@ def _with_weights(tracer: Tracer, weights: Mapping[int, Any]) -> Any:
         key, t = framework.identity(site.holder), tracer.tensors.get(site.name)
         if key in weights:
             values[key] = t = weights[key]
+        is_plain = t is not None and not isinstance(framework.value(site.holder), Tensor)
         if key in weights and isinstance(t, Tensor):
             t = standing_for(t, jax.dtypes.canonicalize_dtype(tracer.arrays[key].dtype))
-            values[key] = t if is_frozen(t) else t.data
+            matrices = tracer.matrices.get(key)
+            is_plain = matrices is None and not is_frozen(t)
+            values[key] = t.data if is_plain else Packed(t, matrices and matrices.folding)
         if id(site.module) in own:
-            tensors, others = own[id(site.module)]
-            if isinstance(t, Tensor):
-                tensors[site.attribute] = t
+            plain, others = own[id(site.module)]
+            if isinstance(t, Tensor) and is_plain:
+                plain[site.attribute] = t
             elif t is None:
                 others[site.attribute] = framework.value(site.holder)
     return framework.swapped(tracer.model, values, {key: Conversion.of(*parts) for key, parts in own.items()}, is_whole)
-
-
-def _in_format(t: Tensor, format: Format) -> Tensor:
-    """The same codes; not a copy, if they and their scales lie as `format` has them."""
-    orders = [[grouping and grouping.order for grouping in f.groupings] for f in (t.format, format)]
-    is_alike = t.format.layout == format.layout and orders[0] == orders[1]
-    return Tensor(*t.leaves, format=format) if is_alike else in_format(t, format)

@@ -13,6 +13,7 @@ from jdnn import migrations
 from jdnn.core import codec
 from jdnn.formats import SERIALIZED
 from jdnn.frameworks import states
+from jdnn.holders.wrappers import Packed
 from jdnn.tensor import LEAVES, Tensor
 
 _FLAX = "flax.serialization"
@@ -20,7 +21,9 @@ _FLAX = "flax.serialization"
 
 def register_tensor() -> None:
     if _FLAX in sys.modules:
-        sys.modules[_FLAX].register_serialization_state(Tensor, _to_state_dict, _from_state_dict, override=True)
+        register = sys.modules[_FLAX].register_serialization_state
+        register(Tensor, _to_state_dict, _from_state_dict, override=True)
+        register(Packed, lambda packed: _to_state_dict(packed.tensor), _packed_from_state_dict, override=True)
     elif not any(isinstance(finder, _AfterImport) for finder in sys.meta_path):
         sys.meta_path.insert(0, _AfterImport())
 
@@ -31,7 +34,15 @@ def _to_state_dict(t: Tensor) -> dict[str, Any]:
     return {"format": codec.dumps(t.format), **leaves}
 
 
-def _from_state_dict(target: Tensor, state: Any) -> Tensor:
+def _packed_from_state_dict(target: Packed, state: Any) -> Packed:
+    if hasattr(state, "shape"):
+        return migrations.packed_from_array(state, target)
+    return target.holding(states.in_format_of(_from_state_dict(target.tensor, state), target.tensor))
+
+
+def _from_state_dict(target: Tensor, state: Any) -> Any:
+    if migrations.was_left(state, target):
+        return state
     flax = sys.modules[_FLAX]
     name = f"the value at {flax.current_path()}"
     try:
@@ -43,8 +54,6 @@ def _from_state_dict(target: Tensor, state: Any) -> Tensor:
         raise ValueError(f"{name} must be a Tensor, as in the target, got {states.outline(state)}") from None
     saved = Tensor(*leaves, format=format)
     has_arrays = hasattr(target.data, "dtype")  # an optimizer's state may have placeholders
-    if has_arrays and migrations.may_be_folded(saved, target):
-        return saved
     return states.like(saved, target, name) if has_arrays else Tensor(*leaves, format=target.format)
 
 

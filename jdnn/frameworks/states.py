@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jdnn.tensor import Tensor, pack
+from jdnn.ops.prepack import in_format
+from jdnn.tensor import Tensor, pack, settled_format
 
 
 def apply(function: Callable[[Any], Any], x: Any) -> Any:
@@ -39,6 +41,16 @@ def like(saved: Any, target: Any, name: str) -> Any:
     if _is_key(target):
         return jax.random.wrap_key_data(saved, impl=jax.random.key_impl(jnp.zeros((), target.dtype)))
     return saved
+
+
+def in_format_of(t: Tensor, target: Tensor) -> Tensor:
+    """The same codes; not a copy, if they and their scales lie as those of `target` do."""
+    if not hasattr(target.data, "dtype"):
+        return t
+    format = replace(settled_format(target), logical=target.format.logical)
+    orders = [[grouping and grouping.order for grouping in f.groupings] for f in (t.format, format)]
+    is_alike = t.format.layout == format.layout and orders[0] == orders[1]
+    return Tensor(*t.leaves, format=format) if is_alike else in_format(t, format)
 
 
 def outline(x: Any) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -9,11 +10,13 @@ import jax
 
 from jdnn.compiler.storage import is_frozen
 from jdnn.conversion.convert import convert
-from jdnn.conversion.recipes import Use
+from jdnn.conversion.recipes import Recipe, Use
 from jdnn.core import dtypes
 from jdnn.frameworks import states
-from jdnn.frameworks.framework import Example, Framework, Path, Site, shaped
-from jdnn.tensor import Tensor, pack
+from jdnn.frameworks.framework import Example, Framework, Matrices, Path, Site, shaped
+from jdnn.holders.folding import folded, unfolded, unfolded_shape
+from jdnn.ops.prepack import prepack
+from jdnn.tensor import Tensor, pack, unpack
 
 
 class _Call(NamedTuple):
@@ -30,7 +33,8 @@ class Tracer:
     """Hands the arrays of a model to `jdnn.convert`, with a function that calls the modules that use them.
 
     Attributes:
-        arrays: Each array by its identity.
+        arrays: Each array by its identity, in the shape that it had before any conversion.
+        matrices: How each array is held, if all layers that share it agree on that.
         call_at, calls: The call of the layer whose weights lie at a path; those of all layers that share an array.
         whole: The call of the model, if there is an example of it.
     """
@@ -52,6 +56,7 @@ class Tracer:
                 )
                 self.call_at[site.path] = call = by_module.setdefault(id(site.module), call)
                 self.calls.setdefault(key, []).append(call)
+        self.matrices = {key: own for key in self.calls if (own := self._matrices(key)) is not None}
         self.whole = (
             None if example_args is None else self._call(self.model, (), Example((), 0, shaped()), example_args)
         )
@@ -60,9 +65,20 @@ class Tracer:
         """What the module computed with, before any conversion. Quantized weights have only their outline."""
         if (t := self.tensors.get(site.name)) is None:
             return self.framework.value(site.holder)
+        folding = self.framework.folding(site.holder)
         if is_frozen(t):
-            return jax.ShapeDtypeStruct(t.shape, t.logical_dtype)
-        return states.apply(lambda data: data.astype(t.logical_dtype), t.data)
+            return jax.ShapeDtypeStruct(unfolded_shape(folding, t.shape), t.logical_dtype)
+        return states.apply(lambda w: unfolded(folding, unpack(w)).astype(t.logical_dtype), t)
+
+    def _matrices(self, key: int) -> Matrices | None:
+        sites = [site for site in self.sites if self.framework.identity(site.holder) == key]
+        if any(site.path not in self.call_at for site in sites):
+            return None
+        found = [call.example.matrices for call in self.calls[key]]
+        if (first := found[0]) is None or any(own is None or own.folding != first.folding for own in found):
+            return None
+        fits = first.folding is None or self.arrays[key].shape[-len(first.folding.shape) :] == first.folding.shape
+        return first if fits else None
 
     def _call(self, module: Any, *rest: Any) -> _Call:
         keys = {site.name: self.framework.identity(site.holder) for site in self.framework.sites(module)}
@@ -71,7 +87,8 @@ class Tracer:
     def uses(self) -> list[Use]:
         """Every use of an array, as `recipes` takes them."""
         uses, identity = list(self.hidden_uses), self.framework.identity
-        sites = [site for site in self.sites if not isinstance(self.framework.value(site.holder), Tensor)]
+        sites = [site for site in self.sites if not isinstance(self.arrays[identity(site.holder)], Tensor)]
+        sites = [site for site in sites if not (site.name in self.tensors and is_frozen(self.tensors[site.name]))]
         keys = [identity(site.holder) for site in sites if self.framework.is_parameter(site.holder)]
         in_whole = {} if self.whole is None else self._obstacles(self.whole, keys)
         obstacles: dict[int, dict[int, str | None]] = {}
@@ -85,6 +102,8 @@ class Tracer:
             example = call.example
             if normalizer := self.framework.normalizer(site):
                 obstacle: str | None = f"{type(normalizer).__name__} computes new weights for it"
+            elif example.is_stock and key in self.matrices and _dtype(self.arrays[key]) in dtypes.FLOATS:
+                obstacle = None
             elif example.kind == "embedding":
                 table = self.arrays[key]
                 is_usable = min(table.shape[-2:]) > 1 and table.dtype in dtypes.FLOATS
@@ -127,8 +146,18 @@ class Tracer:
         found = jax.eval_shape(run, weights) if is_abstract else states.apply(run, weights)
         return {int(key): t for key, t in found.items() if isinstance(t, Tensor)}
 
+    def packed(self, key: int, recipe: Recipe, platform: str | None) -> Tensor:
+        """An array that is held as `matrices`."""
+        folding, op, rank = self.matrices[key]
+        return states.apply(lambda w: recipe.apply(folded(folding, w), op, platform, rank), self.arrays[key])
+
     def laid_out(self, key: int, saved: Tensor) -> Tensor:
         """The same codes in the layout that `convert` would pick here; not a copy, if they are in it."""
+        if key in self.matrices:
+            lay_out: Any = functools.partial(prepack, op=self.matrices[key].op)
+            for _ in range(saved.ndim - self.matrices[key].rank):
+                lay_out = jax.vmap(lay_out)
+            return saved if jax.eval_shape(lay_out, saved).layout == saved.layout else lay_out(saved)
         if key not in self.calls:
             return saved
         is_table = any(call.example.kind == "embedding" for call in self.calls[key]) and min(saved.shape[-2:]) > 1
@@ -143,11 +172,16 @@ class Tracer:
             results = []
             for call, own in zip(calls, inputs, strict=True):
                 arrays = {path: weights.get(str(key), others.get(key)) for path, key in call.keys.items()}
-                layer = {path: _first_layer(x, call.stack) for path, x in arrays.items()}
+                foldings = {s.name: self.framework.folding(s.holder) for s in self.framework.sites(call.module)}
+                layer = {path: folded(foldings[path], _first_layer(x, call.stack)) for path, x in arrays.items()}
                 results.append(call.example.call(self.framework.unconverted(call.module, layer), *own))
             return results
 
         return convert(fn, weights, others, [call.inputs for call in calls], return_report=True, **options)
+
+
+def _dtype(x: Any) -> Any:
+    return jax.dtypes.canonicalize_dtype(x.dtype)
 
 
 def _first_layer(x: Any, stack: tuple[int, ...]) -> Any:

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import jdnn
-from tests.support.layers import INIT, embed, filled, linear, lora, nnx, normal
-from tests.support.programs import assert_close, unpacked
+from tests.support.layers import INIT, embed, filled, linear, lora, nnx, normal, unconverted
+from tests.support.programs import assert_close
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -26,7 +26,7 @@ def assert_same(module, layer, *args):
     new = module.convert(layer, "int8")
     decisions = jdnn.explain(lambda: new(*args))
     assert any("int8" in d.problem for d in decisions) and "unpack" not in {d.operation for d in decisions}
-    old = module.restore(layer, unpacked(module.state(new)))
+    old = unconverted(module, layer, new)
     got, expected = jax.jit(lambda: (new(*args), old(*args)))()
     assert isinstance(new, jdnn.equinox.Conv if type(layer) is eqx.nn.Conv2d else type(layer))
     assert jax.tree.map(jax.typeof, got) == jax.tree.map(jax.typeof, expected)
@@ -67,6 +67,8 @@ def test_an_einsum_takes_other_subscripts_in_a_call(strict):
     ("layer", "args"),
     [
         (filled(eqx.nn.Conv2d, 6, 8, 3, stride=(2, 1), padding=1, padding_mode="REFLECT"), [normal(6, 5, 4)]),
+        (filled(eqx.nn.Conv2d, 6, 8, 1), [normal(6, 5, 4)]),
+        (filled(eqx.nn.Linear, 6, 1), [normal(6)]),
         (filled(eqx.nn.ConvTranspose1d, 6, 8, 3, stride=2), [normal(6, 5)]),
         (filled(eqx.nn.GRUCell, 6, 8), [normal(6), normal(8)]),
         (filled(eqx.nn.LSTMCell, 6, 8), [normal(6), (normal(8), normal(8))]),
@@ -82,7 +84,7 @@ def test_a_stack_of_convolutions(framework):
     layer = nnx.Conv(4, 4, 3, **INIT) if framework == "nnx" else filled(eqx.nn.Conv1d, 4, 4, 3, padding=1)
     module, stack, x = getattr(jdnn, framework), jax.tree.map(lambda w: jnp.stack([w, -w]), layer), normal(4, 4)
     new = module.convert(stack, "int8")
-    old = module.restore(stack, unpacked(module.state(new)))
+    old = unconverted(module, stack, new)
     scan = jax.jit(lambda stack: jax.lax.scan(lambda x, layer: (layer(x), None), x, stack)[0])
     assert_close(scan(new), scan(old))
 
@@ -123,7 +125,7 @@ def test_result_types_are_flaxs(name, share):
         reported,
         *(TYPES[i] for i in rng.permutation(len(TYPES))[::share]),
     ]:
-        if name not in ("linear", "jdnn") and preferred == BF16:  # `convert` leaves a layer that narrows so
+        if name == "conv" and preferred == BF16:  # JAX refuses to narrow so
             preferred = F32
         options = {"dtype": dtype, "param_dtype": param_dtype, "preferred_element_type": preferred}
         layer = LAYERS[name](use_bias=use_bias, **options)
@@ -156,7 +158,7 @@ def test_a_tables_result_types_are_flaxs(options):
         ("nnx", nnx.Conv(4, 4, 1, mask=np.ones((1, 4, 4)), **INIT), "it goes to mul"),
         ("nnx", einsum("bd,d->bd", (4,)), "it is no matrix"),
         ("nnx", linear(param_dtype=np.complex64), "its type is not float32"),
-        ("equinox", filled(eqx.nn.Linear, 4, 1), "`jdnn.convert` reports"),
+        ("equinox", filled(eqx.nn.Conv1d, 4, 4, 1, dtype=np.complex64), "`jdnn.convert` reports"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

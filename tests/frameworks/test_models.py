@@ -113,21 +113,93 @@ def arrays(model):
     return eqx.filter(model, eqx.is_inexact_array)
 
 
+def is_matrix(params):
+    return jax.tree.map(lambda p: p.ndim == 2, params)
+
+
+SHAPED = {
+    "adafactor": optax.adafactor(0.1, min_dim_size_to_factor=2),
+    "centralize": optax.centralize(),
+    "mask": optax.add_decayed_weights(0.5, is_matrix),
+}
+
+
+def trainable(framework):
+    if framework == "nnx":
+        return nnx.Sequential(linear(), nnx.LinearGeneral(16, (3, 8), **INIT), nnx.Conv(8, 8, 3, **INIT))
+    return network(framework)
+
+
+def trained(model, optimizer):
+    """The values of the parameters after two steps."""
+
+    def loss(model):
+        return jnp.square(model(X)).mean()
+
+    if isinstance(model, nnx.Module):
+        model = nnx.clone(model)
+        own = nnx.Optimizer(model, optimizer, wrt=nnx.Param)
+        for _ in range(2):
+            own.update(model, nnx.grad(loss)(model))
+    else:
+        state = optimizer.init(arrays(model))
+        for _ in range(2):
+            updates, state = optimizer.update(eqx.filter_grad(loss)(model), state, arrays(model))
+            model = eqx.apply_updates(model, updates)
+    leaves = jax.tree.leaves(arrays(model), is_leaf=lambda x: isinstance(x, jdnn.nnx.Packed))
+    return [leaf[...] for leaf in leaves]
+
+
 @FRAMEWORKS
-def test_any_optimizer_sees_float_weights_as_they_were(framework):
-    def is_matrix(params):
-        return jax.tree.map(lambda p: p.ndim == 2, params)
+@pytest.mark.parametrize("name", ["adam", "logical"])
+def test_packed_floats_train_as_plain_ones(framework, name):
+    plain = optax.adam(0.1, eps=1e-3) if name == "adam" else optax.chain(*SHAPED.values())
+    model = trainable(framework)
+    new = getattr(jdnn, framework).convert(model, "float32")
+    found = eqx.filter_jit(trained)(new, plain if name == "adam" else jdnn.optax.logical(plain))
+    assert_close(found, eqx.filter_jit(trained)(model, plain), 1e-4)
 
-    decay = optax.add_decayed_weights(0.5, is_matrix)
-    optimizer = optax.chain(optax.centralize(), decay, optax.adafactor(0.1, min_dim_size_to_factor=2))
 
-    @eqx.filter_jit
-    def updates(model):
-        grads = eqx.filter_grad(lambda model: jnp.square(model(X)).sum())(model)
-        return optimizer.update(grads, optimizer.init(arrays(model)), arrays(model))[0]
+@pytest.mark.parametrize("name", SHAPED)
+@pytest.mark.parametrize("platform", ["cpu", "cuda", "tpu"])
+def test_other_optimizers_are_refused_for_a_folded_kernel(name, platform):
+    layer = jdnn.nnx.convert(nnx.LinearGeneral(16, (3, 8), **INIT), "float32", platform=platform)
 
-    model = network(framework)
-    assert_close(updates(getattr(jdnn, framework).convert(model, "float32")), updates(model), 1e-4)
+    def step(layer):
+        nnx.Optimizer(layer, SHAPED[name], wrt=nnx.Param).update(layer, nnx.state(layer))
+
+    for run in (step, functools.partial(jax.eval_shape, step)):
+        with pytest.raises(ValueError, match=r"jdnn\.optax\.logical"):
+            run(layer)
+
+
+@pytest.mark.parametrize("name", SHAPED)
+def test_other_optimizers_are_refused_in_equinox(name):
+    layer, optimizer = jdnn.equinox.convert(filled(eqx.nn.Linear, 16, 24), "float32", platform="cpu"), SHAPED[name]
+    with pytest.raises(ValueError, match=r"jdnn\.optax\.logical"):
+        optimizer.update(layer, optimizer.init(layer), layer)
+
+
+@FRAMEWORKS
+def test_floats_are_prepacked_and_read_as_their_values(framework):
+    module, model = build(framework)
+    new = module.convert(model, "float32", overrides={"table": "float32"})
+    t = module.state(new)["layer.kernel" if framework == "nnx" else "layer.weight"]
+    assert t.layout == jdnn.prepack(t, op="matmul" if framework == "nnx" else "inner_product").layout
+    assert_close(new(X), model(X))
+
+
+@pytest.mark.parametrize("platform", ["cpu", "cuda"])
+def test_a_packed_parameter_takes_new_values(platform):
+    source, w = nnx.Einsum("bd,fd->bf", (16, 16), **INIT), normal(16, 16)
+    layer = jdnn.nnx.convert(nnx.Einsum("bd,fd->bf", (16, 16), **INIT), "float32", platform=platform)
+    nnx.update(layer, nnx.state(source))
+    assert_close(layer(X), source(X))
+    layer.kernel[...] = w
+    assert isinstance(layer.kernel.get_value(), jdnn.nnx.Packed)
+    assert_close(layer(X), X @ w.T)
+    with pytest.raises(TypeError, match=r"with `nnx\.update`"):
+        nnx.merge(nnx.graphdef(layer), {"kernel": w})(X)
 
 
 @FRAMEWORKS
@@ -156,11 +228,23 @@ def test_a_converted_model_runs_under_accelerate(framework):
     assert_close(eqx.filter_jit(fast)(model), model(X))
 
 
+@pytest.mark.parametrize("dtype", ["float32", "int8"])
+def test_a_folded_kernel_under_accelerate_in_a_stack_and_converted_again(dtype):
+    layer = nnx.Einsum("bd,fd->bf", (16, 16), **INIT)
+    new = jdnn.nnx.convert(jdnn.nnx.convert(layer, "float32"), dtype)
+    w = np.asarray(new.kernel, np.float64)
+    np.testing.assert_allclose(w, layer.kernel[...], atol=0.01)
+    assert_close(jax.jit(jdnn.accelerate(lambda new: new(X)))(new), X @ w.T)
+    stack = jdnn.nnx.convert(jax.tree.map(lambda w: jnp.stack([w, -w]), layer), dtype)
+    assert_close(jax.lax.scan(lambda x, layer: (layer(x), None), X, stack)[0], -X @ w.T @ w.T)
+
+
 def test_converted_subclasses_are_pickled():
     zeros = {"kernel_init": nnx.initializers.ones, "bias_init": nnx.initializers.zeros, "rngs": nnx.Rngs(0)}
     for model, args in (
         (jdnn.equinox.convert(filled(eqx.nn.GRUCell, 16, 16), "int8"), X[:2]),
         (jdnn.nnx.convert(nnx.Conv(16, 4, 3, **zeros), "bfloat16"), [X]),
+        (jdnn.nnx.convert(nnx.LinearGeneral(16, (2, 4), **zeros), "bfloat16"), [X]),
     ):
         again = pickle.loads(pickle.dumps(model))
         assert type(again) is type(model) and again.jdnn_conversion == model.jdnn_conversion

@@ -159,6 +159,12 @@ def test_flax_serializes_its_own_state_of_a_converted_model():
     np.testing.assert_array_equal(other(X), model(X))
 
 
+def test_a_saved_model_keeps_the_layout_of_its_floats(tmp_path):
+    there, here = (jdnn.equinox.convert(equinox_model(), "float32", platform=p) for p in ("cuda", "cpu"))
+    jdnn.save(tmp_path / "model", there)
+    np.testing.assert_allclose(jdnn.load(tmp_path / "model", like=here)(X), there(X), atol=1e-5)
+
+
 def test_flax_refuses_what_is_not_the_targets_tensor():
     t = jdnn.prepack(normal(16, 16), "int4", group_size=8)
     for other, came in ((X, r"float32\[16\]"), ({"format": "{"}, "dict"), (jdnn.pack(X, "a"), "a Tensor of float32")):

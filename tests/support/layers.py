@@ -6,6 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import jdnn
+
 # The newest Flax may not yet import with the newest JAX.
 nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
 
@@ -38,6 +40,18 @@ def lora(**options):
 
 def embed(rows=16, **options):
     return nnx.Embed(rows, 16, embedding_init=_init, rngs=_NoKeys(), **options)
+
+
+def unconverted(module, model, new):
+    """`model` with the values of `new`, which `convert` made of it."""
+    state = module.state(new)
+    for path, value in state.items():
+        if isinstance(value, jdnn.Tensor):
+            holder = new
+            for step in path.split("."):
+                holder = holder[int(step)] if step.isdigit() else getattr(holder, step)
+            state[path] = holder[...]
+    return module.restore(model, state)
 
 
 def abstract(cls, *args, **kwargs):

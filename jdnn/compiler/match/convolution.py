@@ -59,6 +59,8 @@ class _Convolution:
         return Layout(inverse(self.orders[2]))
 
     def __call__(self, src: Tensor, weights: Tensor, post_ops: Sequence[PostOp], dtype: DType) -> jax.Array:
+        if added := len(self.orders[1]) - weights.ndim:
+            weights = jax.tree.map(lambda leaf: jax.lax.expand_dims(leaf, range(added)), weights)
         src, weights = src.transpose(self.orders[0]), weights.transpose(self.orders[1])
         logical = [PostOp(p.step, tuple(Tensor(x).transpose(self.orders[2]) for x in p.operands)) for p in post_ops]
         options: Any = {"out_sharding": None if self.split is None else meshes.as_spec(self.split), "out_dtype": dtype}
@@ -68,7 +70,7 @@ class _Convolution:
 def _match(node: Node, rewriter: Rewriter) -> Iterator[Candidate | Miss]:
     lhs, rhs = node.inputs
     packed = views.packed(rhs, rewriter)
-    if reason := _refusal(node, packed):
+    if reason := _refusal(node, packed, rewriter.compiler.observer):
         yield Miss(reason)
         return
     # The equation of a weights' gradient has the images' axis in the place of the channels'.
@@ -93,16 +95,23 @@ def _shapes(node: Node) -> list[Shape]:
     return [tuple(value.shape[a] for a in spec) for value, spec in zip(node.inputs, specs, strict=True)]
 
 
-def _refusal(node: Node, packed: Storage | None) -> str | None:
+def _refusal(node: Node, packed: Storage | None, observer: Observer | None) -> str | None:
     if not 3 <= node.output.ndim <= 5:
         return "kernels take 1 to 3 spatial axes"
     if (reason := refusal(node, packed is not None, math.prod(_shapes(node)[1][1:]))) or packed is None:
         return reason
-    if base_axes(packed) is None:
+    if base_axes(packed if observer else _of_full_rank(packed)) is None:
         return "a reshape across the axes of the weights"
     if packed.stored.format.coding is not None:
         return "only matrix products read a table, offsets or high bits"
     return None if packed.stored.dtype in product.FACTOR_TYPES else f"no kernel reads {packed.stored.dtype}"
+
+
+def _of_full_rank(w: Storage) -> Storage:
+    """The same view of a base with leading axes of length 1, as a 1x1 filter that is stored as a matrix needs."""
+    added = max(0, len(w.shape) - len(w.arrangement.base))
+    axes = tuple(tuple(d._replace(axis=d.axis + added) for d in digits) for digits in w.arrangement.axes)
+    return replace(w, arrangement=Arrangement((1,) * added + w.arrangement.base, axes))
 
 
 def _stored(node: Node, is_gradient: bool) -> tuple[Order, Arrangement]:
@@ -127,7 +136,7 @@ def _convolve(
     x = readable(x, specs[0][1] if are_images[0] else None)
     w = w if w.is_packed else readable(w, specs[1][1] if is_gradient and are_images[1] else None)
     stored, first = _stored(node, is_gradient)
-    axes: Any = (base_axes(x), base_axes(w), inverse(stored))
+    axes: Any = (base_axes(x), base_axes(_of_full_rank(w)), inverse(stored))
     orders: Any = tuple(tuple(own[a] for a in spec) for own, spec in zip(axes, specs, strict=True))
     aval, stages = node.output.aval, chain.stages(first)
     split = tuple(meshes.split_of(aval)[a] for a in specs[2]) if aval.sharding.mesh.explicit_axes else None

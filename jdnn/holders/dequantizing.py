@@ -1,11 +1,14 @@
-"""What makes a holder of quantized weights an array to the code that reads it directly."""
+"""What makes a holder of converted weights an array to the code that reads it directly."""
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
 
+from jdnn.formats import Format
+from jdnn.holders.folding import Folding, unfolded, unfolded_shape
 from jdnn.ops.quantization import dequantize
 from jdnn.tensor import Tensor
 
@@ -22,25 +25,31 @@ class Dequantizing:
 
     __slots__ = ()
 
-    def _held(self) -> Any:
-        """The `Tensor`; under `accelerate` it may be the array already."""
+    def _held(self) -> tuple[Any, Folding | None]:
+        """The `Tensor`, which under `accelerate` may be an array already, and how it was made matrices."""
         raise NotImplementedError
 
     def __jax_array__(self) -> Any:
-        held = self._held()
-        return dequantize(held, held.logical_dtype) if isinstance(held, Tensor) else held
+        held, folding = self._held()
+        if isinstance(held, Tensor):
+            held = held.data if held.format == Format() else dequantize(held, held.logical_dtype)
+        return unfolded(folding, held)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self.__jax_array__(), dtype)
 
     @property
     def dtype(self) -> Any:
-        held = self._held()
+        held, _ = self._held()
         return held.logical_dtype if isinstance(held, Tensor) else held.dtype
 
-    shape = property(lambda self: self._held().shape)
-    ndim = property(lambda self: self._held().ndim)
-    size = property(lambda self: self._held().size)
+    @property
+    def shape(self) -> tuple[int, ...]:
+        held, folding = self._held()
+        return unfolded_shape(folding, held.shape)
+
+    ndim = property(lambda self: len(self.shape))
+    size = property(lambda self: math.prod(self.shape))
 
 
 def _forward(name: str) -> Any:

@@ -1,0 +1,1 @@
+"""What a converted layer keeps its `Tensor` in. Checkpoints and optimizers know these too."""
