@@ -30,7 +30,8 @@ def candidate(
 
     def argument(position: int, value: Value) -> Any:
         view = views.view_of(value, rewriter)
-        if view is None or not (view.is_packed or view.position is not None or position in viewed):
+        is_layer = view is not None and view.position is not None and compiler.fuses
+        if view is None or not (view.is_packed or is_layer or position in viewed):
             return value
         # Names serve an observer and `explain`. Without them, the layers of a model share one trace.
         return (

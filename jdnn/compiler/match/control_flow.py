@@ -88,7 +88,8 @@ def _scanned(compiler: Compiler, x: Any, value: Value) -> tuple[Storage | None, 
     if is_packed(x) and value.shape[0] == 1:
         return x, None
     view = x if isinstance(x, Storage) else Storage.of(x) if views.is_readable(value, 3) else None
-    stack = view and view.as_stack(0)
+    may_be_tangent = not (compiler.fuses or is_packed(x))  # whose gradient cannot be stopped
+    stack = view.as_stack(0) if view and not may_be_tangent else None
     if not stack or sharding.logical_split(stack.tensor)[0]:
         return None, _arrays(compiler, "scan, along an axis that does not stack matrices", [x], [value])[0]
     twin = None if stack.is_packed and is_frozen(stack.stored) else stack.sliced
