@@ -29,6 +29,7 @@ bench: $(VENV)/installed-benchmarks
 	$(BIN)/python -m benchmarks
 
 fuzz: $(VENV)/installed-test
+	$(BIN)/python -m tests.fuzz_programs --count 20000 --run-every 20
 	$(BIN)/python -m tests.fuzz --count 10000 --isa all --guard
 	$(BIN)/python -m tests.fuzz --count 1000 --seed 10000 --threads 64
 	$(BIN)/python -m tests.fuzz --count 1000 --implementation interpret

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from html import escape
 from typing import NamedTuple
 
-from jdnn.explanation import Decision, Explanation
+from jdnn.explanation import Explanation
 from jdnn.layouts import Layout, Shape, as_layout, as_shape
 from jdnn.profiling.table import Profile, brief
 from jdnn.tensor import Tensor
@@ -128,9 +128,11 @@ def tensor_svg(t: Tensor) -> str | None:
     return Diagram(layout, shape, repr(t))._repr_svg_() if all(isinstance(n, int) for n in shape) else None
 
 
-def decisions_html(decisions: Sequence[Decision]) -> str | None:
-    """A row for each decision, without the columns that none of them fills."""
+def explanation_html(explanation: Explanation) -> str | None:
+    """A row for each decision and near miss, equal ones merged, without the columns that none of them fills."""
+    decisions = explanation.merged()
     columns = {
+        "calls": [[str(n)] if max(decisions.values()) > 1 else [] for n in decisions.values()],
         "operation": [[d.operation] for d in decisions],
         "problem": [[d.problem] for d in decisions],
         "runs on": [[d.implementation] for d in decisions],
@@ -138,6 +140,7 @@ def decisions_html(decisions: Sequence[Decision]) -> str | None:
         "reorders": [list(d.reorders) for d in decisions],
         "declined": [[f"{name}: {reason}" for name, reason in d.declined] for d in decisions],
         "note": [[d.note] if d.note else [] for d in decisions],
+        "source": [[d.source] if d.source else [] for d in decisions],
     }
     columns = {name: cells for name, cells in columns.items() if any(cells)}
     style = 'style="text-align: left; vertical-align: top"'
@@ -234,5 +237,5 @@ class _Canvas:
 
 Layout._repr_svg_ = lambda self: diagram(self)._repr_svg_()  # type: ignore[attr-defined]
 Tensor._repr_svg_ = tensor_svg  # type: ignore[attr-defined]
-Explanation._repr_html_ = decisions_html  # type: ignore[attr-defined]
+Explanation._repr_html_ = explanation_html  # type: ignore[attr-defined]
 Profile._repr_html_ = profile_html  # type: ignore[attr-defined]

@@ -62,3 +62,10 @@ def test_an_explanation_is_a_table():
         "declined": "llvm: M < 2",
     }
     assert Explanation()._repr_html_() is None
+
+
+def test_the_table_merges_equal_layers_and_shows_near_misses():
+    explanation = Explanation([Decision("matmul", "a -> b", "llvm", "", (), ())] * 3)
+    explanation.misses = (Decision("attention", "c -> d", "xla", "", (), (), source="<cell>:7"),)
+    rows = [[cell.text for cell in row] for row in ElementTree.fromstring(explanation._repr_html_()).iter("tr")]
+    assert rows[1:] == [["3", "matmul", "a -> b", "llvm", None], ["1", "attention", "c -> d", "xla", "<cell>:7"]]

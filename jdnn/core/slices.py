@@ -31,8 +31,8 @@ class Slice:
         return self.array.dtype
 
     def read(self) -> jax.Array:
-        # The position is clamped, so a scale that all layers share needs no case of its own.
-        return lax.dynamic_index_in_dim(self.array, self.position, keepdims=False)
+        is_shared = self.array.shape[0] == 1  # as a scale may be, by all layers
+        return lax.dynamic_index_in_dim(self.array, 0 if is_shared else self.position, keepdims=False)
 
 
 def of(leaves: Iterable[Any], position: Any) -> tuple[Slice | None, ...]:

@@ -70,6 +70,13 @@ def test_checkify_finds_nothing_in_a_sound_program():
     assert_close(got, f(X, jdnn.dequantize(jdnn.prepack(W, "int8"))), 1e-4)
 
 
+def test_checkify_finds_nothing_in_a_layer_whose_scale_the_stack_shares():
+    stack = jdnn.quantize(STACK, "int8", group_shape=(-1, -1, -1))
+    error, got = checkify.checkify(jdnn.accelerate(lambda s, i: s[i] + 1), checkify.index_checks)(stack, jnp.int32(2))
+    assert error.get() is None
+    assert_close(got, jdnn.dequantize(stack)[2] + 1)
+
+
 def test_a_jitted_function_stays_jitted_with_its_options():
     traces = []
 
