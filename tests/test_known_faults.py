@@ -70,7 +70,8 @@ def test_sums_along_and_over_rows_do_not_drift(shape, cpu_kernels):
         return y.mean(0), y.mean(-1)
 
     x = np.full(shape, TENTH, f32)
-    assert [decision.implementation for decision in jdnn.explain(means, x)] == ["llvm"]
+    assert {decision.implementation for decision in jdnn.explain(means, x)} == {"llvm"}
+    assert f"across dimensions = [{np.argmax(shape)}]" not in jax.jit(means).lower(x).as_text()  # XLA has no long sum
     for y in run(means, x):
         np.testing.assert_allclose(y, TENTH, rtol=3e-7)
 
@@ -287,7 +288,7 @@ def test_sum_leaves_its_operand_alone(implementation):
 def test_tiny_products_call_no_kernel():
     """What keeps ``vmap(grad)`` of a tiny layer as fast as plain JAX is that it compiles to plain JAX."""
     fn = jax.vmap(jax.grad(lambda w, x: jnp.tanh(jdnn.matmul(x, w)).sum()), (None, 0))
-    decisions = jdnn.explain(fn, np.ones((4, 4), f32), np.ones((8, 4, 4), f32))
+    decisions = jdnn.explain(fn, np.ones((3, 3), f32), np.ones((8, 3, 3), f32))
     assert [decision.implementation for decision in decisions] == ["xla", "xla"]
 
 

@@ -24,7 +24,7 @@ from jdnn.compiler.match import (
     ragged,
     rowwise,
 )
-from jdnn.compiler.simplify.duplicates import merge_duplicates
+from jdnn.compiler.simplify.duplicates import merge_duplicates, merge_narrowings
 from jdnn.compiler.simplify.inlining import inline_calls
 from jdnn.primitives import hooks
 
@@ -45,6 +45,7 @@ PASSES = (
         derivative_rules.PATTERN,
     ),
     Pass("unpacking", unpack, is_needed=True),
+    Pass("narrowings", merge_narrowings),
     selecting("rows", rowwise.PATTERN),
     Pass("notes", notes.attach),
 )

@@ -18,6 +18,8 @@ MULTIPLY_ADD = 0.018 * NANOSECOND
 """One lane of a micro-kernel's multiply-add in float32."""
 GATHER = 1.5 * NANOSECOND
 """Loading one value by itself."""
+NARROWING_A_ROW = 18 * NANOSECOND
+"""Finding its scale for int8."""
 
 _CACHED_BYTES = 512 << 10
 _OPERATIONS = {

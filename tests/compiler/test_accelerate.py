@@ -115,7 +115,7 @@ def test_fused_activations_keep_their_derivative_rules():
 @pytest.mark.parametrize(
     "f, reason",
     [
-        (lambda x, w: jnp.tanh(x[:2, :4] @ w[:4, :4].T + 1), "too small"),
+        (lambda x, w: jnp.tanh(x[:2, :3] @ w[:3, :3].T + 1), "too small"),
         (lambda x, w: x.astype(np.int32) @ w.astype(np.int32), "no kernel computes int32"),
         (lambda x, w: lax.dot(x, w, preferred_element_type=jnp.bfloat16), "float32 by float32 to bfloat16"),
         (lambda x, w: jnp.dot(x, w, precision="BF16_BF16_F32"), "only XLA has the precision"),

@@ -8,12 +8,15 @@ import numpy as np
 import pytest
 
 import jdnn
+from jdnn.kernels import dispatch, triton
 from tests import corpus
 from tests.support.programs import KERNEL, is_tensor, unpacked
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 
 RUN_BY_DEFAULT = {"textbook_attention", "dit", "left_padded_generation"}
+TOO_SMALL = {"rwkv"}
+"""Products of a small matrix and a vector in a loop, where no kernel pays."""
 
 
 @pytest.fixture(autouse=True)
@@ -31,9 +34,9 @@ def quick_compilation(_quick_compilation):
     jax.config.update("jax_disable_most_optimizations", before)
 
 
-def running(names):
+def running(names, by_default=RUN_BY_DEFAULT):
     marks = [pytest.mark.corpus, pytest.mark.slow]
-    return [pytest.param(name, marks=[] if name in RUN_BY_DEFAULT else marks) for name in names]
+    return [pytest.param(name, marks=[] if name in by_default else marks) for name in names]
 
 
 @functools.cache
@@ -90,7 +93,8 @@ def test_tracing_keeps_the_types_and_chooses_a_kernel(name):
     apply = jax.jit(apply)  # so that the model's Python runs once
     fast = jax.jit(jdnn.accelerate(apply))
     assert fast.eval_shape(params, *inputs) == apply.eval_shape(params, *inputs)
-    assert KERNEL in {decision.implementation for decision in jdnn.explain(fast, params, *inputs)}
+    with jdnn.config(implementation=KERNEL if name in TOO_SMALL else None):
+        assert KERNEL in {decision.implementation for decision in jdnn.explain(fast, params, *inputs)}
 
 
 @pytest.mark.parametrize("name", running(corpus.NAMES))
@@ -128,3 +132,18 @@ def test_converted_weights_give_the_values_of_the_dequantized_ones(name, dtype):
     packed, dequantized = convert(params, *inputs)
     assert any(map(is_tensor, jax.tree.leaves(packed, is_leaf=is_tensor)))
     assert_same(name, jax.jit(jdnn.accelerate(apply))(packed, *inputs), reference(name)(dequantized, *inputs)[1])
+
+
+@pytest.mark.skipif(triton.unavailable() is not None, reason=str(triton.unavailable()))
+@pytest.mark.parametrize("name", running(corpus.NAMES, by_default={"textbook_attention"}))
+def test_a_gpu_gets_the_quantized_products_and_keeps_the_rest(name, monkeypatch):
+    apply, params, inputs = built(name)
+    monkeypatch.setattr(dispatch, "default_platform", lambda: "cuda")
+    packed = jax.eval_shape(functools.partial(jdnn.convert, apply, dtype="int8"), params, *inputs)
+    fast = jax.jit(jdnn.accelerate(apply))
+    decisions = jdnn.explain(fast, packed, *inputs)
+    assert not {"attention", "rowwise", "pooling"} & {decision.operation for decision in decisions}
+    products = [d for d in decisions if d.operation in ("matmul", "ragged_dot") and "int8" in d.problem]
+    assert [str(d) for d in products if d.implementation != "triton"] == []
+    text = fast.trace(packed, *inputs).lower(lowering_platforms=("cuda",)).as_text()
+    assert "triton_kernel_call" in text or not products

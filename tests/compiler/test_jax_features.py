@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 
 import jax
 import jax.numpy as jnp
@@ -153,8 +154,16 @@ SETTINGS = {
 }
 
 
+@pytest.fixture
+def frozen_heap():
+    """JAX looks for leaked tracers by collecting garbage, which would walk all that earlier tests have left."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
 @pytest.mark.parametrize("name", SETTINGS)
-def test_settings_change_nothing(name):
+def test_settings_change_nothing(name, frozen_heap):
     stack, packed, x = jax.device_put((STACK, jdnn.prepack(STACK), X))
     with flag(name, SETTINGS[name]):
         try:

@@ -85,7 +85,10 @@ MODES = {
 }
 """Each makes the function to compare from the program and from `accelerate`, or from nothing in its place."""
 _SHARES = {"values": 5, "grad outside": 3, "grad inside": 2, "packed": 3}
-_STORAGE = ({}, {"dtype": "int8"}, {"dtype": "uint4", "group_size": 8, "symmetric": False}, {"dtype": "bfloat16"})
+_STORAGE = (
+    *({}, {"dtype": "bfloat16"}, {"dtype": "uint4", "group_size": 8, "symmetric": False}),
+    *({"dtype": "int8"}, {"dtype": "int8", "activations": "int8"}),
+)
 
 
 class Setting(NamedTuple):
@@ -173,7 +176,8 @@ def _check(program, setting, runs):
             arguments = _converted(f, program.arguments(), setting)
             results = jitted.lower(arguments).compile(_QUICK_BUILD)(arguments)
         values = {name: _values(x) for name, x in arguments.items()}
-        _compare(results, plain, values, _narrowest(program))
+        narrows = setting.mode.startswith("packed") and "activations" in setting.storage  # as coarsely as bfloat16
+        _compare(results, plain, values, "bfloat16" if narrows else _narrowest(program))
     return operations
 
 

@@ -110,27 +110,28 @@ def test_a_chain_with_a_symbolic_size_can_be_exported():
 
 
 @pytest.mark.parametrize(
-    ("subscripts", "shapes", "dtype", "reason"),
+    ("subscripts", "shapes", "dtype", "is_left"),
     [
-        ("ib,ib->b", [(512, 512)] * 2, "float32", "interleaved"),
-        ("btd,btd->d", [(8, 64, 256)] * 2, "float32", "interleaved"),
-        ("ikb,kjb->ijb", [(16, 8, 512), (8, 2, 512)], "float32", "interleaved"),
-        ("nij,nj->ni", [(9999, 3, 3), (9999, 3)], "float32", "too small"),
-        ("nij,njk->nik", [(9999, 4, 4)] * 2, "float32", "too small"),
-        ("ij,ji->", [(512, 512)] * 2, "float32", "side by side"),
-        ("bi,bi->b", [(512, 512)] * 2, "bfloat16", "convert"),
-        ("bi,bi->b", [(512, 512)] * 2, "float32", None),
-        ("nij,nj->ni", [(99, 64, 64), (99, 64)], "float32", None),
-        ("bqhd,bkhd->bhqk", [(2, 64, 8, 16)] * 2, "float32", None),
-        ("bqhd,bkhd->bhqk", [(2, 1, 8, 64), (2, 512, 8, 64)], "bfloat16", None),
+        ("ib,ib->b", [(512, 512)] * 2, "float32", True),
+        ("btd,btd->d", [(8, 64, 256)] * 2, "float32", True),
+        ("nij,nj->ni", [(9999, 3, 3), (9999, 3)], "float32", True),
+        ("nij,njk->nik", [(9999, 3, 3)] * 2, "float32", True),
+        ("ij,ji->", [(512, 512)] * 2, "float32", True),
+        ("bi,bi->b", [(512, 512)] * 2, "bfloat16", True),
+        ("bi,bi->b", [(512, 512)] * 2, "float32", False),
+        ("ikb,kjb->ijb", [(16, 8, 512), (8, 2, 512)], "float32", False),
+        ("nij,njk->nik", [(9999, 8, 8)] * 2, "float32", False),
+        ("nij,nj->ni", [(99, 64, 64), (99, 64)], "float32", False),
+        ("bqhd,bkhd->bhqk", [(2, 64, 8, 16)] * 2, "float32", False),
+        ("bqhd,bkhd->bhqk", [(2, 1, 8, 64), (2, 512, 8, 64)], "bfloat16", False),
     ],
 )
 @on_cpu
-def test_products_without_reuse_are_left_to_xla(subscripts, shapes, dtype, reason):
+def test_products_without_reuse_are_left_to_xla(subscripts, shapes, dtype, is_left):
     args, f = [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes], functools.partial(jdnn.einsum, subscripts)
     (decision,) = jdnn.explain(f, *args)
-    assert decision.implementation == ("xla" if reason else KERNEL)
-    assert reason is None or reason in decision.declined[0][1]
+    assert decision.implementation == ("xla" if is_left else KERNEL)
+    assert not is_left or "no kernel would pay" in decision.declined[0][1]
     assert jdnn.explain(f, *args, implementation=KERNEL)[0].implementation == KERNEL
 
 

@@ -39,6 +39,12 @@ def may_have_a_kernel(node: Node) -> bool:
     return node.name in OPERATIONS or (is_dear and is_worth_a_pass(node.inputs[0].shape))
 
 
+def pays_to_narrow_once(src: Value, products: int) -> bool:
+    """Each product packs its rows in any case. What it can spare is a pass for their maxima, and reading floats."""
+    spared = src.size // src.shape[-1] * costs.NARROWING_A_ROW + costs.traffic(bytes_of(src))
+    return (products - 1) * spared > costs.CALL + (products + 1) * costs.traffic(src.size)
+
+
 def kernels_in(jaxpr: Any, compiler: Compiler) -> tuple[int, str | None]:
     """How many of its calls run on kernels, and why the first of the others does not."""
     calls = filter(explanation.is_call, explanation.equations(jaxpr))

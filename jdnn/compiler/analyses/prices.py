@@ -113,7 +113,8 @@ def together(
     read = [value for value in fused_reads if not is_computed_on_the_way(value)]
     read += [value for value in written if value not in producers]  # the loop that writes it reads as much
     seconds = sum(price.seconds for price in prices.values()) + len(written) * xla.THUNK
-    seconds += 0 if in_loop else sum(xla.handoff(bytes_of(value)) for value in written)
+    each = sum(price.seconds for price in prices.values() if price.is_fused) / max(1, len(written))
+    seconds += 0 if in_loop else sum(xla.handoff(bytes_of(value), each) for value in written)
     return Price(
         seconds + _traffic((*written, *read, *read_back)),
         False,

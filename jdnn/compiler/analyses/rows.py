@@ -53,7 +53,8 @@ def _in_order(shape: Shape, dims: Iterable[int | None]) -> Dims:
     return tuple(None if n == 1 else next(following) for n in shape)
 
 
-def _is_plain(value: Value) -> bool:
+def is_plain(value: Value) -> bool:
+    """Whether the kernel could read or write it."""
     if value.dtype not in OPERAND_TYPES or not all(isinstance(n, int) and n for n in value.shape):
         return False
     return not value.aval.sharding.mesh.explicit_axes and not explanation.is_partitioned(value.aval)
@@ -73,7 +74,7 @@ def _place(node: Node, places: dict[Value, Place]) -> Place | None:
             break
     if not sizes or not all(isinstance(n, int) for n in sizes) or not cost.is_worth_a_pass(sizes):
         return None
-    if not all(map(_is_plain, (*node.inputs, node.output))):
+    if not all(map(is_plain, (*node.inputs, node.output))):
         return None
 
     if node.name in REDUCTIONS:

@@ -50,21 +50,24 @@ def candidate(
     return Candidate([node, *chain.nodes], [chain.result], function, arguments, weights.is_packed, note=chain.end)
 
 
-def with_chain(operation: Operation, chain: Chain, src: Any, w: Storage, operands: Sequence[Any]) -> jax.Array:
-    """dst, after the chain."""
+def with_chain(
+    operation: Operation, chain: Chain, src: Any, w: Storage, operands: Sequence[Any], narrowed: Tensor | None = None
+) -> jax.Array:
+    """dst, after the chain. If src has been `narrowed` already, that is read, and src carries the derivatives."""
     tail, dtype = chain.epilogue, chain.formula.graph.inputs[0].dtype
     w = replace(w, name=None, origin=())
-    if w.twin is None and not chain.has_rules and _only_adds(tail.program) and tail.dtype == dtype:
+    is_direct = w.twin is None and narrowed is None and not chain.has_rules
+    if is_direct and _only_adds(tail.program) and tail.dtype == dtype:
         return _forward(operation, tail, src, w, operands)  # the operation's own rule keeps these fused
-    return (_ruled if chain.has_rules else _shared)(operation, chain, src, w, list(operands))
+    return (_ruled if chain.has_rules else _shared)(operation, chain, src, w, list(operands), narrowed)
 
 
-def _ruled(operation: Operation, chain: Chain, src: Any, w: Storage, operands: list[Any]) -> jax.Array:
+def _ruled(operation: Operation, chain: Chain, src: Any, w: Storage, operands: list[Any], narrowed: Any) -> jax.Array:
     tail, dtype = chain.epilogue, chain.formula.graph.inputs[0].dtype
 
     @jax.custom_jvp
-    def fused(src: Any, w: Storage, operands: list[Any]) -> jax.Array:
-        return _forward(operation, tail, src, replace(w, twin=None), operands)
+    def fused(src: Any, w: Storage, operands: list[Any], narrowed: Any) -> jax.Array:
+        return _forward(operation, tail, src if narrowed is None else narrowed, replace(w, twin=None), operands)
 
     def unfused(arguments: tuple[Any, Storage, list[Any]]) -> jax.Array:
         src, w, operands = arguments
@@ -74,14 +77,14 @@ def _ruled(operation: Operation, chain: Chain, src: Any, w: Storage, operands: l
         return operation.stages[-1].to_base(result)
 
     def jvp(primals: Any, tangents: Any) -> Any:
-        (src, w, operands), (d_src, d_w, d_operands) = primals, jax.tree.map(_as_zero, tangents)
+        (src, w, operands), (d_src, d_w, d_operands) = primals[:3], jax.tree.map(_as_zero, tangents[:3])
         if base.moves(d_w.twin):
             w, d_w = (replace(view, stored=view.twin, position=None) for view in (w, d_w))
         w, d_w = (replace(view, twin=None) for view in (w, d_w))
         return base.partial_jvp(unfused, (src, w, operands), (d_src, d_w, d_operands))
 
     fused.defjvp(jvp, symbolic_zeros=True)
-    return fused(src, w, operands)
+    return fused(src, w, operands, narrowed)
 
 
 _shared = jax.jit(_ruled, static_argnums=(0, 1))

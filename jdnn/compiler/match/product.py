@@ -5,15 +5,15 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 
 from jdnn.compiler import observing
-from jdnn.compiler.analyses import views
+from jdnn.compiler.analyses import cost, rows, views
 from jdnn.compiler.arrangements import Arrangement
-from jdnn.compiler.graph import Node
+from jdnn.compiler.graph import Node, Value
 from jdnn.compiler.match import epilogue
 from jdnn.compiler.match.chains import Chain, chain_after
 from jdnn.compiler.match.images import plain_storage
@@ -25,6 +25,7 @@ from jdnn.core import dtypes, meshes
 from jdnn.core.dtypes import DType
 from jdnn.core.epilogue import PostOp
 from jdnn.core.meshes import Split
+from jdnn.core.storage import WHOLE
 from jdnn.formats import Format
 from jdnn.kernels.problem import EXACT_TERMS, Dims
 from jdnn.layouts import Digit
@@ -32,6 +33,7 @@ from jdnn.ops import product
 from jdnn.ops.quantization import dequantize
 from jdnn.primitives import contraction
 from jdnn.primitives.contraction import Contraction, Factors
+from jdnn.primitives.narrowing import narrowed_rows
 from jdnn.tensor import Tensor
 
 _BYTES = (dtypes.S8, dtypes.U8)
@@ -47,6 +49,7 @@ class _Product:
         src: How the other operand, as an array, is a view of the src; None if its own base is the src.
         stages: The result as a view of dst: as `dot_general` gives it, and after each rearrangement of the chain.
         split: How Explicit mesh axes split dst, if any do.
+        narrows_first: Whether a kernel of its own quantizes src. Those of several products are merged as duplicates.
     """
 
     dims: tuple[Dims, Dims, Dims]
@@ -54,6 +57,7 @@ class _Product:
     stages: tuple[Arrangement, ...]
     split: Split | None
     precision: Any
+    narrows_first: bool = False
 
     def __call__(self, src: Tensor, weights: Tensor, post_ops: Sequence[PostOp], dtype: DType) -> jax.Array:
         options: Any = {"out_sharding": None if self.split is None else meshes.as_spec(self.split), "out_dtype": dtype}
@@ -81,14 +85,38 @@ def _offer(node: Node, chain: Chain, factors: Sequence[Storage], rewriter: Rewri
     x = plain_storage(other, rewriter)
     if isinstance(described := _described(node, chain, side, w.arrangement, x.arrangement), str):
         return Miss(described)
+    if described.src is None and _shares_its_narrowing(node, other, x, rewriter):
+        described = replace(described, narrows_first=True)
     return epilogue.candidate(node, chain, w, rewriter, _multiply, described, x if described.src is None else other)
+
+
+def _shares_its_narrowing(node: Node, src: Value, view: Storage, rewriter: Rewriter) -> bool:
+    """Whether several products would quantize the rows of `src` alike, and it pays to do that once."""
+    if not (rewriter.compiler.fuses and rewriter.has_cpu_kernels) or view.stored.leaves[0] is not src:
+        return False
+    if not _narrows_rows(node, src, rewriter) or not rows.is_plain(src) or src.ndim < 2:
+        return False
+    return cost.pays_to_narrow_once(src, sum(_narrows_rows(user, src, rewriter) for user in rewriter.graph.users(src)))
+
+
+def _narrows_rows(node: Node, src: Value, rewriter: Rewriter) -> bool:
+    """Whether it sums over the last axis of `src`, in int8 with one scale for all of that."""
+    if node.name != "dot_general" or src.dtype not in dtypes.FLOATS:
+        return False
+    side, (contracted, _) = node.inputs.index(src), node.params["dimension_numbers"]
+    w = views.packed(node.inputs[1 - side], rewriter)
+    if w is None or w.stored.activations != "int8" or list(contracted[side]) != [src.ndim - 1]:
+        return False
+    axis, format = w.arrangement.whole(contracted[1 - side][0]), w.stored.format
+    return axis is not None and format.scale is not None and not format.coding and w.tensor.groups[0][axis] == WHOLE
 
 
 def _multiply(
     described: _Product, x: Any, w: Storage, chain: Chain, operands: Sequence[Any], observer: Observer | None
 ) -> jax.Array:
     src = x.sliced if described.src is None else Tensor(described.src.to_base(x))
-    result = epilogue.with_chain(described, chain, src, w, operands)
+    narrowed = narrowed_rows(src.data) if described.narrows_first else None
+    result = epilogue.with_chain(described, chain, src, w, operands, narrowed)
     if observer is not None:
         result = _observed(observer, result, w, src.codes, described.dims, range(len(described.dims[1])))
     return described.stages[-1].of_base(result)

@@ -10,6 +10,7 @@ from jax.extend.core import primitives
 from jdnn.compiler.compiler import Compiler
 from jdnn.compiler.graph import ALIAS, UNPACK, Graph, Literal, Node, Value
 from jdnn.compiler.subgraph import literal_key, parameters_key
+from jdnn.primitives import narrowing
 
 _KEPT = ("copy", "empty", "optimization_barrier", "remat2", "rng_uniform")
 """These exist to be distinct, or give another result each time."""
@@ -34,6 +35,12 @@ def merge_duplicates(graph: Graph, compiler: Compiler) -> Graph:
             nodes.append(node)
     is_same = not same and all(new is old for new, old in zip(nodes, graph.nodes, strict=False))
     return graph if is_same else graph.with_nodes(nodes, (same.get(value, value) for value in graph.results))
+
+
+def merge_narrowings(graph: Graph, compiler: Compiler) -> Graph:
+    """The products that quantize one value have each brought a call that does so."""
+    has_any = any(node.name == "jit" and node.params["name"] == narrowing.NAME for node in graph.nodes)
+    return merge_duplicates(graph, compiler) if has_any else graph
 
 
 def _can_merge(node: Node) -> bool:

@@ -26,6 +26,7 @@ BROADCAST = 0.1 * NANOSECOND
 IS_RECENT = jax.__version_info__ >= (0, 12)
 """Whether XLA writes more small work as loops of its own."""
 
+_HANDOFF = 4000 * NANOSECOND
 _LIBRARY_REDUCES_FROM = 4096
 
 
@@ -34,9 +35,9 @@ def operation(name: str) -> float:
     return costs.operation(name) * (1.25 if name in costs.TRANSCENDENTAL else 1)
 
 
-def handoff(nbytes: int) -> float:
-    """XLA divides a loop or a reduction over so many bytes among its threads, and goes on in the last to finish."""
-    return 4000 * NANOSECOND * (nbytes >= 128 << 10)
+def handoff(nbytes: int, arithmetic: float = 0) -> float:
+    """XLA divides a large loop among its threads, and goes on in the last to finish. `arithmetic` is in seconds."""
+    return _HANDOFF * (nbytes >= 128 << 10 or arithmetic > _HANDOFF)
 
 
 def dot_is_inline(m: int, n: int, k: int) -> bool:
