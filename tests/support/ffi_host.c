@@ -14,13 +14,16 @@
 
 #include "xla/ffi/api/c_api.h"
 
-typedef struct { int64_t next, key; void *task; int64_t tasks, first, second, workers, result_bytes; } Kernel;
-extern void task(void **, int64_t, int64_t), publish(Kernel *);
+typedef struct { void *task; int64_t tasks, first, second, workers, result_bytes, key, next, references; } Kernel;
+extern void task(void **, int64_t, int64_t), publish(Kernel *), retire(Kernel *);
+extern Kernel *acquire(int64_t);
+extern XLA_FFI_TypeInfo state_info;
 extern XLA_FFI_Error *handler(XLA_FFI_CallFrame *);
 
 static Kernel kernel;
 static const char *pool;
 static int live_errors;
+static void *state;
 
 /* Affinity as Linux 6.2 has it: a thread may run on the CPUs that it last asked for and that are in its cpuset. */
 static const uint64_t cpuset = 0xF;
@@ -45,6 +48,9 @@ static XLA_FFI_Error *fail(void) { return live_errors++, (XLA_FFI_Error *)&live_
 static XLA_FFI_Error *create_error(XLA_FFI_Error_Create_Args *args) { return fail(); }
 static void destroy_error(XLA_FFI_Error_Destroy_Args *args) { live_errors--; }
 
+static XLA_FFI_Error *set_state(XLA_FFI_State_Set_Args *args) { return state = args->state, NULL; }
+static XLA_FFI_Error *get_state(XLA_FFI_State_Get_Args *args) { return (args->state = state) ? NULL : fail(); }
+
 static XLA_FFI_Error *count_threads(XLA_FFI_ThreadPool_NumThreads_Args *args) {
   *args->num_threads = strcmp(pool, "empty") ? 64 : 0;
   return strcmp(pool, "uncounted") ? NULL : fail();
@@ -64,9 +70,10 @@ static XLA_FFI_Error *schedule(XLA_FFI_ThreadPool_Schedule_Args *args) {
   return NULL;
 }
 
-void build(int64_t key, const char *text, int64_t length) {
+void build(int64_t key, const char *text, int64_t length, Kernel **out) {
   assert(key == kernel.key && length == 4 && !memcmp(text, "plan", 4));
   publish(&kernel);
+  *out = acquire(key);
 }
 
 int main(int argc, char **argv) {
@@ -82,9 +89,10 @@ int main(int argc, char **argv) {
   }
   pool = argv[1];
   int64_t first = atol(argv[2]), second = first + atol(argv[3]), result_bytes = atol(argv[argc - 2]);
-  kernel = (Kernel){0, -12345, task, second + atol(argv[4]), first, second, atol(argv[5]), result_bytes};
+  kernel = (Kernel){task, second + atol(argv[4]), first, second, atol(argv[5]), result_bytes, -12345};
 
   XLA_FFI_Api api = {.XLA_FFI_Error_Create = create_error, .XLA_FFI_Error_Destroy = destroy_error,
+                     .XLA_FFI_State_Set = set_state, .XLA_FFI_State_Get = get_state,
                      .XLA_FFI_ThreadPool_Schedule = schedule, .XLA_FFI_ThreadPool_NumThreads = count_threads};
   XLA_FFI_Scalar key = {XLA_FFI_DataType_S64, &kernel.key};
   XLA_FFI_ByteSpan plan = {"plan", 4};
@@ -96,7 +104,13 @@ int main(int argc, char **argv) {
   assert(handler(&frame) && live_errors--); /* not loaded yet */
   frame.stage = XLA_FFI_ExecutionStage_INSTANTIATE;
   assert(!handler(&frame));
+  retire(&kernel);
+  assert(kernel.references == 1);
   frame.stage = XLA_FFI_ExecutionStage_EXECUTE;
   assert(!handler(&frame) && !live_errors);
+  state_info.deleter(state);
+  retire(&kernel);
+  assert(!acquire(kernel.key));
+  memset(&kernel, 0xFF, sizeof kernel); /* freed, while late workers may still start */
   return fwrite(buffers[count - 2].data, 1, result_bytes, stdout) != result_bytes;
 }

@@ -119,7 +119,7 @@ def link_across_gigabytes():
     """Leaves one free page on the near side of a 3 GB mapping, so that a linker's second request lands beyond it."""
     x = np.ones((8, 8), np.float32)
     jdnn.matmul(x, x, implementation="llvm")
-    real_link, held = compiler.link, []
+    real_link, held = compiler.load, []
 
     def mapped(size):
         held.append(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE))
@@ -134,7 +134,7 @@ def link_across_gigabytes():
         page.close()
         return real_link(*args)
 
-    with mock.patch.object(compiler, "link", link):
+    with mock.patch.object(compiler, "load", link):
         y = jdnn.matmul(x[:1], x, post_ops=[post.exp()], implementation="llvm")
     np.testing.assert_allclose(y, np.exp(8), rtol=1e-6)
 

@@ -120,7 +120,7 @@ def test_windows_objects(kind, system, name, tmp_path):
 
 
 def test_the_handler_needs_nothing_of_linux(tmp_path):
-    check_apple_silicon(handler.generate("aarch64", is_linux=False), ["handler", "publish"], tmp_path)
+    check_apple_silicon(handler.generate("aarch64", is_linux=False), handler.EXPORTS, tmp_path)
     check_windows(systems.Windows(), handler.generate("x86_64", is_linux=False), "avx2", tmp_path)
 
 
@@ -171,7 +171,7 @@ def run_as_on_windows(kinds):
             return compile_module(module, target)
 
     def link_for_windows(code, exports):
-        with mock.patch.multiple(compiler, _linker=lambda: linker, _functions=lambda: library):
+        with mock.patch.multiple(compiler, _linker=lambda generation: linker, _functions=lambda: library):
             task = link(code, exports)["task"]
         return link(adapter, exports, windows_task=task)
 

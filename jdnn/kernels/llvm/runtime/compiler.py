@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import itertools
 import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -20,8 +21,9 @@ from jdnn.kernels.llvm.runtime.systems import System
 
 lock = threading.RLock()
 _idle_machines: dict[tuple[Isa, System], list[Any]] = {}
-_forever: list[Any] = []
-"""Code and descriptors. Executables may call them until the process ends, so they are never freed."""
+_loads = itertools.count()
+_LOADS_PER_LINKER = 64
+"""A linker keeps 8 KB for each library that it has loaded, closed or not. So a new one takes over after so many."""
 
 
 def version() -> str:
@@ -69,6 +71,8 @@ def optimize(module: Module, target: Isa) -> Any:
         passes.add_simplify_cfg_pass()
         passes.add_instruction_combine_pass()
         passes.run(parsed, binding.create_pass_builder(machine, binding.create_pipeline_tuning_options(2)))
+        ffi.lib.LLVMPY_DisposeNewModulePassManger(passes)  # llvmlite's own `close` leaks it
+        passes.detach()
     return parsed
 
 
@@ -98,13 +102,11 @@ def assembly(module: Module, target: Isa) -> str:
         return machine.emit_assembly(optimized)
 
 
-@functools.cache
-def _linker() -> Any:
+@functools.lru_cache(maxsize=1)
+def _linker(generation: int) -> Any:
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
-    linker = binding.create_lljit_compiler(use_jit_link=_system().has_jit_link, suppress_errors=True)
-    keep(linker)
-    return linker
+    return binding.create_lljit_compiler(use_jit_link=_system().has_jit_link, suppress_errors=True)
 
 
 @functools.cache
@@ -113,18 +115,29 @@ def _functions() -> dict[str, Any]:
 
 
 def keep(item: Any) -> None:
-    _forever.append(item)
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(item))  # outlives the interpreter's clean-up, as pool threads may
+    """Makes `item` outlive the interpreter's clean-up, as XLA's threads and executables may."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(item))
 
 
-def link(code: bytes, exports: Sequence[str], **imports: Any) -> dict[str, int]:
-    """Loads an object file and gives the addresses of `exports`. A symbol that is not supplied is an error."""
-    builder = binding.JITLibraryBuilder().add_object_img(code)
+def load(code: bytes, exports: Sequence[str], **imports: Any) -> Any:
+    """Loads an object file, until the result is closed or dropped. Index that by name for the addresses of `exports`.
+
+    A symbol that is not supplied is an error.
+    """
+    builder = binding.JITLibraryBuilder().add_object_img(_system().for_loading(code))
     for name, function in (_functions() | imports).items():
         builder.import_symbol(name, ctypes.cast(function, ctypes.c_void_p).value)
     for name in exports:
         builder.export_symbol(name)
     with lock:
-        library = builder.link(_linker(), f"jdnn{len(_forever)}")
-        keep(library)
+        number = next(_loads)
+        linker = _linker(number // _LOADS_PER_LINKER)
+        library = builder.link(linker, f"jdnn{number}")
+    library.linker = linker  # which goes with the last of its libraries
+    return library
+
+
+def link(code: bytes, exports: Sequence[str], **imports: Any) -> dict[str, int]:
+    """Loads an object file for good, and gives the addresses of `exports`."""
+    keep(library := load(code, exports, **imports))
     return {name: library[name] for name in exports}

@@ -9,13 +9,16 @@ Waking a thread takes longer than a small kernel does. So a worker that runs out
 for a moment before it goes back to the pool. The next call leaves its job there.
 
 A call names its kernel with two attributes: `key`, a hash, and `plan`, the text to build it from. When XLA loads an
-executable the handler has Python build what is missing, so executables from a cache work in a fresh process.
+executable the handler has Python build what is missing, so executables from a cache work in a fresh process. Each call
+in the executable then holds a reference to its kernel as its FFI state, which XLA deletes with the executable.
 """
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import itertools
+from collections.abc import Iterator
 
 from jdnn.kernels.llvm.codegen import vectors
 from jdnn.kernels.llvm.codegen.ir import I1, I32, I64, PTR, VOID, Function, Module, Type, Value
@@ -36,10 +39,17 @@ OFFSETS = {
     "XLA_FFI_Metadata_Extension": {"extension_base.type": 8, "metadata": 24},
     "XLA_FFI_Metadata": {"api_version.struct_size": 8, "api_version.extension_start": 16,
                          "api_version.major_version": 24, "api_version.minor_version": 28, "traits": 32},
-    "XLA_FFI_Api": {"XLA_FFI_Error_Create": 48, "XLA_FFI_Error_Destroy": 64, "XLA_FFI_ThreadPool_Schedule": 136,
-                    "XLA_FFI_ThreadPool_NumThreads": 144},
+    "XLA_FFI_Api": {"XLA_FFI_Error_Create": 48, "XLA_FFI_Error_Destroy": 64, "XLA_FFI_State_Set": 104,
+                    "XLA_FFI_State_Get": 112, "XLA_FFI_ThreadPool_Schedule": 136, "XLA_FFI_ThreadPool_NumThreads": 144},
+    "XLA_FFI_State_Set_Args": {"ctx": 16, "stage": 24, "type_id": 32, "state": 40},
+    "XLA_FFI_State_Get_Args": {"ctx": 16, "stage": 24, "type_id": 32, "state": 40},
+    "XLA_FFI_TypeInfo": {"deleter": 16},
 }  # fmt: skip
 """Byte offsets in the structs of jaxlib's ``xla/ffi/api/c_api.h``."""
+
+EXPORTS = ("handler", "publish", "acquire", "retire", "state_id", "state_info")
+RETIRED = -1
+"""The `references` of a kernel that has left the table, and may be freed."""
 
 _METADATA_EXTENSION, _INSTANTIATE, _FAILED_PRECONDITION = 1, 0, 9
 _BUCKETS = 4096
@@ -59,15 +69,19 @@ _LOOKS, _PAUSES = 64, 32
 _MISSING = "jdnn could not build a CPU kernel of this executable: it needs the jdnn and the CPU that compiled it"
 
 # A job: what threads write, and after that what they only read. Each range's three counters follow the buffers.
-_DONE, _REFERENCES, _WORKERS, _KERNEL, _CALLER_CPU, _HELPERS, _COUNTERS, _BUFFERS = 0, 64, 72, 144, 152, 160, 168, 176
+_DONE, _REFERENCES, _WORKERS, _CALLER_CPU, _HELPERS, _COUNTERS, _KERNEL, _BUFFERS = 0, 64, 72, 144, 152, 160, 168, 200
+_COPIED = ("task", "tasks", "first_barrier", "second_barrier")
+"""The first fields of a `KernelRecord`. A job has a copy, as a worker that starts late may outlive the kernel."""
 
 
 class KernelRecord(ctypes.Structure):
-    """A built kernel, as the handler finds it. Tasks from each barrier on wait for all those before it."""
+    """A built kernel, as the handler finds it.
+
+    Tasks from each barrier on wait for all those before it. `references` counts the calls in loaded executables.
+    """
 
     _fields_ = tuple(
-        (name, ctypes.c_int64)
-        for name in ("next", "key", "task", "tasks", "first_barrier", "second_barrier", "workers", "result_bytes")
+        (name, ctypes.c_int64) for name in (*_COPIED, "workers", "result_bytes", "key", "next", "references")
     )
 
 
@@ -107,38 +121,82 @@ def _symbol(f: Function, name: str) -> Value:
     return Value(f, PTR, f"@{name}")
 
 
-def _bucket(f: Function, key: Value) -> Value:
-    return _symbol(f, "buckets").at(f.index(key & _BUCKETS - 1) * 8)
-
-
 def _call_api(frame: Value, name: str, *members: Value) -> Value:
     """Calls into XLA with an argument struct of 8-byte members, and returns its error or null."""
-    f = frame.f
+    return _call_api_with(frame, name, _arguments(*members))
+
+
+def _arguments(*members: Value) -> Value:
+    f = members[0].f
     arguments = f.allocate("[8 x i64]")
     for i, member in enumerate([f.value(16 + 8 * len(members)), f.value(0), *members]):
         arguments.store(member, 8 * i)
-    return f.call(_member(_member(frame, "CallFrame.api"), f"Api.XLA_FFI_{name}"), PTR, arguments)
+    return arguments
+
+
+def _call_api_with(frame: Value, name: str, arguments: Value) -> Value:
+    return frame.f.call(_member(_member(frame, "CallFrame.api"), f"Api.XLA_FFI_{name}"), PTR, arguments)
+
+
+@contextlib.contextmanager
+def _locked_bucket(key: Value) -> Iterator[Value]:
+    """The head of the list of kernels for `key`. The lock is taken as executables are loaded, never as they run."""
+    f = key.f
+    lock = _symbol(f, "lock")
+    f.call("take_lock", VOID)
+    yield _symbol(f, "buckets").at(f.index(key & _BUCKETS - 1) * 8)
+    f.do(f"store atomic i64 0, {lock} release, align 8")
 
 
 def _table(module: Module) -> None:
-    """A hash table of kernels. One thread at a time publishes, while any number look up."""
-    module.globals.append(f"@buckets = internal global [{_BUCKETS} x ptr] zeroinitializer, align 8")
+    """A hash table of kernels. A reference is taken only under its lock, and so never to a kernel that has retired."""
+    module.globals += [
+        f"@buckets = internal global [{_BUCKETS} x ptr] zeroinitializer, align 8",
+        "@lock = internal global i64 0, align 8",
+        "@state_id = global i64 0, align 8",  # XLA fills it in
+        "@state_info = global { i64, ptr, ptr } { i64 24, ptr null, ptr @drop }, align 8",
+    ]
+    f = module.function("take_lock", VOID)
+    with f.forever():
+        with f.when(_exchange(_symbol(f, "lock"), 0, f.value(1))):
+            f.ret()
+        f.call("sched_yield", I32)
+
+    f = module.function("find", PTR, PTR, I64)  # the link that points to the kernel, or else the null at the list's end
+    bucket, key = f.arguments
+    link = f.variable(bucket)
+    with f.forever():
+        kernel = link.get().load(PTR)
+        with f.when(kernel == 0):
+            f.ret(link.get())
+        with f.when(_kernel_field(kernel, "key") == key):
+            f.ret(link.get())
+        link.set(kernel.at(KernelRecord.next.offset))
+
     f = module.function("publish", VOID, PTR)
     (kernel,) = f.arguments
-    bucket = _bucket(f, _kernel_field(kernel, "key"))
-    kernel.store(bucket.load(PTR), KernelRecord.next.offset)
-    f.do(f"store atomic {kernel}, {bucket} release, align 8")
+    with _locked_bucket(_kernel_field(kernel, "key")) as bucket:
+        kernel.store(bucket.load(PTR), KernelRecord.next.offset)
+        bucket.store(kernel)
 
-    f = module.function("find", PTR, I64)
+    f = module.function("acquire", PTR, I64)  # a new reference, or null
     (key,) = f.arguments
-    cursor = f.variable(_acquire(_bucket(f, key), PTR))
-    with f.forever():
-        kernel = cursor.get()
-        with f.when(kernel == 0):
-            f.ret(kernel)
-        with f.when(_kernel_field(kernel, "key") == key):
-            f.ret(kernel)
-        cursor.set(_kernel_field(kernel, "next", PTR))
+    with _locked_bucket(key) as bucket:
+        kernel = f.call("find", PTR, bucket, key).load(PTR)
+        with f.when(kernel != 0):
+            _add_atomic(kernel.at(KernelRecord.references.offset), 1)
+    f.ret(kernel)
+
+    f = module.function("drop", VOID, PTR)  # XLA calls it on any thread, and even after Python has ended
+    _add_atomic(f.arguments[0].at(KernelRecord.references.offset), -1)
+
+    f = module.function("retire", VOID, PTR)  # takes a kernel out, unless it has references
+    (kernel,) = f.arguments
+    with (
+        _locked_bucket(key := _kernel_field(kernel, "key")) as bucket,
+        f.when(_exchange(kernel.at(KernelRecord.references.offset), 0, f.value(RETIRED))),
+    ):
+        f.call("find", PTR, bucket, key).store(_kernel_field(kernel, "next", PTR))
 
 
 def _seats(module: Module, arch: str) -> None:
@@ -184,12 +242,12 @@ def _work(module: Module, arch: str, is_linux: bool) -> None:
         with f.when((index := first + _add_atomic(counter, 1)) < end):
             with f.when(finished.get() == 0):
                 f.call("await", VOID, job, barrier)
-            f.call(_kernel_field(job.load(PTR, _KERNEL), "task", PTR), VOID, job.at(_BUFFERS), index, worker)
+            f.call(_kernel_field(job.at(_KERNEL), "task", PTR), VOID, job.at(_BUFFERS), index, worker)
             finished.set(finished.get() + 1)
 
     f = module.function("drain", PTR, PTR, I64)  # gives a helper's seat, or null
     job, worker = f.arguments
-    kernel, ranges = job.load(PTR, _KERNEL), job.load(I64, _HELPERS) + 1
+    kernel, ranges = job.at(_KERNEL), job.load(I64, _HELPERS) + 1
     finished, seat = f.variable(f.value(0)), f.variable(f.value(0, PTR))
 
     def report() -> None:
@@ -294,7 +352,8 @@ def _new_job(frame: Value, kernel: Value) -> Value:
     counters, ranges = (arguments + results) * 8 + _BUFFERS + _APART, f.index(_kernel_field(kernel, "workers"))
     job = f.call("calloc", PTR, f.value(1), f.value(counters + (ranges + 1) * _APART))
     _fail_unless(frame, job != 0, "jdnn ran out of memory")
-    job.store(kernel, _KERNEL)
+    for name in _COPIED:
+        job.store(_kernel_field(kernel, name), _KERNEL + getattr(KernelRecord, name).offset)
     job.store(job.at(counters), _COUNTERS)
     job.store(f.value(1), _REFERENCES)
     for path, count, first in (("args Args.args", arguments, 0), ("rets Rets.rets", results, arguments)):
@@ -332,8 +391,44 @@ def _wake_workers(frame: Value, job: Value, wanted: Value) -> None:
                 _add_atomic(job.at(_REFERENCES), -1)
 
 
+def _state_arguments(frame: Value, state: Value) -> Value:
+    f = frame.f
+    return _arguments(_member(frame, "CallFrame.ctx"), f.value(_INSTANTIATE), _symbol(f, "state_id"), state)
+
+
+def _instantiate(frame: Value) -> None:
+    f = frame.f
+    _fail_unless(frame, _member(frame, "CallFrame.attrs Attrs.size", I64) == 2, _MISSING)
+    attributes = _member(frame, "CallFrame.attrs Attrs.attrs")  # sorted by name
+    key, plan = _member(attributes.load(PTR), "Scalar.value").load(I64), attributes.load(PTR, 8)
+    kernel = f.variable(f.call("acquire", PTR, key))
+    with f.when(kernel.get() == 0):
+        f.call("build", VOID, key, _member(plan, "ByteSpan.ptr"), _member(plan, "ByteSpan.len", I64), kernel.slot)
+    _fail_unless(frame, kernel.get() != 0, _MISSING)
+    f.ret(_call_api_with(frame, "State_Set", _state_arguments(frame, kernel.get())))
+
+
+def _execute(frame: Value, is_linux: bool) -> None:
+    f = frame.f
+    arguments = _state_arguments(frame, f.value(0, PTR))
+    with f.when((error := _call_api_with(frame, "State_Get", arguments)) != 0):
+        f.ret(error)
+    kernel = _member(arguments, "State_Get_Args.state")
+    job, workers = _new_job(frame, kernel), _kernel_field(kernel, "workers")
+    if is_linux:
+        _ask_for_huge_pages(frame, job, kernel)
+    with f.when(workers > 1):
+        if is_linux:
+            job.store(f.call("sched_getcpu", I32), _CALLER_CPU)
+        _wake_workers(frame, job, workers)
+    f.call("drain", PTR, job, f.value(0))
+    f.call("await", VOID, job, _kernel_field(kernel, "tasks"))
+    f.call("release", VOID, job)
+    f.ret(f.value(0, PTR))
+
+
 def generate(arch: str, is_linux: bool = True) -> Module:
-    """The module that exports `handler` and `publish`, and imports libc and ``build(key, text, length)``."""
+    """The module of the `EXPORTS`. It imports libc, and ``build(key, text, length, out)``, which gives a reference."""
     module = Module()
     _table(module)
     _seats(module, arch)
@@ -341,24 +436,7 @@ def generate(arch: str, is_linux: bool = True) -> Module:
     f = module.function("handler", PTR, PTR)
     (frame,) = f.arguments
     _answer_metadata_query(frame)
-    _fail_unless(frame, _member(frame, "CallFrame.attrs Attrs.size", I64) == 2, _MISSING)
-    attributes = _member(frame, "CallFrame.attrs Attrs.attrs")  # sorted by name
-    key, plan = _member(attributes.load(PTR), "Scalar.value").load(I64), attributes.load(PTR, 8)
-    loading = _member(frame, "CallFrame.stage", I32) == _INSTANTIATE
-    with f.when(loading & (f.call("find", PTR, key) == 0)):
-        f.call("build", VOID, key, _member(plan, "ByteSpan.ptr"), _member(plan, "ByteSpan.len", I64))
-    kernel = f.call("find", PTR, key)
-    _fail_unless(frame, kernel != 0, _MISSING)
-    with f.when(loading ^ 1):
-        job, workers = _new_job(frame, kernel), _kernel_field(kernel, "workers")
-        if is_linux:
-            _ask_for_huge_pages(frame, job, kernel)
-        with f.when(workers > 1):
-            if is_linux:
-                job.store(f.call("sched_getcpu", I32), _CALLER_CPU)
-            _wake_workers(frame, job, workers)
-        f.call("drain", PTR, job, f.value(0))
-        f.call("await", VOID, job, _kernel_field(kernel, "tasks"))
-        f.call("release", VOID, job)
-    f.ret(f.value(0, PTR))
+    with f.when(_member(frame, "CallFrame.stage", I32) == _INSTANTIATE):
+        _instantiate(frame)
+    _execute(frame, is_linux)
     return module

@@ -1,7 +1,8 @@
-"""Builds each plan's kernel once, publishes it to the handler, and calls it from JAX."""
+"""Builds each plan's kernel, publishes it to the handler, calls it from JAX, and frees it after its executables."""
 
 from __future__ import annotations
 
+import collections
 import ctypes
 import functools
 import hashlib
@@ -30,6 +31,9 @@ _VERSION = version.running()  # after the generators are imported, as it stands 
 
 _MOST_BUILDERS = 4
 """Python generates IR about as fast as so many threads turn it into machine code."""
+_MOST_IDLE = 1024
+"""So many kernels are kept that no executable holds, as a program that has been lowered may yet be compiled."""
+_BUILDS_PER_SWEEP = 64
 
 
 class _Launch(NamedTuple):
@@ -42,14 +46,30 @@ class _Launch(NamedTuple):
     scratch_bytes: int
 
 
+class _Kernel(NamedTuple):
+    record: handler.KernelRecord
+    library: Any
+
+
 class _Build(NamedTuple):
     scratch_bytes: int
-    published: Future[None]
+    published: Future[_Kernel]
+
+
+class _Table(NamedTuple):
+    """The handler's functions on its table of kernels."""
+
+    publish: Any
+    acquire: Any
+    retire: Any
 
 
 _HEADER = struct.Struct(f"<{len(_Launch._fields)}q")
 _building = threading.Lock()
-_builds: dict[str, _Build] = {}
+_started = itertools.count(1)
+_builds: collections.OrderedDict[int, _Build] = collections.OrderedDict()
+"""By key, with those that were last asked for at the end."""
+compiler.keep(_builds)
 
 
 def plan_of(description: str) -> Plan:
@@ -61,35 +81,43 @@ def _plan_classes() -> set[type]:
     return codec.classes_within(Plan, *KINDS, *itertools.chain(*_GENERATORS.values()))
 
 
-@ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64)
-def _build_for_executable(key: int, text: int, length: int) -> None:
-    """Called by the handler as XLA loads an executable. It reports the failure if no kernel is there afterwards."""
+@ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64, ctypes.POINTER(ctypes.c_void_p))
+def _build_for_executable(key: int, text: int, length: int, out: Any) -> None:
+    """Called by the handler as XLA loads an executable. It reports the failure if `out` is left null."""
     try:
         description = ctypes.string_at(text, length).decode()
         if _key(description) == key:
             plan = plan_of(description)
             if plan.tiles.isa.model or plan.tiles.isa in host.native():
-                _build(plan, description).published.result()
+                while not out[0]:  # another thread's sweep may come between
+                    _build(plan, description).published.result()
+                    out[0] = register().acquire(key)
     except Exception:
         logging.getLogger("jdnn").exception("building the kernel of a loaded executable failed")
 
 
 @functools.cache
-def _publisher() -> Any:
+def _table() -> _Table:
     weakest = host.native()[0]
     if (code := cache.read(name := cache_name("handler"))) is None:
         module = handler.generate(weakest.arch, isinstance(systems.current(), systems.Linux))
         cache.write(name, code := compiler.compile_module(module, weakest))
-    symbols = compiler.link(code, ("handler", "publish"), build=_build_for_executable)
-    entry = jax.ffi.pycapsule(ctypes.cast(symbols["handler"], ctypes.CFUNCTYPE(None)))
+    symbols = compiler.link(code, handler.EXPORTS, build=_build_for_executable)
+    entry, type_id, type_info = (jax.ffi.pycapsule(symbols[name]) for name in ("handler", "state_id", "state_info"))
+    jax.ffi.register_ffi_type(f"{TARGET}_kernel", {"type_id": type_id, "type_info": type_info}, platform="cpu")
     jax.ffi.register_ffi_target(TARGET, {"instantiate": entry, "execute": entry}, platform="cpu")
-    return ctypes.PYFUNCTYPE(None, ctypes.POINTER(handler.KernelRecord))(symbols["publish"])
+    record = ctypes.POINTER(handler.KernelRecord)
+    return _Table(
+        ctypes.PYFUNCTYPE(None, record)(symbols["publish"]),
+        ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int64)(symbols["acquire"]),
+        ctypes.PYFUNCTYPE(None, record)(symbols["retire"]),
+    )
 
 
-def register() -> Any:
+def register() -> _Table:
     """Registers the handler with XLA, once."""
     with compiler.lock:
-        return _publisher()
+        return _table()
 
 
 def _key(description: str) -> int:
@@ -117,27 +145,48 @@ def _dump(plan: Plan, program: GeneratedKernel, key: int) -> None:
 
 def _build(plan: Plan, description: str) -> _Build:
     """Starts on a kernel unless that has been done. Its machine code is made while the caller lowers the rest."""
+    key = _key(description)
     with _building:
-        if description not in _builds:
-            name, key, target = cache_name(description), _key(description), plan.tiles.isa
-            if not dump.is_on() and (entry := cache.read(name)):
-                launch = _Launch(*_HEADER.unpack_from(entry))
-                published = _builders().submit(_publish, plan, key, launch, entry[_HEADER.size :])
-            else:
-                program = generate(plan)
-                if dump.is_on():
-                    _dump(plan, program, key)
-                launch = _Launch._make([*itertools.accumulate(program.phases), program.workers, program.scratch_bytes])
-                optimized = compiler.optimize(program.module, target)
+        if key not in _builds:
+            if next(_started) % _BUILDS_PER_SWEEP == 0:
+                _sweep()
+            _builds[key] = _start(plan, key, cache_name(description))
+        _builds.move_to_end(key)
+        return _builds[key]
 
-                def finish() -> None:
-                    code = compiler.emit_object(optimized, target)
-                    _publish(plan, key, launch, code)
-                    cache.write(name, _HEADER.pack(*launch) + code)
 
-                published = _builders().submit(finish)
-            _builds[description] = _Build(launch.scratch_bytes, published)
-        return _builds[description]
+def _start(plan: Plan, key: int, name: str) -> _Build:
+    if not dump.is_on() and (entry := cache.read(name)):
+        launch = _Launch(*_HEADER.unpack_from(entry))
+        return _Build(launch.scratch_bytes, _builders().submit(_publish, plan, key, launch, entry[_HEADER.size :]))
+    program = generate(plan)
+    if dump.is_on():
+        _dump(plan, program, key)
+    launch = _Launch._make([*itertools.accumulate(program.phases), program.workers, program.scratch_bytes])
+    optimized = compiler.optimize(program.module, plan.tiles.isa)
+
+    def finish() -> _Kernel:
+        code = compiler.emit_object(optimized, plan.tiles.isa)
+        cache.write(name, _HEADER.pack(*launch) + code)
+        return _publish(plan, key, launch, code)
+
+    return _Build(launch.scratch_bytes, _builders().submit(finish))
+
+
+def _sweep() -> None:
+    """Frees the kernels that no executable holds, except for the latest. One that is wanted again is built again."""
+    built = {
+        key: b.published.result() for key, b in _builds.items() if b.published.done() and not b.published.exception()
+    }
+    idle = [key for key, kernel in built.items() if kernel.record.references == 0]
+    for key in idle[: max(len(idle) - _MOST_IDLE, 0)]:
+        try:
+            register().retire(built[key].record)
+        finally:  # even after an interrupt, it is in both tables or in neither
+            if built[key].record.references == handler.RETIRED:
+                del _builds[key]
+                with compiler.lock:
+                    built[key].library.close()
 
 
 @functools.cache
@@ -145,14 +194,13 @@ def _builders() -> threads.Pool:
     return threads.Pool(min(host.machine().threads, _MOST_BUILDERS), "jdnn-build")
 
 
-def _publish(plan: Plan, key: int, launch: _Launch, code: bytes) -> None:
-    task, size = compiler.link(code, ("task",))["task"], results_of(plan.problem)[0].nbytes
-    kernel = handler.KernelRecord(
-        0, key, task, launch.tasks, launch.first_barrier, launch.second_barrier, launch.workers, size
+def _publish(plan: Plan, key: int, launch: _Launch, code: bytes) -> _Kernel:
+    library, size = compiler.load(code, ("task",)), results_of(plan.problem)[0].nbytes
+    record = handler.KernelRecord(
+        library["task"], launch.tasks, launch.first_barrier, launch.second_barrier, launch.workers, size, key
     )
-    with compiler.lock:
-        compiler.keep(kernel)
-        register()(kernel)
+    register().publish(record)
+    return _Kernel(record, library)
 
 
 def call(plan: Plan, arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:

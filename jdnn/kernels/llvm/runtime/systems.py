@@ -43,6 +43,10 @@ class System(ABC):
         """LLVM's list of the host's features leaves them out."""
         return False
 
+    def for_loading(self, code: bytes) -> bytes:
+        """An object file as the linker should get it."""
+        return code
+
 
 class Linux(System):
     triples: ClassVar = {"x86_64": "x86_64-unknown-linux-gnu", "aarch64": "aarch64-unknown-linux-gnu"}
@@ -66,6 +70,20 @@ class Linux(System):
     def has_arm_dot_products(self) -> bool:
         at_hwcap, hwcap_asimddp = 16, 1 << 20
         return bool(ctypes.CDLL(None).getauxval(ctypes.c_ulong(at_hwcap)) & hwcap_asimddp)
+
+    def for_loading(self, code: bytes) -> bytes:
+        """Marks the constants as executable, so that they share the code's pages.
+
+        Linux allows a process 65,530 mappings, and counts neighbours with equal permissions as one. Code and constants
+        in turn would take two for each kernel.
+        """
+        allocated, executable = 2, 4
+        first, size, count = struct.unpack_from("<40xQ10xHH", code)  # ELF's e_shoff, e_shentsize and e_shnum
+        marked = bytearray(code)
+        for flags in range(first + 8, first + 8 + count * size, size):  # the low byte of each sh_flags
+            if marked[flags] & 0b111 == allocated:
+                marked[flags] |= executable
+        return bytes(marked)
 
 
 class MacOS(System):
