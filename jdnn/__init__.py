@@ -1,17 +1,13 @@
 """oneDNN's primitives as native JAX operations: blocked layouts, quantized products and fused post-ops."""
 
 import importlib
-from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 from jdnn.core import version as _version  # noqa: F401  (first, as it hashes the modules that follow)
 
 # isort: split
 from jdnn import display, post
 from jdnn import migrations as _migrations
-from jdnn.checkpoints.pretrained.loading import load_pretrained
-from jdnn.checkpoints.serialization import load, save
-from jdnn.compiler.accelerate import accelerate
-from jdnn.conversion.convert import convert
 from jdnn.core.settings import config
 from jdnn.explanation import explain
 from jdnn.frameworks import serialization as _flax
@@ -39,7 +35,22 @@ from jdnn.primitives.sharding import partition_specs
 from jdnn.profiling.profile import profile
 from jdnn.tensor import Tensor, pack, unpack
 
-_llvm.register_early()
+if TYPE_CHECKING:
+    from jdnn.checkpoints.pretrained.loading import load_pretrained
+    from jdnn.checkpoints.serialization import load, save
+    from jdnn.compiler.accelerate import accelerate
+    from jdnn.conversion.convert import convert
+
+_ON_FIRST_USE = {
+    "accelerate": "jdnn.compiler.accelerate",
+    "convert": "jdnn.conversion.convert",
+    "load": "jdnn.checkpoints.serialization",
+    "load_pretrained": "jdnn.checkpoints.pretrained.loading",
+    "save": "jdnn.checkpoints.serialization",
+}
+"""The modules of these functions are imported late, to keep `import jdnn` quick."""
+
+_llvm.register_for_loading()
 _flax.register_tensor()
 _migrations.install()
 
@@ -87,8 +98,14 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> ModuleType:
+def __getattr__(name: str) -> Any:
     """Imports a submodule on first use, so that Flax, Equinox and Optax stay optional."""
     if name in ("nnx", "equinox", "optax"):
         return importlib.import_module(f"jdnn.{name}")
+    if name in _ON_FIRST_USE:
+        return globals().setdefault(name, getattr(importlib.import_module(_ON_FIRST_USE[name]), name))
     raise AttributeError(f"module 'jdnn' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_ON_FIRST_USE})

@@ -150,7 +150,9 @@ def test_persistent_cache_across_processes(tmp_path):
 
 LOAD_EXECUTABLE = """
 import pickle, sys
-import jax, numpy as np, jdnn
+import jax, numpy as np
+for name in sys.argv[3:]:
+    __import__(name)
 from jax.experimental import serialize_executable
 serialized, args = pickle.load(open(sys.argv[1], "rb"))
 np.save(sys.argv[2], serialize_executable.deserialize_and_load(*serialized)(*args))
@@ -158,12 +160,14 @@ np.save(sys.argv[2], serialize_executable.deserialize_and_load(*serialized)(*arg
 
 
 @on_cpu
-def test_serialized_executable_runs_in_a_fresh_process(tmp_path):
+@pytest.mark.parametrize("order", [1, -1], ids=["jdnn first", "jdnn last"])
+def test_serialized_executable_runs_in_a_fresh_process(tmp_path, order):
     with jdnn.config(implementation="llvm"):
         compiled = jax.jit(lambda x, w: jdnn.unpack(model(x, w))).lower(X, W).compile()
     assert calls_a_kernel(compiled)
     (tmp_path / "executable").write_bytes(pickle.dumps((serialize_executable.serialize(compiled), (X, W))))
-    outputs(start(LOAD_EXECUTABLE, tmp_path / "executable", tmp_path / "y.npy"))
+    modules = ("jdnn", serialize_executable.__name__)[::order]
+    outputs(start(LOAD_EXECUTABLE, tmp_path / "executable", tmp_path / "y.npy", *modules))
     assert_close(np.load(tmp_path / "y.npy"), expected(X, W))
 
 

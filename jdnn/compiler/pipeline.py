@@ -26,7 +26,6 @@ from jdnn.compiler.match import (
 )
 from jdnn.compiler.simplify.duplicates import merge_duplicates, merge_narrowings
 from jdnn.compiler.simplify.inlining import inline_calls
-from jdnn.primitives import hooks
 
 PASSES = (
     Pass("inlining", inline_calls),
@@ -51,8 +50,8 @@ PASSES = (
 )
 
 
-@hooks.register_compiler
-def _compiled(fn: Callable[..., Any], *arguments: Any) -> Any:
+def compiled(fn: Callable[..., Any], *arguments: Any) -> Any:
+    """What `primitives.hooks.compiled` calls."""
     types = jax.tree.map(jax.typeof, arguments)
     if not any(cost.is_worth_a_pass(Value(aval).shape) for aval in jax.tree.leaves(types)):
         return fn(*arguments)

@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-import importlib.abc
-import importlib.machinery
 import sys
-from collections.abc import Sequence
-from types import ModuleType
 from typing import Any
 
 from jdnn import migrations
-from jdnn.core import codec
+from jdnn.core import codec, imports
 from jdnn.formats import SERIALIZED
 from jdnn.frameworks import states
 from jdnn.holders.wrappers import Packed
@@ -20,12 +16,14 @@ _FLAX = "flax.serialization"
 
 
 def register_tensor() -> None:
-    if _FLAX in sys.modules:
-        register = sys.modules[_FLAX].register_serialization_state
-        register(Tensor, _to_state_dict, _from_state_dict, override=True)
-        register(Packed, lambda packed: _to_state_dict(packed.tensor), _packed_from_state_dict, override=True)
-    elif not any(isinstance(finder, _AfterImport) for finder in sys.meta_path):
-        sys.meta_path.insert(0, _AfterImport())
+    """Does not import Flax, which would take a second."""
+    imports.after_import(_FLAX, _register)
+
+
+def _register() -> None:
+    register = sys.modules[_FLAX].register_serialization_state
+    register(Tensor, _to_state_dict, _from_state_dict, override=True)
+    register(Packed, lambda packed: _to_state_dict(packed.tensor), _packed_from_state_dict, override=True)
 
 
 def _to_state_dict(t: Tensor) -> dict[str, Any]:
@@ -55,22 +53,3 @@ def _from_state_dict(target: Tensor, state: Any) -> Any:
     saved = Tensor(*leaves, format=format)
     has_arrays = hasattr(target.data, "dtype")  # an optimizer's state may have placeholders
     return states.like(saved, target, name) if has_arrays else Tensor(*leaves, format=target.format)
-
-
-class _AfterImport(importlib.abc.MetaPathFinder):
-    """Registers `Tensor` when `flax.serialization` has been imported. Importing it for that would take a second."""
-
-    def find_spec(
-        self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> importlib.machinery.ModuleSpec | None:
-        spec: Any = importlib.machinery.PathFinder.find_spec(fullname, path, target) if fullname == _FLAX else None
-        if spec is not None:
-            execute = spec.loader.exec_module
-
-            def execute_and_register(module: ModuleType) -> None:
-                execute(module)
-                if module.__name__ == _FLAX:
-                    register_tensor()
-
-            spec.loader.exec_module = execute_and_register
-        return spec

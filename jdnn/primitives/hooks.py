@@ -6,19 +6,14 @@ operation is plain JAX again, and goes through `compiled` to get kernels of its 
 
 from __future__ import annotations
 
+import pkgutil
 from collections.abc import Callable
 from typing import Any
 
-Compile = Callable[..., Any]
-
-_compilers: list[Compile] = []
-
-
-def register_compiler(compile: Compile) -> Compile:
-    _compilers[:] = [compile]
-    return compile
+_COMPILER = "jdnn.compiler.pipeline:compiled"
+"""By name, as the compiler lies above this layer and is imported on first use."""
 
 
 def compiled(fn: Callable[..., Any], *arguments: Any) -> Any:
     """``fn(*arguments)`` on pytrees of arrays, with kernels where they pay."""
-    return _compilers[0](fn, *arguments)
+    return pkgutil.resolve_name(_COMPILER)(fn, *arguments)

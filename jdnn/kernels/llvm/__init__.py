@@ -1,4 +1,7 @@
-"""Vector kernels for the CPU, generated with llvmlite and run on XLA's thread pool."""
+"""Vector kernels for the CPU, generated with llvmlite and run on XLA's thread pool.
+
+LLVM and the generators take longer to import than all the rest of jdnn, so they are imported on first use.
+"""
 
 from __future__ import annotations
 
@@ -13,12 +16,10 @@ from typing import Any
 
 import jax
 
-from jdnn.core import dtypes
+from jdnn.core import dtypes, imports
 from jdnn.core.dtypes import DType
 from jdnn.kernels.kinds import kind_of
-from jdnn.kernels.llvm.codegen import arithmetic
-from jdnn.kernels.llvm.plan import copy_tiling
-from jdnn.kernels.llvm.runtime import handler, host
+from jdnn.kernels.llvm.runtime import host
 from jdnn.kernels.problem import Declined, Plan, Problem, result_of
 from jdnn.kernels.trial import Trial
 from jdnn.layouts import Layout
@@ -49,19 +50,27 @@ def unavailable() -> str | None:
     return None
 
 
-def register_early() -> None:
+def register_for_loading() -> None:
     """Lets a process load a serialized executable before it has lowered anything.
 
-    Before the CPU back end is up, XLA's answer would come in the user's next JAX call; so this is done only for the
-    FFI versions known to accept the handler. With others, and after any failure, `unavailable` tries again.
+    One from JAX's persistent cache needs no such care: its program is lowered first, to find it.
+    """
+    imports.after_import("jax.experimental.serialize_executable", _register_early)
+
+
+def _register_early() -> None:
+    """Registers the handler, but only for the FFI versions known to accept it.
+
+    Before the CPU back end is up, a refusal would come in the user's next JAX call. With other versions, and after any
+    failure, `unavailable` tries again.
     """
     with contextlib.suppress(ImportError, OSError, RuntimeError, AttributeError, ValueError):
         header = Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h").read_text()
         version = tuple(map(int, re.findall(r"#define XLA_FFI_API_M(?:AJ|IN)OR (\d+)", header)))
-        if version in handler.ACCEPTED_BY and host.native():
-            from jdnn.kernels.llvm.runtime import jit
+        if host.native():
+            from jdnn.kernels.llvm.runtime import handler, jit
 
-            if host.is_proven() or trial().has_passed():
+            if version in handler.ACCEPTED_BY and (host.is_proven() or trial().has_passed()):
                 jit.register()
 
 
@@ -71,10 +80,13 @@ def plan(problem: Problem) -> Plan | Declined:
             "kernels need Linux, macOS or Windows, and AVX2 with FMA or NEON with dot products within "
             f"{host.CAP_VARIABLE}; this is {platform.system()} on {platform.machine()}"
         )
+    from jdnn.kernels.llvm.codegen import arithmetic
+
     return kind_of(problem).llvm.plan(problem, target, host.machine(), arithmetic.choose)
 
 
 def run(plan: Plan, arrays: Sequence[jax.Array]) -> Any:
+    from jdnn.kernels.llvm.plan import copy_tiling
     from jdnn.kernels.llvm.runtime import jit
 
     if kind_of(plan.problem).returns_list:
