@@ -99,8 +99,8 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """Imports a submodule on first use, so that Flax, Equinox and Optax stay optional."""
-    if name in ("nnx", "equinox", "optax"):
+    """Imports a submodule on first use, so that Flax, Equinox, Keras and Optax stay optional."""
+    if name in ("nnx", "equinox", "keras", "optax"):
         return importlib.import_module(f"jdnn.{name}")
     if name in _ON_FIRST_USE:
         return globals().setdefault(name, getattr(importlib.import_module(_ON_FIRST_USE[name]), name))

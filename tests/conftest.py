@@ -30,6 +30,7 @@ def pytest_configure(config):
         folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
         config.add_cleanup(folder.cleanup)
         os.environ["JDNN_CACHE"] = folder.name
+        os.environ.update(KERAS_BACKEND="jax", KERAS_HOME=os.path.join(folder.name, "keras"))  # it writes settings
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # the tests' processes already fill the cores
 
 
@@ -67,7 +68,7 @@ def pytest_collection_modifyitems(config, items):
 _ABOVE_THE_KERNELS = {
     *("checkpoints", "cli", "frameworks", "primitives", "compiler", "match", "conversion"),
     *(f"test_{name}" for name in ("docs", "equinox", "errors", "examples", "nnx", "optax", "shufflenet", "tensor")),
-    *(f"test_{name}" for name in ("benchmarks", "einsum", "released", "ragged_dot", "attention", "pooling")),
+    *(f"test_{name}" for name in ("benchmarks", "keras", "einsum", "released", "ragged_dot", "attention", "pooling")),
 }
 
 

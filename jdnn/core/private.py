@@ -101,3 +101,40 @@ def check_as(primitive: Any, plain: Callable[..., list[jax.Array]]) -> None:
         return error, results if primitive.multiple_results else results[0]
 
     checkify.error_checks[primitive] = rule
+
+
+def keras_layers(model: Any) -> list[Any]:
+    """`model` and every layer in it, at any depth."""
+    return model._flatten_layers()
+
+
+def own_keras_weights(layer: Any) -> list[Any]:
+    """The weights of `layer` without those of the layers in it."""
+    return [*layer._trainable_variables, *layer._non_trainable_variables]
+
+
+def build_keras_state(model: Any, batch: Any) -> None:
+    """Creates the variables of the optimizer, the losses and the metrics, as `fit` does before its first step."""
+    model._symbolic_build(data_batch=batch)
+
+
+def compute_keras_values(cls: type, values: Callable[[Any], Any]) -> None:
+    """Has the Keras variables of class `cls` hold no array, and read ``values(variable)`` in its place."""
+    cls._value = property(values, lambda variable, _: None)  # type: ignore[attr-defined]
+
+
+def keras_attributes(x: Any, is_root: bool) -> dict[str, Any]:
+    """What a copy of a Keras object needs: no compiled step or its state, and no graph that only uses it."""
+    emptied = {"_outbound_nodes": [], "_losses": [], "_jax_state": None} | ({"_inbound_nodes": []} if is_root else {})
+    emptied |= dict.fromkeys(("train_function", "test_function", "predict_function"))
+    return {name: emptied.get(name, value) for name, value in vars(x).items()}
+
+
+def renumber_keras_copy(x: Any, ids: Mapping[int, int]) -> None:
+    """Mends the places where Keras knows an object by its `id`. `ids` maps those of the originals to the copies'."""
+    attributes = vars(x)
+    if type(x).__name__ == "Tracker":
+        x.stored_ids = {store: {ids[i] for i in own if i in ids} for store, own in x.stored_ids.items()}
+    if "_nodes_by_depth" in attributes:
+        keys = (key.partition("_") for key in x._nodes)
+        attributes["_nodes"] = {f"{ids[int(i)]}_{node}" for i, _, node in keys}
