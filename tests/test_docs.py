@@ -32,7 +32,9 @@ def anchors(page):
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
 def test_examples_run(page, tmp_path, monkeypatch):
     blocks = examples(page)
-    for optional in {"flax", "equinox", "optax"} & set(re.findall(r"^(?:from|import) (\w+)", "".join(blocks), re.M)):
+    for optional in {"flax", "equinox", "keras", "optax"} & set(
+        re.findall(r"^(?:from|import) (\w+)", "".join(blocks), re.M)
+    ):
         pytest.importorskip(optional)
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": "__main__"}
