@@ -39,11 +39,13 @@ if TYPE_CHECKING:
     from jdnn.checkpoints.pretrained.loading import load_pretrained
     from jdnn.checkpoints.serialization import load, save
     from jdnn.compiler.accelerate import accelerate
+    from jdnn.compiler.jit import jit
     from jdnn.conversion.convert import convert
 
 _ON_FIRST_USE = {
     "accelerate": "jdnn.compiler.accelerate",
     "convert": "jdnn.conversion.convert",
+    "jit": "jdnn.compiler.jit",
     "load": "jdnn.checkpoints.serialization",
     "load_pretrained": "jdnn.checkpoints.pretrained.loading",
     "save": "jdnn.checkpoints.serialization",
@@ -79,6 +81,7 @@ __all__ = [
     "inner_product",
     "inner_product_backward_data",
     "inner_product_backward_weights",
+    "jit",
     "load",
     "load_pretrained",
     "matmul",

@@ -9,11 +9,10 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 from jax.extend.core import Primitive, jaxprs_in_params
 from jax.interpreters import ad, batching, mlir, partial_eval
 
-from jdnn.core import meshes
+from jdnn.core import meshes, tracing
 from jdnn.kernels import dispatch
 from jdnn.kernels.problem import Problem
 from jdnn.primitives import base, lowering, partitioning
@@ -164,13 +163,7 @@ def explain(fn: Callable[..., Any], *args: Any, platform: str | None = None, **k
         raise TypeError(f"fn must be a function, got {type(fn).__name__}")
     if platform not in (None, "cpu", "cuda"):
         raise ValueError(f"platform must be None, 'cpu' or 'cuda', got {platform!r}")
-    leaves, tree = jax.tree.flatten((args, kwargs))
-    arrays = {i: x for i, x in enumerate(leaves) if isinstance(x, jax.Array | np.ndarray | jax.ShapeDtypeStruct)}
-
-    def traced(arrays: dict[int, Any]) -> Any:
-        args, kwargs = jax.tree.unflatten(tree, [arrays.get(i, leaf) for i, leaf in enumerate(leaves)])
-        return [x for x in jax.tree.leaves(fn(*args, **kwargs)) if isinstance(x, jax.Array)]
-
+    traced, arrays = tracing.of_arrays(fn, args, kwargs)
     platform = platform or dispatch.default_platform()
     with _explained(platform):
         jaxpr = jax.make_jaxpr(traced)(arrays).jaxpr

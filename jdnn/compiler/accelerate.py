@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -19,6 +20,13 @@ from jdnn.primitives import sharding
 from jdnn.primitives.storage_gradients import without_storage_gradient
 from jdnn.tensor import Tensor
 
+is_enclosed = contextvars.ContextVar("is_enclosed", default=False)
+"""Whether the code that runs is being traced for the compiler."""
+
+
+class Accelerated:
+    """A function for which `accelerate` has nothing left to do."""
+
 
 def accelerate(fn: Callable[..., Any]) -> Callable[..., Any]:
     """`fn`, with its products on jdnn's kernels and the elementwise work after each fused into it.
@@ -27,32 +35,39 @@ def accelerate(fn: Callable[..., Any]) -> Callable[..., Any]:
     `fn` changes in its arguments, such as an NNX model's statistics, changes in the caller's. Arguments and results
     that are no arrays pass through. `explain` shows what was done.
 
-    If `fn` is jitted, so is the result, with the same options. Otherwise each call traces `fn`: put `jax.jit` outside.
+    If `fn` is jitted, so is the result, with the same options. Otherwise each call traces `fn`: see `jit`.
     """
     if not callable(fn):
         raise TypeError(f"fn must be a function, got {type(fn).__name__}")
+    if isinstance(fn, Accelerated):
+        return fn
     if (jitted := private.rejitted(fn, accelerate)) is not None:
         return jitted
+    return functools.wraps(fn, updated=())(lambda *args, **kwargs: call(fn, args, kwargs))
+
+
+def call(fn: Any, args: Any, kwargs: Any, *, returns_tensors: bool = False, only_for_tensors: bool = False) -> Any:
+    """One accelerated call.
+
+    Args:
+        returns_tensors: Whether a `Tensor` that `fn` returns as it came stays one.
+        only_for_tensors: Whether `fn` is called as it is unless there is a `Tensor` among the arguments.
+    """
     holds_tensors = any(map(is_tensor, jax.tree.leaves(fn, is_leaf=is_tensor)))
+    arguments = args, kwargs, fn if holds_tensors else None
+    paths = jax.tree.leaves_with_path(arguments, is_leaf=is_tensor)
+    names = {id(x): dotted(path[1:]) for path, x in reversed(paths) if is_tensor(x)}
+    if only_for_tensors and not names:
+        return fn(*args, **kwargs)
 
-    @functools.wraps(fn, updated=())
-    def accelerated(*args: Any, **kwargs: Any) -> Any:
-        arguments = args, kwargs, fn if holds_tensors else None
-        paths = jax.tree.leaves_with_path(arguments, is_leaf=is_tensor)
-        names = {id(x): dotted(path[1:]) for path, x in reversed(paths) if is_tensor(x)}
+    def called(arguments: Any) -> Any:
+        return (arguments[2] if holds_tensors else fn)(*arguments[0], **arguments[1])
 
-        def call(arguments: Any) -> Any:
-            return (arguments[2] if holds_tensors else fn)(*arguments[0], **arguments[1])
+    def transform(fn: Callable[[Sequence[Any]], Any], leaves: Sequence[Any]) -> Any:
+        stored = [Storage.of(without_storage_gradient(x), names.get(id(x), "")) if is_tensor(x) else x for x in leaves]
+        return compiled_call(Compiler(PASSES), fn, stored, returns_tensors)
 
-        def transform(fn: Callable[[Sequence[Any]], Any], leaves: Sequence[Any]) -> Any:
-            stored = [
-                Storage.of(without_storage_gradient(x), names.get(id(x), "")) if is_tensor(x) else x for x in leaves
-            ]
-            return compiled_call(Compiler(PASSES), fn, stored)
-
-        return state.keeping_changes(transform, call, arguments)
-
-    return accelerated
+    return state.keeping_changes(transform, called, arguments)
 
 
 def dotted(keys: Sequence[Any]) -> str:
@@ -71,7 +86,9 @@ def is_array(x: Any) -> bool:
     return isinstance(x, jax.Array | Storage)
 
 
-def compiled_call(compiler: Compiler, fn: Callable[[Sequence[Any]], Any], leaves: Sequence[Any]) -> Any:
+def compiled_call(
+    compiler: Compiler, fn: Callable[[Sequence[Any]], Any], leaves: Sequence[Any], returns_tensors: bool = False
+) -> Any:
     """``fn(leaves)``, where some leaves are arrays or a `Storage`, and some are anything else."""
     arrays = {i: x for i, x in enumerate(leaves) if is_array(x) and not isinstance(x, np.generic)}
     if compiler.observer is None and _is_debugging():
@@ -79,14 +96,22 @@ def compiled_call(compiler: Compiler, fn: Callable[[Sequence[Any]], Any], leaves
     outline = []
 
     def traced(arrays: dict[int, Any]) -> dict[int, Any]:
-        results, tree = jax.tree.flatten(fn([arrays.get(i, x) for i, x in enumerate(leaves)]))
+        token = is_enclosed.set(True)
+        try:
+            results, tree = jax.tree.flatten(fn([arrays.get(i, x) for i, x in enumerate(leaves)]))
+        finally:
+            is_enclosed.reset(token)
         outline.append(([None if is_array(x) else x for x in results], tree))
         return {i: x for i, x in enumerate(results) if is_array(x)}
 
-    computed = compiler.function(traced, ({i: _aval(x) for i, x in arrays.items()},), (arrays,))
+    types = {i: _aval(x) for i, x in arrays.items()}
+    computed = compiler.function(traced, (types,), (arrays,), results_for=None if returns_tensors else "a result")
     results, tree = outline.pop()
     for i, x in computed.items():
-        results[i] = x if isinstance(x, jax.Array) else jax.numpy.asarray(x)
+        if isinstance(x, Storage):
+            results[i] = x.stored if x.is_whole else x.array()
+        else:
+            results[i] = x if isinstance(x, jax.Array) else jax.numpy.asarray(x)
     return jax.tree.unflatten(tree, results)
 
 

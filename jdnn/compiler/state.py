@@ -13,6 +13,7 @@ from typing import Any
 
 import jax
 
+from jdnn.compiler.statics import holds_nnx_objects, nnx_kinds
 from jdnn.tensor import Tensor
 
 Transform = Callable[[Callable[[Sequence[Any]], Any], Sequence[Any]], Any]
@@ -39,9 +40,8 @@ class _Split:
 def keeping_changes(transform: Transform, fn: Callable[[Any], Any], arguments: Any) -> Any:
     """``fn(arguments)`` under `transform`. What `fn` leaves alone stays as it is, so a `Tensor` stays packed."""
     nnx: Any = sys.modules.get("flax.nnx")
-    kinds = (nnx.Pytree, nnx.Variable) if nnx else ()
+    kinds = nnx_kinds()
     originals, tag = _nodes(arguments, kinds), object()
-    has_objects = any(isinstance(x, kinds) for x in originals)
 
     def split(tree: Any) -> Any:
         with nnx.split_context(tag) as context:
@@ -53,7 +53,7 @@ def keeping_changes(transform: Transform, fn: Callable[[Any], Any], arguments: A
 
     def pure(given: Sequence[Any]) -> Any:
         copy = jax.tree.unflatten(tree, given)
-        copy = merged(copy, True) if has_objects else copy
+        copy = merged(copy, True) if nnx else copy
         copies = _nodes(copy, kinds)
         objects, before = (
             [x for x in copies if isinstance(x, kinds)],
@@ -62,15 +62,15 @@ def keeping_changes(transform: Transform, fn: Callable[[Any], Any], arguments: A
         snapshot = _snapshot(nnx, objects)
         result = fn(copy)
         changes = _changes(copies, before, kinds) if len(copies) == len(originals) else {}
-        returns_objects = has_objects and any(isinstance(x, kinds) for x in _nodes((result, changes), kinds))
+        returns_objects = holds_nnx_objects((result, changes))
         updates = returns_objects or not _is_same(snapshot, _snapshot(nnx, objects))
         objects, changes, result = split((objects, changes, result)) if updates else ([], changes, result)
         known = {id(x): _Original(i, True) for i, x in enumerate(given) if isinstance(x, jax.Array)}
         objects, changes = jax.tree.map(lambda x: known.get(id(x), x), (objects, changes))
         return updates, objects, changes, result
 
-    with nnx.update_context(tag) if has_objects else contextlib.nullcontext():
-        leaves, tree = jax.tree.flatten(split(arguments) if has_objects else arguments, is_leaf=_is_tensor)
+    with nnx.update_context(tag) if nnx else contextlib.nullcontext():
+        leaves, tree = jax.tree.flatten(split(arguments) if nnx else arguments, is_leaf=_is_tensor)
         updates, objects, changes, result = transform(pure, leaves)
         objects, changes = _mapped(lambda x: leaves[x.position] if x.is_leaf else x, (objects, changes), _Original)
         if updates:

@@ -67,6 +67,12 @@ class Storage:
     def is_packed(self) -> bool:
         return self.name is not None
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether the value is just what `stored` stands for."""
+        is_in_order = self.origin == tuple(range(self.stored.ndim)) and self.arrangement == Arrangement.of(self.shape)
+        return is_in_order and self.position is None and self.dtype == self.stored.logical_dtype and not self.rounded
+
     def anonymous(self) -> Storage:
         """Without what tells one layer's weights from the next's, so that they share a trace."""
         return replace(self, name="") if self.name else self

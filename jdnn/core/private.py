@@ -68,6 +68,28 @@ def rejitted(fn: Any, transform: Callable[[Any], Any]) -> Any:
     return None
 
 
+def static_and_donated(fn: Callable[..., Any], options: Mapping[str, Any]) -> dict[str, Any]:
+    """Those four options of `jax.jit`, with the positions and names that it infers from the signature."""
+    names = ("static_argnums", "static_argnames", "donate_argnums", "donate_argnames")
+    stand_in = functools.wraps(fn, updated=())(lambda *args, **kwargs: None)
+    found = _jit_options(jax.jit(stand_in, **{name: options[name] for name in names if name in options}))
+    return {name: found[name] for name in names}
+
+
+def nnx_jit(fn: Callable[..., Any], *, compiler_options: Any = None, **options: Any) -> Any:
+    """`nnx.jit`, which lacks one of the options of `jax.jit`."""
+    jitted = sys.modules["flax.nnx"].jit(fn, **options)
+    if compiler_options:
+        inner = jitted.jitted_fn
+        jitted.jitted_fn = jax.jit(inner._fun, **_jit_options(inner) | {"compiler_options": compiler_options})
+    return jitted
+
+
+def innermost_jit(jitted: Any) -> Any:
+    """The result of `jax.jit` in one of that or of `nnx.jit`."""
+    return getattr(jitted, "jitted_fn", jitted)
+
+
 def _without_statics(fn: Any) -> Any:
     """`nnx.jit` keeps its `in_shardings` with a None for each static argument."""
     if not isinstance(fn.in_shardings, tuple | list):

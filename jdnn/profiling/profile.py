@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import numpy as np
 
+from jdnn.core import tracing
 from jdnn.profiling import hlo, timeline
 from jdnn.profiling.table import Profile, Timing
 
@@ -23,15 +23,10 @@ def profile(fn: Callable[..., Any], *args: Any, repeats: int = 5, **kwargs: Any)
         raise TypeError(f"fn must be a function, got {type(fn).__name__}")
     if not isinstance(repeats, int) or repeats < 1:
         raise ValueError(f"repeats must be a positive integer, got {repeats!r}")
-    leaves, tree = jax.tree.flatten((args, kwargs))
-    if abstract := [x for x in leaves if isinstance(x, jax.ShapeDtypeStruct | jax.core.Tracer)]:
+    profiled, arrays = tracing.of_arrays(fn, args, kwargs)
+    if abstract := [x for x in arrays.values() if isinstance(x, jax.ShapeDtypeStruct | jax.core.Tracer)]:
         raise TypeError(f"profile runs fn, so args must hold values, got a {type(abstract[0]).__name__}")
-    arrays = {i: jax.device_put(x) for i, x in enumerate(leaves) if isinstance(x, jax.Array | np.ndarray)}
-
-    def profiled(arrays: dict[int, Any]) -> Any:
-        args, kwargs = jax.tree.unflatten(tree, [arrays.get(i, leaf) for i, leaf in enumerate(leaves)])
-        return [x for x in jax.tree.leaves(fn(*args, **kwargs)) if isinstance(x, jax.Array)]
-
+    arrays = jax.device_put(arrays)
     compiled = jax.jit(profiled).lower(arrays).compile()
     results = jax.block_until_ready(compiled(arrays))
     if others := {device.platform for x in results for device in x.devices()} - {"cpu"}:

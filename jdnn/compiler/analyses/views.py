@@ -17,7 +17,7 @@ from jax import lax
 from jax.sharding import NamedSharding
 
 from jdnn.compiler.arrangements import REARRANGING
-from jdnn.compiler.graph import UNPACK, Node, Value
+from jdnn.compiler.graph import UNPACK, Literal, Node, Value
 from jdnn.compiler.rewriter import Rewriter
 from jdnn.compiler.storage import Storage
 from jdnn.core import dtypes, meshes
@@ -56,7 +56,8 @@ def _unpacked_values(rewriter: Rewriter) -> set[Value]:
     """All that could be views of a `Storage` argument. Asking only about these spares the search."""
     found: set[Value] = set()
     for node in rewriter.graph.nodes:
-        if node.primitive is UNPACK or (node.name in _CARRIERS and not found.isdisjoint(node.inputs)):
+        carries = not found.isdisjoint(node.inputs) and (node.name in _CARRIERS or _adds_zeros(node, rewriter))
+        if node.primitive is UNPACK or carries:
             found.update(node.outputs)
     return found
 
@@ -70,11 +71,24 @@ def _views(node: Node, rewriter: Rewriter) -> Views:
     if node not in known:
         if node.primitive is UNPACK:
             known[node] = [node.params["tree"].unflatten(node.inputs)]
+        elif _adds_zeros(node, rewriter):
+            view = view_of(node.inputs[0], rewriter)
+            known[node] = [view] if view and view.is_packed else ""
         elif node.name in _STEPS and (view := view_of(node.inputs[0], rewriter) or _start(node)):
             known[node] = _STEPS[node.name](node, view, rewriter)
         else:
             known[node] = ""
     return known[node]
+
+
+def _adds_zeros(node: Node, rewriter: Rewriter) -> bool:
+    """That is how an optimizer updates the weights that it leaves alone."""
+    if node.name != "add" or node.inputs[0].aval != node.output.aval:
+        return False
+    term = node.inputs[1]
+    while (producer := rewriter.producer(term)) and producer.name in ("broadcast_in_dim", "convert_element_type"):
+        term = producer.inputs[0]
+    return isinstance(term, Literal) and term.val == 0
 
 
 def _start(node: Node) -> Storage | None:
