@@ -127,13 +127,24 @@ class Rewriter:
         return nodes
 
     def replace(self, covered: Collection[Node], outputs: Collection[Value], nodes: Sequence[Node]) -> None:
-        """`nodes` go where the first of their `outputs` was defined. The rest of `covered` stays only if it is read."""
+        """`nodes` go where the first of their `outputs` was defined. The rest of `covered` stays only if it is read.
+
+        One that needs a later value, as a backward pass does, waits for the first of `covered` that comes after that.
+        """
         old = [self._producers[value] for value in outputs] or list(covered)
         self._covered.update(covered)
         self._removed.update(old)
-        place = min(old, key=self.graph.positions.__getitem__)
-        self._places |= dict.fromkeys(outputs, place)
-        self._add(place, nodes)
+        position = self.graph.positions.__getitem__
+        first = min(map(position, old))
+        places = sorted((node for node in covered if position(node) >= first), key=position)
+        made: dict[Value, int] = {}
+        for node in nodes:
+            at = max((made.get(value, 0) for value in node.inputs), default=0)
+            while not all(value in made or self.is_defined_before(value, places[at]) for value in node.inputs):
+                at += 1
+            made |= dict.fromkeys(node.outputs, at)
+            self._add(places[at], [node])
+        self._places |= {value: places[made[value]] for value in outputs}
         self.pinned.update(value for node in nodes for value in node.inputs)
         if self.compiler.explains and (
             kept := [n for n in nodes if n.outputs and n.name not in (*REARRANGING, "alias")]

@@ -20,6 +20,9 @@ from jdnn.core import dtypes
 
 Axes = tuple[int | None, ...]
 """For each axis of a value, the axis of some other that it follows; None if it has length 1 or only repeats."""
+Label = int | str | None
+"""An axis of the first product's result; a name for one of features; None for an axis of length 1."""
+Labels = Sequence[Label]
 
 _HIDING = -9984.0
 """A score that is replaced by this or less is hidden. It is -10,000 in bfloat16."""
@@ -94,6 +97,7 @@ class Match(NamedTuple):
         nodes: All from the first product to the second.
         key_order: For each axis of each factor of the first product, where it lay before any transposes.
         unscaled: Each of those factors before it was multiplied by a constant, and that constant.
+        reader: A node that also needs a value between the two products, if there is one.
     """
 
     product: Node
@@ -102,6 +106,7 @@ class Match(NamedTuple):
     nodes: Sequence[Node]
     key_order: tuple[Axes, Axes]
     unscaled: tuple[tuple[Value, float], ...]
+    reader: Node | None
 
 
 class Obstacle(NamedTuple):
@@ -111,48 +116,89 @@ class Obstacle(NamedTuple):
     reason: str
 
 
-def find(rewriter: Rewriter) -> dict[Node, Match | Obstacle]:
-    """What ends at each second product. In a match, nothing between the two products is needed elsewhere."""
-    meanings: dict[Value, Meaning] = {}
-    unscaled: dict[Value, tuple[Value, float]] = {}
-    found: list[tuple[Node, int, Stage]] = []
-    inside: dict[Node, list[Node]] = defaultdict(list)
-    exits: dict[Node, list[Node]] = defaultdict(list)
+class Meanings:
+    """The analysis.
 
-    def meaning(value: Value) -> Meaning:
+    Attributes:
+        unscaled: For the product of an array and a constant, those two.
+        found: The products of a softmax's shares, each with the side on which those stand.
+        inside, exits: For each first product, the nodes that carry its scores on, and the others that read them.
+    """
+
+    def __init__(self, rewriter: Rewriter) -> None:
+        self._known: dict[Value, Meaning] = {}
+        self.unscaled: dict[Value, tuple[Value, float]] = {}
+        self.found: list[tuple[Node, int, Stage]] = []
+        self.inside: dict[Node, list[Node]] = defaultdict(list)
+        self.exits: dict[Node, list[Node]] = defaultdict(list)
+        for node in rewriter.graph.nodes:
+            self._add(node)
+
+    def of(self, value: Value) -> Meaning:
         if isinstance(value, Literal):
             return _number(value)
-        return meanings[value] if value in meanings else Broadcast(value, _own_axes(value))
+        return self._known[value] if value in self._known else Broadcast(value, _own_axes(value))
 
-    for node in rewriter.graph.nodes:
-        given = list(map(meaning, node.inputs))
+    def _add(self, node: Node) -> None:
+        given = list(map(self.of, node.inputs))
         if scaling := _scaling(node, given):
-            unscaled[node.output] = scaling
+            self.unscaled[node.output] = scaling
         if node.name == "dot_general" and node.params["dimension_numbers"][0][0]:
             made: Meaning = Stage("scores", Scores(node), _own_axes(node.output))
-            found += [(node, side, x) for side, x in enumerate(given) if isinstance(x, Stage) and x.name == "shares"]
+            self.found += [(node, i, x) for i, x in enumerate(given) if isinstance(x, Stage) and x.name == "shares"]
         else:
             made = _after(node, given)
         if made is not None:
-            meanings[node.output] = made
+            self._known[node.output] = made
         first = made.scores.product if isinstance(made, Stage) else None
         if first is not None:
-            inside[first].append(node)
+            self.inside[first].append(node)
         for x in given:
             if isinstance(x, Stage) and x.scores.product is not first:
-                exits[x.scores.product].append(node)
+                self.exits[x.scores.product].append(node)
 
+
+def find(rewriter: Rewriter) -> dict[Node, Match | Obstacle]:
+    """What ends at each second product."""
+    meanings = rewriter.analysis(Meanings)
+    inside, exits = meanings.inside, meanings.exits
     results: dict[Node, Match | Obstacle] = dict(_near_misses(rewriter, exits) if rewriter.compiler.explains else {})
-    for node, side, shares in found:
+    for node, side, shares in meanings.found:
         first = shares.scores.product
-        others = [user for user in exits[first] if user is not node]
-        if len(exits[first]) > 1 or any(step.output in rewriter.pinned for step in inside[first]):
-            results[node] = Obstacle([*others, node][0], "its scores or weights are also needed elsewhere")
-        else:
-            lhs, rhs = (x.axes if isinstance(x, Broadcast | Stage) else () for x in map(meaning, first.inputs))
-            sources = tuple(unscaled.get(value, (value, 1.0)) for value in first.inputs)
-            results[node] = Match(node, side, shares, [*inside[first], node], (lhs, rhs), sources)
+        is_shared = len(exits[first]) > 1 or any(step.output in rewriter.pinned for step in inside[first])
+        reader = next((user for user in exits[first] if user is not node), node) if is_shared else None
+        lhs, rhs = (x.axes if isinstance(x, Broadcast | Stage) else () for x in map(meanings.of, first.inputs))
+        sources = tuple(meanings.unscaled.get(value, (value, 1.0)) for value in first.inputs)
+        results[node] = Match(node, side, shares, [*inside[first], node], (lhs, rhs), sources, reader)
     return results
+
+
+def first_labels(product: Node) -> list[list[Label]]:
+    """Those of the first product's two factors."""
+    (contracted, batch), free, factors = product.params["dimension_numbers"], 0, []
+    for side, value in enumerate(product.inputs):
+        labels: list[Label] = []
+        for axis, n in enumerate(value.shape):
+            if axis in contracted[side]:
+                label: Label = f"h{list(contracted[side]).index(axis)}"
+            elif axis in batch[side]:
+                label = list(batch[side]).index(axis)
+            else:
+                label, free = len(batch[side]) + free, free + 1
+            labels.append(None if n == 1 else label)
+        factors.append(labels)
+    return factors
+
+
+def second_labels(match: Match) -> tuple[Labels, Labels]:
+    """Those of the values and of the result."""
+    side, shares, (contracted, batch) = match.side, match.shares.axes, match.product.params["dimension_numbers"]
+    shape = match.product.inputs[1 - side].shape
+    shared = dict(zip((*batch[1 - side], *contracted[1 - side]), (*batch[side], *contracted[side]), strict=True))
+    value: Labels = [shares[shared[a]] if a in shared else None if n == 1 else f"v{a}" for a, n in enumerate(shape)]
+    own = [label for axis, label in enumerate(shares) if axis not in shared.values()]
+    features = [label for axis, label in enumerate(value) if axis not in shared]
+    return value, [*(shares[axis] for axis in batch[side]), *((*features, *own) if side else (*own, *features))]
 
 
 def _near_misses(rewriter: Rewriter, exits: dict[Node, list[Node]]) -> dict[Node, Obstacle]:
@@ -205,7 +251,7 @@ def _after(node: Node, given: Sequence[Meaning]) -> Meaning:
     if name in ("and", "ne"):  # they broadcast a scalar
         given = [_with_rank(x, node.output.aval.ndim) for x in given]
     if name in ("broadcast_in_dim", "transpose", "squeeze", "reshape"):
-        return _rearranged(node, given[0])
+        return rearranged(node, given[0])
     if name == "slice" and isinstance(given[0], float):
         return given[0]
     is_truth = given[1:] == [0.0] if name == "ne" else node.params.get("new_dtype") == dtypes.BOOL
@@ -217,7 +263,7 @@ def _after(node: Node, given: Sequence[Meaning]) -> Meaning:
         with np.errstate(all="ignore"):
             return float(np.asarray(_FOLDED[name](*np.array(given, float))).astype(node.output.aval.dtype))
     if name == "and" and node.output.aval.dtype == dtypes.BOOL:
-        parts = [_conjuncts(x) for x in given]
+        parts = [conjuncts(x) for x in given]
         return None if None in parts else Conjunction(sum(parts, ()))  # type: ignore[arg-type]
     stages = [x for x in given if isinstance(x, Stage)]
     if len(stages) == 1 and stages[0].name == "scores" and len(given) > 1:
@@ -233,9 +279,9 @@ def _with_rank(x: Meaning, rank: int) -> Meaning:
     return x._replace(axes=x.axes or (None,) * rank) if isinstance(x, Broadcast) else x
 
 
-def _rearranged(node: Node, x: Meaning) -> Meaning:
+def rearranged(node: Node, x: Meaning) -> Meaning:
     if isinstance(x, Conjunction):
-        parts: Any = tuple(_rearranged(node, part) for part in x.parts)
+        parts: Any = tuple(rearranged(node, part) for part in x.parts)
         return None if None in parts else Conjunction(parts)
     if not isinstance(x, Broadcast | Stage):
         return x
@@ -267,15 +313,15 @@ def _converted(node: Node, x: Meaning) -> Meaning:
     return x if old in dtypes.FLOATS and (is_exact or isinstance(x, Stage)) else None
 
 
-def _conjuncts(x: Meaning) -> tuple[Broadcast, ...] | None:
+def conjuncts(x: Meaning) -> tuple[Broadcast, ...] | None:
     if isinstance(x, float):
         return () if x else None
     return x.parts if isinstance(x, Conjunction) else (x,) if isinstance(x, Broadcast) else None
 
 
-def _term(x: Broadcast, stage: Stage) -> Term | None:
+def term_of(x: Broadcast, axes: Axes) -> Term | None:
     """None if `x` varies along an axis that the scores do not have."""
-    labels = {own: label for own, label in zip(x.axes, stage.axes, strict=False) if own is not None}
+    labels = {own: label for own, label in zip(x.axes, axes, strict=False) if own is not None}
     rank = 1 + max(labels, default=-1)
     return None if None in labels.values() else Term(x.source, tuple(map(labels.get, range(rank))))
 
@@ -287,7 +333,7 @@ def _adjusted(node: Node, given: Sequence[Meaning], stage: Stage) -> Meaning:
     if node.inputs[place].aval.shape != aval.shape or aval.dtype not in dtypes.FLOATS:
         return None
     if name == "select_n" and len(given) == 3 and node.inputs[0].aval.dtype == dtypes.BOOL:
-        parts, filling = _conjuncts(others[0]), others[1]
+        parts, filling = conjuncts(others[0]), others[1]
         if (
             parts is None
             or not isinstance(filling, float)
@@ -295,14 +341,14 @@ def _adjusted(node: Node, given: Sequence[Meaning], stage: Stage) -> Meaning:
             or (place == 1 and len(parts) != 1)
         ):
             return None
-        terms: Any = [_term(part, stage) for part in parts]
+        terms: Any = [term_of(part, stage.axes) for part in parts]
         if None in terms or scores.filling not in (None, filling):
             return None
         masks = (*scores.masks, *((term, place == 2) for term in terms))
         return stage._replace(scores=replace(scores, masks=masks, filling=filling))
     other = others[0]
     can_add = not scores.masks and aval.dtype != dtypes.F16  # where a bias that hides a key overflows
-    if name == "add" and isinstance(other, Broadcast) and can_add and (term := _term(other, stage)):
+    if name == "add" and isinstance(other, Broadcast) and can_add and (term := term_of(other, stage.axes)):
         return stage._replace(scores=replace(scores, biases=(*scores.biases, term)))
     if (name == "mul" or (name, place) == ("div", 0)) and not (scores.biases or scores.masks):
         power = 1 if name == "mul" else -1
@@ -328,7 +374,7 @@ def _times_row_factor(node: Node, given: Sequence[Meaning], stage: Stage) -> Mea
         axes = (*met, *(label for axis, label in enumerate(axes) if axis not in batch[place]))
     if isinstance(factor, float):
         return stage._replace(axes=axes) if factor == 1 else None
-    term = _term(factor, stage._replace(axes=met)) if isinstance(factor, Broadcast) else None
+    term = term_of(factor, met) if isinstance(factor, Broadcast) else None
     return (
         None
         if term is None or stage.key in term.labels

@@ -1,4 +1,4 @@
-"""Attention that is written out, as one call."""
+"""Attention that is written out, as one call; and with the backward pass that JAX has made of it, as two."""
 
 from __future__ import annotations
 
@@ -13,8 +13,9 @@ import jax
 import jax.numpy as jnp
 
 from jdnn import explanation
-from jdnn.compiler.analyses import softmaxes, views
-from jdnn.compiler.analyses.softmaxes import Match, Obstacle, Term
+from jdnn.compiler.analyses import pullbacks, softmaxes, views
+from jdnn.compiler.analyses.pullbacks import Pullback
+from jdnn.compiler.analyses.softmaxes import Label, Labels, Match, Obstacle, Term
 from jdnn.compiler.graph import Node, Value
 from jdnn.compiler.match.pattern import Candidate, Miss, Pattern
 from jdnn.compiler.rewriter import Rewriter
@@ -23,10 +24,6 @@ from jdnn.core import dtypes, settings
 from jdnn.kernels.problem import HIDDEN
 from jdnn.ops.product import as_precision
 from jdnn.primitives.attention import Attend, Operands, attend
-
-Label = int | str | None
-"""An axis of the first product's result; a name for one of features; None for an axis of length 1."""
-Labels = Sequence[Label]
 
 _EXACT_FOR = {
     jax.lax.DotAlgorithmPreset.BF16_BF16_F32: dtypes.BF16,
@@ -69,19 +66,27 @@ class _Terms(NamedTuple):
 
 
 def _match(node: Node, rewriter: Rewriter) -> Iterator[Candidate | Miss]:
-    if not (rewriter.compiler.fuses and rewriter.has_cpu_kernels):
+    if not (rewriter.compiler.fuses and rewriter.has_cpu_kernels) or rewriter.is_covered(node):
         return
-    match = rewriter.analysis(softmaxes.find).get(node)
+    if (match := rewriter.analysis(softmaxes.find).get(node)) is None:
+        return
     if isinstance(match, Obstacle):
         yield Miss(match.reason, match.node)
-    elif match is not None:
-        yield Miss(reason) if (reason := _refusal(match, rewriter)) else _candidate(match, rewriter)
+        return
+    needed = match.reader and Obstacle(match.reader, "its scores or weights are also needed elsewhere")
+    pullback = needed and (pullbacks.find(match, rewriter) or needed)
+    if isinstance(pullback, Obstacle):
+        yield Miss(pullback.reason, pullback.node)
+    elif reason := _refusal(pullback.nodes if pullback else match.nodes, rewriter):
+        yield Miss(reason)
+    else:
+        yield _candidate(match, pullback, rewriter)
 
 
-def _refusal(match: Match, rewriter: Rewriter) -> str | None:
-    products = match.shares.scores.product, match.product
+def _refusal(nodes: Sequence[Node], rewriter: Rewriter) -> str | None:
+    products = [node for node in nodes if node.name == "dot_general" and node.params["dimension_numbers"][0][0]]
     values = [value for node in products for value in (*node.inputs, *node.outputs)]
-    if match.product.output.aval.weak_type or any(value.dtype not in dtypes.FLOATS for value in values):
+    if products[-1].output.aval.weak_type or any(value.dtype not in dtypes.FLOATS for value in values):
         return "its products are not of floats of 16 or 32 bits"
     if any(value.aval.sharding.mesh.explicit_axes or explanation.is_partitioned(value.aval) for value in values):
         return "it is split over a mesh, outside `shard_map`"
@@ -96,57 +101,42 @@ def _refusal(match: Match, rewriter: Rewriter) -> str | None:
     return None
 
 
-def _candidate(match: Match, rewriter: Rewriter) -> Candidate | Miss:
-    scores, second, factors = match.shares.scores, match.product, _factors(match.shares.scores.product)
+def _candidate(match: Match, pullback: Pullback | None, rewriter: Rewriter) -> Candidate | Miss:
+    scores, second, factors = match.shares.scores, match.product, softmaxes.first_labels(match.shares.scores.product)
     key_side = int(match.shares.key in factors[1])
     if (form := _form(match, factors[1 - key_side], factors[key_side], match.key_order[key_side])) is None:
         return Miss("its keys and its values have different batch axes, or the softmax is not along the keys")
-    (query, query_scale), (key, key_scale) = match.unscaled[1 - key_side], match.unscaled[key_side]
+    unscaled = [(x, 1.0) for x in scores.product.inputs] if pullback else match.unscaled
+    (query, query_scale), (key, key_scale) = unscaled[1 - key_side], unscaled[key_side]
     value, scale = second.inputs[1 - match.side], scores.scale * query_scale * key_scale
     terms = _Terms(scale, scores.factors, scores.biases, scores.masks, scores.filling, match.shares.row_factors)
     dtype = dtypes.promote(query.dtype, key.dtype, value.dtype, second.output.dtype)
-    cached: Any = [_cache(x, rewriter) for x in (key, value)]
+    cached: Any = [None if pullback else _cache(x, rewriter) for x in (key, value)]
     if any(cached):
         cached = [own or views.storage_of(x, rewriter) for own, x in zip(cached, (key, value), strict=True)]
     if (in_place := _in_place(form, cached[0], cached[1], dtype) if any(cached) else None) is None:
         cached = key, value
     sizes = form.sizes | dict(zip(form.value, value.shape, strict=True))
     form = (in_place or form)._replace(sizes=list(sizes.items()))
-    return Candidate(match.nodes, second.outputs, _attend, (form, terms, query, *cached, dtype, second.output.aval))
-
-
-def _factors(product: Node) -> list[list[Label]]:
-    """The labels of the first product's two factors."""
-    (contracted, batch), free, factors = product.params["dimension_numbers"], 0, []
-    for side, value in enumerate(product.inputs):
-        labels: list[Label] = []
-        for axis, n in enumerate(value.shape):
-            if axis in contracted[side]:
-                label: Label = f"h{list(contracted[side]).index(axis)}"
-            elif axis in batch[side]:
-                label = list(batch[side]).index(axis)
-            else:
-                label, free = len(batch[side]) + free, free + 1
-            labels.append(None if n == 1 else label)
-        factors.append(labels)
-    return factors
+    arguments = form, terms, query, *cached, dtype, second.output.aval
+    if pullback is None:
+        return Candidate(match.nodes, second.outputs, _attend, arguments)
+    roles: dict[Any, str] = {("lhs", "rhs")[key_side]: "key", ("rhs", "lhs")[key_side]: "query"}
+    wanted = [(roles.get(g.role, g.role), g.labels, g.value.aval) for g in pullback.gradients]
+    outputs = [second.output, *(g.value for g in pullback.gradients)]
+    return Candidate(pullback.nodes, outputs, _attend_and_pull_back, (pullback.cotangent, wanted, *arguments))
 
 
 def _form(match: Match, query: Labels, key: Labels, key_order: softmaxes.Axes) -> _Form | None:
     """None unless the key and the value have the same batch, and the softmax runs along the key's one other axis."""
     second, side, shares, along = match.product, match.side, match.shares.axes, match.shares.key
     contracted, batch = second.params["dimension_numbers"]
-    shape = second.inputs[1 - side].shape
-    shared = dict(zip((*batch[1 - side], *contracted[1 - side]), (*batch[side], *contracted[side]), strict=True))
-    value: Labels = [shares[shared[a]] if a in shared else None if n == 1 else f"v{a}" for a, n in enumerate(shape)]
+    value, result = softmaxes.second_labels(match)
     entries = [label for label in key if isinstance(label, int) and label != along]
     summed, batched = ({shares[axis] for axis in axes[side]} - {None} for axes in (contracted, batch))
     if along in query or summed != {along} or batched != set(entries) or not set(entries) <= set(query):
         return None
 
-    own = [label for axis, label in enumerate(shares) if axis not in shared.values()]
-    features = [label for axis, label in enumerate(value) if axis not in shared]
-    result = [*(shares[axis] for axis in batch[side]), *((*features, *own) if side else (*own, *features))]
     sizes: dict[Label, Any] = dict(enumerate(match.shares.scores.product.output.shape))
     # Heads are what lay between the keys' positions and features at first. XLA then cancels the transposes.
     places = dict(zip(key, key_order if len(key_order) == len(key) else range(len(key)), strict=True))
@@ -257,6 +247,31 @@ def _attend(form: _Form, terms: _Terms, query: jax.Array, key: Any, value: Any, 
     order = [labels.index(label) for label in form.result if label in labels]
     order += [axis for axis in range(len(labels)) if axis not in order]
     return out.astype(aval.dtype).transpose(order).reshape(aval.shape)
+
+
+def _attend_and_pull_back(
+    cotangent: jax.Array,
+    wanted: Sequence[Any],
+    form: _Form,
+    terms: _Terms,
+    query: Any,
+    key: Any,
+    value: Any,
+    *rest: Any,
+) -> list[jax.Array]:
+    """The result, and then the gradients that are `wanted`: each has a `Gradient`'s role, its labels and its type."""
+    biases = {role: terms.biases[role] for role, *_ in wanted if isinstance(role, int)}
+    labels = {"query": form.query, "key": form.key, "value": form.value} | {i: x.labels for i, x in biases.items()}
+
+    def forward(query: Any, key: Any, value: Any, sources: dict[int, Any]) -> jax.Array:
+        own = [bias._replace(source=sources.get(i, bias.source)) for i, bias in enumerate(terms.biases)]
+        return _attend(form, terms._replace(biases=own), query, key, value, *rest)
+
+    out, pull_back = jax.vjp(forward, query, key, value, {i: x.source.astype(dtypes.F32) for i, x in biases.items()})
+    *of_factors, of_biases = pull_back(cotangent)
+    gradients = dict(zip(("query", "key", "value"), of_factors, strict=True)) | of_biases
+    arranged = (_arranged(gradients[role], labels[role], [[label] for label in own], {}) for role, own, _ in wanted)
+    return [out, *(x.astype(aval.dtype) for x, (*_, aval) in zip(arranged, wanted, strict=True))]
 
 
 PATTERN = Pattern(_match, ["dot_general"], name="attention")

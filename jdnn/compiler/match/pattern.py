@@ -14,7 +14,7 @@ class Candidate(NamedTuple):
 
     Attributes:
         outputs: The values that the function gives: one, or a list.
-        arguments: Pytrees, as `Rewriter.trace` takes them. All their values are defined before the first output is.
+        arguments: Pytrees, as `Rewriter.trace` takes them. Each value is defined before the outputs that need it.
         is_required: Whether it reads packed weights, which the nodes would have to unpack. It is then not priced.
         recomputes: Whether it may share nodes with another candidate, so that both compute them.
         note: For `explain`: what ended its epilogue.

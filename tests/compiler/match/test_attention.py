@@ -202,3 +202,62 @@ def test_a_cache_is_updated_in_place(axes):
     loop = compiled.as_text().partition("\nENTRY")[0]
     assert not [line for line in loop.splitlines() if " copy(" in line and ",256," in line.replace("[", ",")]
     assert_close(compiled(keys, values, q)[2], np.asarray(jax.jit(fn)(keys, values, q)[2]))
+
+
+def unstopped(scores):
+    weights = jnp.exp(scores - scores.max(-1, keepdims=True))
+    return weights / weights.sum(-1, keepdims=True)
+
+
+def gradient_of(fn, moving=(0, 1, 2)):
+    return jax.value_and_grad(lambda *x: jnp.sin(fn(*x)).sum(), moving)
+
+
+DIFFERENTIATED = {
+    **{name: WRITTEN_OUT[name] for name in ("flax", "equinox", "by_hand", "ruled_softmax", "one query")},
+    **{name: WRITTEN_OUT[name] for name in ("inverted mask", "mask of floats")},
+    "grouped and causal": lambda q, k, v: jax.nn.dot_product_attention(q, k[:, :, :2], v[:, :, :2], is_causal=True),
+    "a maximum with a gradient": lambda *x: by_hand(*x, lambda s: jnp.where(MASK, s, -1e9), unstopped),
+    "a trained bias": lambda q, k, v: by_hand(q, k, v, lambda s: s + BIAS * v[0, :, 0, 0]),
+    "keys as values": lambda q, k, v: by_hand(q, k, k),
+    "in a checkpoint": jax.checkpoint(lambda *x: jnp.tanh(by_hand(*x))),
+}
+
+
+@pytest.mark.parametrize("name", DIFFERENTIATED)
+def test_a_backward_pass_that_jax_has_made_is_fused_too(name):
+    step = gradient_of(DIFFERENTIATED[name])
+    with jdnn.config(implementation="llvm"):
+        explanation = jdnn.explain(jdnn.accelerate(step), Q, K, V)
+        got = jax.jit(jdnn.accelerate(step))(Q, K, V)
+    assert [decision.operation for decision in explanation].count("attention_backward") == 1
+    assert "attention" not in [miss.operation for miss in explanation.misses]
+    for x, expected in zip(*map(jax.tree.leaves, (got, jax.jit(step)(Q, K, V))), strict=True):
+        np.testing.assert_allclose(x, expected, rtol=0, atol=1e-5 * np.abs(expected).max())
+
+
+def with_backward(rule):
+    identity = jax.custom_vjp(lambda x: x)
+    identity.defvjp(lambda x: (x, None), lambda _, t: (rule(t),))
+    return identity
+
+
+def fixed_total(scores):
+    weights = jnp.exp(scores - jax.lax.stop_gradient(scores.max(-1, keepdims=True)))
+    return weights / jax.lax.stop_gradient(weights.sum(-1, keepdims=True))
+
+
+OTHER_GRADIENTS = {
+    "clipped": lambda *x: by_hand(*x, with_backward(lambda t: jnp.clip(t, -0.01, 0.01))),
+    "halved": lambda *x: by_hand(*x, with_backward(lambda t: t / 2)),
+    "masked in one pass": lambda *x: by_hand(*x, with_backward(lambda t: jnp.where(MASK, t, 0))),
+    "reversed along the keys": lambda *x: by_hand(*x, softmax=lambda s: with_backward(jnp.fliplr)(jax.nn.softmax(s))),
+    "a total without a gradient": lambda *x: by_hand(*x, softmax=fixed_total),
+    "transposed": lambda q, k, v: by_hand(q, k[:, :12], v[:, :12], with_backward(lambda t: t.mT)),
+}
+
+
+@pytest.mark.parametrize("name", OTHER_GRADIENTS)
+def test_any_other_backward_pass_is_left(name):
+    with jdnn.config(implementation="llvm"):
+        assert "attention_backward" not in operations(gradient_of(OTHER_GRADIENTS[name]), Q, K, V)
