@@ -10,6 +10,7 @@ from jdnn import display, post
 from jdnn import migrations as _migrations
 from jdnn.core.settings import config
 from jdnn.explanation import explain
+from jdnn.frameworks import linen as _linen
 from jdnn.frameworks import serialization as _flax
 from jdnn.kernels import llvm as _llvm
 from jdnn.layouts import Layout
@@ -54,6 +55,7 @@ _ON_FIRST_USE = {
 
 _llvm.register_for_loading()
 _flax.register_tensor()
+_linen.explain_shape_errors()
 _migrations.install()
 
 __version__ = "0.1.0"

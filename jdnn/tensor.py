@@ -12,8 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jdnn import treemaps
-from jdnn.core import buffers, codec, codes, dtypes, eager, slices, storage
+from jdnn.core import buffers, codec, codes, dtypes, eager, misuse, slices, storage
 from jdnn.core.dtypes import DType
+from jdnn.core.misuse import CURE
 from jdnn.formats import GROUPED, SERIALIZED, Format, Grouping, as_activations
 from jdnn.layouts import Layout, Shape, as_integers, as_layout, as_shape
 
@@ -21,7 +22,7 @@ LEAVES = ("data", *GROUPED)
 _PLAIN = Format()
 
 
-class Tensor:
+class Tensor(metaclass=misuse.NoArray):
     """Values in a memory layout, perhaps quantized. `pack`, `quantize`, `prepack` and `reorder` make one.
 
     Invariants:
@@ -174,12 +175,14 @@ class Tensor:
     def astype(self, dtype: Any) -> Tensor:
         """The same layout with values of another floating type."""
         if self.is_quantized or self.format.packed:
-            raise TypeError(f"astype needs an unquantized Tensor, got {self!r}: use `reorder` or `dequantize`")
+            raise TypeError(f"astype needs an unquantized Tensor, got {self!r}: {CURE}; or use `reorder`, `dequantize`")
         dtype = dtypes.as_dtype(dtype, "dtype", dtypes.FLOATS + dtypes.WIDE)
         return Tensor(cleanly_padded(self).astype(dtype), format=self.format)
 
-    def transpose(self, axes: Sequence[int] | None = None) -> Tensor:
+    def transpose(self, axes: Sequence[int] | None = None, *more: int) -> Tensor:
         """A view with the axes permuted, by default reversed. Nothing is copied."""
+        if more:
+            raise TypeError(f"axes must be one sequence for a Tensor, got {(axes, *more)}: {CURE}")
         shape, rank = self.shape, self.ndim
         given = reversed(range(rank)) if axes is None else as_integers(axes, "axes")
         order = tuple(a + rank if a < 0 else a for a in given)
@@ -212,7 +215,7 @@ class Tensor:
         if max(ranks) >= len(shape) or any(groups and groups[0] > 1 for groups in self.leaf_groups):
             raise IndexError(
                 f"indexing needs a first axis that is outermost in memory, without blocks or groups, got {self!r}: "
-                "use `jdnn.take`"
+                f"{CURE}; or use `jdnn.take`"
             )
         position = slices.as_position(index, shape[0])
         return Tensor(*slices.of(self.leaves, position), format=format.of_last_axes(len(shape) - 1))
@@ -231,7 +234,12 @@ class Tensor:
         def __rmatmul__(self, other: TensorLike) -> Any: ...
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        return np.array(unpack(self), dtype)
+        if self.is_quantized or isinstance(values := unpack(self), jax.core.Tracer):
+            raise TypeError(
+                f"a Tensor must be unquantized and not traced to become an array, got {self!r}: {CURE}; "
+                "or use `dequantize`"
+            )
+        return np.array(values, dtype)
 
     @staticmethod
     def from_buffer(
@@ -271,6 +279,8 @@ class Tensor:
         parts += [f"activations={self.activations!r}"] if self.activations else []
         return f"Tensor({', '.join(parts)})"
 
+
+misuse.refuse_array_members(Tensor)
 
 TensorLike: TypeAlias = "Tensor | jax.Array | np.ndarray"
 

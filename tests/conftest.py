@@ -68,7 +68,8 @@ def pytest_collection_modifyitems(config, items):
 _ABOVE_THE_KERNELS = {
     *("checkpoints", "cli", "frameworks", "primitives", "compiler", "match", "conversion"),
     *(f"test_{name}" for name in ("docs", "equinox", "errors", "examples", "nnx", "optax", "shufflenet", "tensor")),
-    *(f"test_{name}" for name in ("benchmarks", "keras", "einsum", "released", "ragged_dot", "attention", "pooling")),
+    *(f"test_{name}" for name in ("benchmarks", "einsum", "released", "ragged_dot", "attention", "pooling")),
+    *(f"test_{name}" for name in ("keras", "misuse")),
 }
 
 

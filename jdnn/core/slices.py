@@ -13,6 +13,7 @@ import numpy as np
 from jax import lax
 
 from jdnn.core import dtypes
+from jdnn.core.misuse import CURE
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,7 +53,7 @@ def as_position(index: Any, length: int) -> Any:
     """The argument `index` as an int32 within `length`. A traced one is clamped."""
     scalar = isinstance(index, int | np.generic | np.ndarray | jax.Array) and not getattr(index, "ndim", 0)
     if not scalar or not dtypes.is_integer(np.dtype(getattr(index, "dtype", type(index)))):
-        raise TypeError(f"index must be one integer, got {index!r}: `jdnn.take` reads several rows")
+        raise TypeError(f"index must be one integer, got {index!r}: {CURE}; or `jdnn.take` reads several rows")
     if isinstance(index, jax.core.Tracer) and length != 0:
         index = dtypes.cast(index, dtypes.S32)  # type: ignore[arg-type]
         return jnp.clip(jnp.where(index < 0, index + length, index), 0, length - 1)
