@@ -114,7 +114,7 @@ RUBBISH = [
 def test_rubbish_in_any_argument_gets_a_result_or_an_error_that_explains(fn):
     signature, good, unexplained = inspect.signature(fn), GOOD_CALLS[fn], []
     good = good if isinstance(good, dict) else signature.bind(*good).arguments
-    for name in signature.parameters.keys() - {"self"}:
+    for name in {name for name, p in signature.parameters.items() if p.kind != p.VAR_POSITIONAL} - {"self"}:
         for value in RUBBISH:
             try:
                 jax.eval_shape(lambda: fn(**good | {name: value}))  # noqa: B023

@@ -192,6 +192,21 @@ def test_mixed_precision(kernel_calls):
     assert_close(got, want, 2**-6)
 
 
+@on_cpu
+def test_a_distribution_keeps_its_shardings():
+    def run(wrap):
+        model = wrap(mlp())
+        results = model.train_on_batch(X, Y), model.predict_on_batch(X), values(model)
+        assert all(len(v.value.devices()) == 2 for v in model.variables)
+        return results, model
+
+    devices = keras.distribution.list_devices()[:2]
+    with keras.distribution.DataParallel(devices=devices).scope(), jdnn.config(implementation=None):
+        (got, model), (want, _) = run(jdnn.keras.accelerate), run(lambda model: model)
+        assert_close(got, want, 1e-4)
+        assert_close(jdnn.keras.convert(model).predict_on_batch(X), want[1], 1e-4)
+
+
 def test_an_accelerated_model_saves_as_a_plain_one(tmp_path):
     model = jdnn.keras.accelerate(mlp())
     checkpoint = keras.callbacks.ModelCheckpoint(tmp_path / "best.weights.h5", save_weights_only=True)
@@ -353,8 +368,8 @@ def test_weights_load_into_a_model_that_was_converted_alike(tmp_path):
 @on_cpu
 def test_a_file_of_another_cpu_gets_the_layouts_of_this_one(tmp_path):
     model = keras.Sequential([keras.Input((32,)), layers.Dense(192)])
-    other = next(name for name in reversed(host.runnable()) if "avx512" not in name)
-    with host.using("avx512_vnni"):
+    wide, other = (next(name for name in host.runnable() if name.startswith(kind)) for kind in ("avx512", "avx2"))
+    with host.using(wide):
         jdnn.keras.convert(model, dtype="int8").save(tmp_path / "model.keras")
         (theirs,) = tensors(jdnn.keras.convert(model, dtype="int8")).values()
     with host.using(other):

@@ -122,6 +122,7 @@ def test_a_model_without_jdnn_names_the_cure(name):
     for run in RUNS.values():
         with pytest.raises((TypeError, IndexError), match=CURE):
             run(apply)(converted)
+    assert jdnn.jit(apply).eval_shape(converted).shape == jax.eval_shape(apply, params).shape
 
 
 def test_a_layer_that_only_uses_the_operator_works():

@@ -147,8 +147,8 @@ def compute_keras_values(cls: type, values: Callable[[Any], Any]) -> None:
 
 def keras_attributes(x: Any, is_root: bool) -> dict[str, Any]:
     """What a copy of a Keras object needs: no compiled step or its state, and no graph that only uses it."""
-    emptied = {"_outbound_nodes": [], "_losses": [], "_jax_state": None} | ({"_inbound_nodes": []} if is_root else {})
-    emptied |= dict.fromkeys(("train_function", "test_function", "predict_function"))
+    emptied: dict[str, Any] = dict.fromkeys(("train_function", "test_function", "predict_function", "_jax_state"))
+    emptied |= {name: [] for name in ("_losses", "_outbound_nodes", *["_inbound_nodes"] * is_root)}
     return {name: emptied.get(name, value) for name, value in vars(x).items()}
 
 

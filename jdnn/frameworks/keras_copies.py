@@ -29,15 +29,11 @@ def copy_for_inference(model: Any) -> tuple[Any, list[Any]]:
     return copy, [new for _, new in copier.objects if isinstance(new, keras.Variable)]
 
 
-@functools.lru_cache(256)
-def _is_keras_class(cls: type) -> bool:
-    return any(base.__module__.partition(".")[0] == "keras" for base in cls.__mro__)
-
-
 def _is_keras(x: Any) -> bool:
     """Whether `x` is an instance of one of Keras's classes, or a method of one."""
     x = x.__self__ if isinstance(x, types.MethodType) else x
-    return _is_keras_class(type(x)) and hasattr(x, "__dict__") and not isinstance(x, type)
+    packages = (base.__module__.partition(".")[0] for base in type(x).__mro__)
+    return "keras" in packages and hasattr(x, "__dict__") and not isinstance(x, type)
 
 
 class _Copier:

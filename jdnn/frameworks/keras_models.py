@@ -96,10 +96,11 @@ class ConvertedModel:
             example: ``[args, kwargs]`` of a call, with a `KerasTensor` for each array.
             dtypes: The stored types of its converted weights.
         """
-        plain = object.__new__(type(model))  # the same model, as Keras describes it in a file
+        base: Any = type(model)
+        plain = object.__new__(base)  # the same model, as Keras describes it in a file
         object.__setattr__(plain, "__dict__", vars(model))
         vars(model)["jdnn"] = types.SimpleNamespace(example=example, dtypes=list(dtypes), plain=plain)
-        object.__setattr__(model, "__class__", _subclass(type(model)))
+        object.__setattr__(model, "__class__", _subclass(base))
         accelerate_steps(model)
 
     @property
