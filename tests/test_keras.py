@@ -21,6 +21,7 @@ from tests.support.programs import KERNEL, assert_close, normal, on_cpu
 
 keras = pytest.importorskip("keras")
 layers = keras.layers
+pytest.importorskip("jdnn.keras")  # which registers the class that files name
 
 X, Y, IMAGES = normal((8, 32), (8, 16), (8, 6, 6, 3))
 QUIET = {"verbose": 0, "batch_size": 4}
