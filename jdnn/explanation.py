@@ -215,6 +215,12 @@ def is_partitioned(aval: Any) -> bool:
     return mesh is not None and any(mesh.shape[name] > 1 for name in mesh.auto_axes)
 
 
+def has_untyped_split(aval: Any) -> bool:
+    """Whether a value lies on one device, or on Auto axes under which kernels run. Attention and rows need that."""
+    mesh = aval.sharding.mesh
+    return not mesh.explicit_axes and not (is_partitioned(aval) and lowering.auto_barrier("cpu", mesh))
+
+
 def _shard(spec: Any, operands: Any, mesh: Any) -> Any:
     """The problem that one device has under Explicit axes."""
 
@@ -233,7 +239,8 @@ def dispatched(
     operands, mesh = call.operands(avals), _mesh(result)
     problem = _shard(call.spec, operands, mesh) if mesh.explicit_axes else base.problem_of(call.spec, operands)
     partitioned = partitioned if mesh.empty else is_partitioned(result)
-    site = dispatch.Site(platform, lowering.AUTO_BARRIER if partitioned else None)
+    barrier = lowering.auto_barrier(platform, mesh, call.spec.name) if partitioned else None
+    site = lowering.site_of(platform, 1 if mesh.empty else mesh.size, barrier)
     return problem, dispatch.choose(problem, site, call.spec.implementation)
 
 

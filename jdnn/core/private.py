@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -112,6 +113,12 @@ def _jit_options(jitted: Any) -> dict[str, Any]:
             formats = (s if layout is None else Format(layout, s) for s, layout in zip(shardings, layouts, strict=True))
             options[f"{side}_shardings"] = getattr(info, f"{side}_shardings_treedef").unflatten(formats)
     return options
+
+
+def with_devices(ctx: Any, mesh: jax.sharding.Mesh) -> Any:
+    """A lowering rule's context with the devices that `custom_partitioning` needs, which JAX gives to few rules."""
+    axes = dataclasses.replace(ctx.module_context.axis_context, device_assignment=tuple(mesh.devices.flat))
+    return ctx.replace(module_context=ctx.module_context.replace(axis_context=axes))
 
 
 def check_as(primitive: Any, plain: Callable[..., list[jax.Array]]) -> None:

@@ -19,6 +19,7 @@ from jdnn.core import dtypes, programs
 from jdnn.core.dtypes import DType
 from jdnn.kernels import costs, xla
 from jdnn.kernels.kinds import COSTS, kind_of, resolve
+from jdnn.kernels.llvm.runtime import host
 from jdnn.kernels.problem import RESULT, Copy, Declined, Memory, Operand, Plan, Problem, Product
 from jdnn.kernels.xla.narrowing import narrow
 from jdnn.layouts import Layout
@@ -62,11 +63,13 @@ class Site:
         platform: JAX's name for the lowering platform.
         barrier: Why no kernel can be called here, if none can.
         lowering: Whether the choice is to be run, and not only to be explained.
+        neighbours: The devices of this process that run it at once. On a CPU they share the cores.
     """
 
     platform: str
     barrier: str | None = None
     lowering: bool = False
+    neighbours: int = 1
 
 
 @dataclass(frozen=True)
@@ -156,7 +159,8 @@ def _ask(name: str, problem: Problem, site: Site, *, warn: bool) -> Plan | Decli
         return Declined(reason)
     if isinstance(problem, Product) and name not in _NARROW_INSIDE:
         problem = problem.narrowed()
-    return kernels.plan(problem)
+    with host.shared_by(site.neighbours):
+        return kernels.plan(problem)
 
 
 def _beyond_kernels(problem: Problem) -> str | None:

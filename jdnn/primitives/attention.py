@@ -200,7 +200,7 @@ def _plain(spec: Attend, x: Operands) -> Operands:
 def _in_plain_jax(call: base.Call, args: Sequence[jax.Array]) -> list[jax.Array]:
     x, problem = call.operands(args), call.problem(args)
     assert isinstance(problem, Attention)
-    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+    with base.promoting():
         results = xla.tangent(problem, args, x.tangents) if x.tangents else xla.attention(problem, args)
     return base.varying_alike([*results, args[0]])[:-1]
 

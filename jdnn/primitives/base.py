@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
@@ -119,6 +120,13 @@ def bind(primitive: Primitive, spec: Spec, operands: Any) -> Tensor:
     return Tensor(data, format=Format.of(result.shape, result.layout, result.dtype))
 
 
+@contextlib.contextmanager
+def promoting() -> Iterator[None]:
+    """Inside a problem the rules are its own, whatever promotion the caller has switched off."""
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        yield
+
+
 def varying_alike(arrays: Sequence[Any]) -> list[Any]:
     """Inside `shard_map`, marks each array as varying over every mesh axis that one of them varies over."""
     varying = [jax.typeof(x).manual_axis_type.varying for x in arrays]
@@ -146,7 +154,7 @@ def new_primitive(name: str, *, several_results: bool = False) -> Primitive:
         return results
 
     def on_xla(*args: jax.Array, call: Call) -> list[jax.Array]:
-        with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        with promoting():
             return jax.tree.leaves(xla.run(call.problem(args), args, "cpu"))
 
     primitive.def_impl(evaluate)

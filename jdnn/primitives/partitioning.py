@@ -8,6 +8,7 @@ of sharded weights is a reduce-scatter.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -199,24 +200,26 @@ def on_shards(call: base.Call, mesh: AbstractMesh, args: Sequence[jax.Array]) ->
     """The primitive's result, each device computing its part."""
     x, problem = call.operands(args), call.problem(args)
     parts, layout = division(call.spec, x, mesh), result_of(problem).layout
-
-    def local(x: Any) -> jax.Array:
-        if isinstance(parts.spec, Pool):
-            return pool(parts.spec, x).data
-        if not isinstance(problem, Product):
-            return transfer(parts.spec, x).data
-        spec = parts.spec
-        if parts.scaled_across:
-            spec, x = replace(spec, activations=None), x._replace(src=_narrowed(x.src, problem, parts.scaled_across))
-        total = contract(spec, parts.inputs(x)).data
-        return _finished(problem, _added_up(total, parts), x.extras) if parts.summed else total
-
+    local = functools.partial(on_a_shard, parts, problem)
     out, wanted = (
         meshes.as_spec(split and meshes.to_physical(split, layout)) for split in (parts.out, call.spec.out_split)
     )
     with meshes.using(mesh):
         mapped = jax.shard_map(local, in_specs=(parts.in_specs,), out_specs=out, axis_names=set(mesh.explicit_axes))
         return jax.reshard(mapped(jax.tree.map(jax.reshard, x, parts.in_specs)), wanted)
+
+
+def on_a_shard(parts: Division, problem: Any, x: Any) -> jax.Array:
+    """One device's part of the result, from its parts of the operands."""
+    if isinstance(parts.spec, Pool):
+        return pool(parts.spec, x).data
+    if not isinstance(problem, Product):
+        return transfer(parts.spec, x).data
+    spec = parts.spec
+    if parts.scaled_across:
+        spec, x = replace(spec, activations=None), x._replace(src=_narrowed(x.src, problem, parts.scaled_across))
+    total = contract(spec, parts.inputs(x)).data
+    return _finished(problem, _added_up(total, parts), x.extras) if parts.summed else total
 
 
 def _narrowed(src: Tensor, problem: Product, across: Names) -> Tensor:

@@ -57,7 +57,7 @@ def is_plain(value: Value) -> bool:
     """Whether the kernel could read or write it."""
     if value.dtype not in OPERAND_TYPES or not all(isinstance(n, int) and n for n in value.shape):
         return False
-    return not value.aval.sharding.mesh.explicit_axes and not explanation.is_partitioned(value.aval)
+    return explanation.has_untyped_split(value.aval)
 
 
 def _place(node: Node, places: dict[Value, Place]) -> Place | None:

@@ -88,8 +88,8 @@ def _refusal(nodes: Sequence[Node], rewriter: Rewriter) -> str | None:
     values = [value for node in products for value in (*node.inputs, *node.outputs)]
     if products[-1].output.aval.weak_type or any(value.dtype not in dtypes.FLOATS for value in values):
         return "its products are not of floats of 16 or 32 bits"
-    if any(value.aval.sharding.mesh.explicit_axes or explanation.is_partitioned(value.aval) for value in values):
-        return "it is split over a mesh, outside `shard_map`"
+    if not all(explanation.has_untyped_split(value.aval) for value in values):
+        return "it lies on Explicit mesh axes, or on Auto axes beside others"
     if any(jax.export.is_symbolic_dim(n) or n == 0 for value in values for n in value.shape):
         return "kernels need fixed sizes"
     for node in products:

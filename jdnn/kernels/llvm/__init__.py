@@ -82,7 +82,7 @@ def plan(problem: Problem) -> Plan | Declined:
         )
     from jdnn.kernels.llvm.codegen import arithmetic
 
-    return kind_of(problem).llvm.plan(problem, target, host.machine(), arithmetic.choose)
+    return kind_of(problem).llvm.plan(problem, target, host.share(), arithmetic.choose)
 
 
 def run(plan: Plan, arrays: Sequence[jax.Array]) -> Any:

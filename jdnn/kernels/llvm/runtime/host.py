@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
 import functools
 import os
 import platform
 import sys
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -18,6 +20,7 @@ from jdnn.kernels.llvm.runtime import systems
 CAP_VARIABLE = "JDNN_MAX_ISA"
 
 _selected = jax.make_user_context(None)
+_devices = contextvars.ContextVar("devices", default=1)
 
 
 def arch() -> str:
@@ -78,7 +81,7 @@ def runnable() -> tuple[str, ...]:
     return own and (*own, *(f"{name}_model" for name in ALL if name not in own))
 
 
-def using(name: str) -> AbstractContextManager[Any]:
+def using(name: str) -> contextlib.AbstractContextManager[Any]:
     """Selects an instruction set for what is compiled inside. It is part of `jax.jit`'s cache key."""
     if name not in runnable():
         raise ValueError(f"name must be one of {runnable()}, got {name!r}")
@@ -91,3 +94,18 @@ def machine() -> Machine:
         return Machine(1)
     sizes = {f"l{level}": min(max(size, 16 << 10), 2 << 20) for level, size in system.caches().items() if level <= 2}
     return Machine(system.cores(), sizes.get("l1", Machine.l1), sizes.get("l2", Machine.l2), _is_intel())
+
+
+@contextlib.contextmanager
+def shared_by(devices: int) -> Iterator[None]:
+    """What is planned inside runs on so many of this process's devices at once."""
+    token = _devices.set(devices)
+    try:
+        yield
+    finally:
+        _devices.reset(token)
+
+
+def share() -> Machine:
+    """One device's part of the `machine`."""
+    return replace(machine(), threads=max(1, machine().threads // _devices.get()))
