@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: run test test-slow lint notebooks bench fuzz gpu
+.PHONY: run test test-rest test-slow lint notebooks bench fuzz gpu
 .PRECIOUS: $(VENV)/installed-%
 
 run: $(VENV)/installed-examples
@@ -11,7 +11,10 @@ run: $(VENV)/installed-examples
 
 test: $(VENV)/installed-test
 	$(BIN)/python -m compileall -q jdnn tests benchmarks examples
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal --cases sample
+
+test-rest: $(VENV)/installed-test
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal --cases rest
 
 test-slow: $(VENV)/installed-test
 	$(BIN)/python -m pytest -q -m slow

@@ -24,6 +24,10 @@ def _instruction_sets():
     return tuple(host.runnable())
 
 
+def pytest_addoption(parser):
+    parser.addoption("--cases", choices=("sample", "rest"), help="those of `make test`, or the others; by default all")
+
+
 def pytest_configure(config):
     config.addinivalue_line("markers", "rotating(share): of the further instruction sets, run on only so many")
     if not hasattr(config, "workerinput"):  # each run builds its kernels anew, and its processes share them
@@ -58,9 +62,27 @@ def _without_a_gpu(items):
     return cases[1:]
 
 
+def _sampled_one_in(item):
+    """Of cases like this one, `make test` runs one in so many, and CI all."""
+    name = _implementation_of(item) or ""
+    if not hasattr(item, "callspec"):
+        return 1
+    if name == "interpret" or name.endswith("_model") or item.path.parent.name == "triton":
+        return 8
+    if name.startswith("llvm") and name != f"llvm-{_instruction_sets()[0]}":
+        return 4
+    return 3 if "xla" in (name, item.callspec.params.get("forced")) else 1
+
+
+def _of_the_other_cases(config, items):
+    if (wanted := config.getoption("cases")) is None:
+        return []
+    return [x for x in items if (zlib.crc32(x.nodeid.encode()) % _sampled_one_in(x) == 0) != (wanted == "sample")]
+
+
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
-    dropped = {*_without_a_turn(config, items), *_without_a_gpu(items)}
+    dropped = {*_without_a_turn(config, items), *_without_a_gpu(items), *_of_the_other_cases(config, items)}
     config.hook.pytest_deselected(items=list(dropped))
     items[:] = [item for item in items if item not in dropped]
 

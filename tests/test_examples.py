@@ -13,7 +13,18 @@ from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import jdnn
-from examples import accelerated, checkpoint, digits, digits_int8, encoder, generate, llama, lora, pretrained
+from examples import (
+    accelerated,
+    checkpoint,
+    data_parallel,
+    digits,
+    digits_int8,
+    encoder,
+    generate,
+    llama,
+    lora,
+    pretrained,
+)
 from tests.support.pretrained import gptq, write_folder
 
 
@@ -292,6 +303,13 @@ def test_smollm_keeps_its_perplexity_when_quantized():
 @pytest.mark.slow
 def test_the_encoder_keeps_its_values(capsys):
     encoder.main(["--texts=1", "--layers=1", "--heads=1", "--rounds=1"])
-    rows = re.findall(r"^(plain JAX|jdnn \w+) .*x +(\S+) +(\S+)$", capsys.readouterr().out, re.MULTILINE)
+    rows = re.findall(r"^(plain JAX|jdnn \w+|\w+\.jit) .*x +(\S+) +(\S+)$", capsys.readouterr().out, re.MULTILINE)
     errors = {name: float(error) for name, _, error in rows}
     assert errors["plain JAX"] == 0 and errors["jdnn float32"] < 1e-5 < errors["jdnn int8"] < 0.05
+    assert errors["jax.jit"] == 0 and errors["jdnn.jit"] < 1e-5
+
+
+def test_two_processes_train_as_one():
+    (alone, _, _), (losses, kernels, gathers) = data_parallel.main(["--steps=5"]).values()
+    np.testing.assert_allclose(losses, alone, rtol=1e-5)
+    assert losses[-1] < losses[0] and kernels >= 5 and not gathers

@@ -8,6 +8,7 @@ reshards any operand that the answer wants otherwise.
 from __future__ import annotations
 
 import functools
+import hashlib
 import itertools
 import math
 from collections import Counter
@@ -21,9 +22,10 @@ from jax import lax
 from jax.experimental.custom_partitioning import ArrayMapping, CompoundFactor, SdyShardingRule, custom_partitioning
 from jax.sharding import AxisType, Mesh, NamedSharding
 
-from jdnn.core import meshes, programs
+from jdnn.core import meshes, programs, version
 from jdnn.core.meshes import Names, Split
-from jdnn.kernels.problem import RESULT, Attention, Copy, Memory, Pooling, Problem, Product, Rowwise, results_of
+from jdnn.kernels.llvm.runtime import host
+from jdnn.kernels.problem import Attention, Copy, Memory, Pooling, Problem, Product, Rowwise, results_of
 from jdnn.primitives import base, partitioning
 
 Bind = Callable[..., Any]
@@ -43,10 +45,14 @@ def stand_in_mesh(sizes: Sequence[int]) -> Mesh:
 
 def partitioned(bind: Bind, call: base.Call, mesh: Mesh, arrays: Sequence[jax.Array]) -> Any:
     """``bind(*arrays, call=call)``, for XLA to divide among the devices."""
-    function = custom_partitioning(lambda arrays: bind(*arrays, call=call))
+    problem = call.problem(arrays)
+    # JAX's persistent cache sees the program before it is divided, when only this operand tells one call from another.
+    identity = repr((problem, call.spec.implementation, version.running(), host.current(), host.machine()))
+    digest = np.frombuffer(hashlib.sha256(identity.encode()).digest(), np.uint32)
+    function = custom_partitioning(lambda arrays, digest: bind(*arrays, call=call))
     partition = functools.partial(_partition, bind, call, mesh)
-    function.def_partition(partition, decode_shardings=False, sharding_rule=_rule(call.problem(arrays), arrays))
-    return function(list(arrays))
+    function.def_partition(partition, decode_shardings=False, sharding_rule=_rule(problem, [*arrays, digest]))
+    return function(list(arrays), digest)
 
 
 def _pieces(problem: Problem) -> dict[int | None, int]:
@@ -79,11 +85,11 @@ def _stored_dims(memory: Memory | None, rank: int) -> list[int | None]:
 
 def _memories(problem: Problem, count: int) -> list[Memory | None]:
     """Those of so many arguments, of which an index has none, and then those of the results."""
-    by_slot = {memory.slot: memory for memory in problem.memories if memory.slot != RESULT}
+    by_slot = {memory.slot: memory for memory in problem.inputs}
     return [*map(by_slot.get, range(count)), *results_of(problem)]
 
 
-def _rule(problem: Problem, arrays: Sequence[jax.Array]) -> SdyShardingRule:
+def _rule(problem: Problem, arrays: Sequence[Any]) -> SdyShardingRule:
     pieces, others = _pieces(problem), (f"other{i}" for i in itertools.count())
     shapes = [*(x.shape for x in arrays), *(memory.stored_shape for memory in results_of(problem))]
     sizes, whole = {}, set()
@@ -119,7 +125,7 @@ def _split_of(x: Any, mesh: Mesh) -> Split:
 
 
 def _partition(bind: Bind, call: base.Call, mesh: Mesh, _: Any, arguments: Any, results: Any) -> tuple[Any, ...]:
-    (arguments,), outputs = arguments, jax.tree.leaves(results)
+    (arguments, _), outputs = arguments, jax.tree.leaves(results)
     problem = call.problem(arguments)
     pieces, memories = _pieces(problem), _memories(problem, len(arguments))
     offers = [
@@ -132,12 +138,13 @@ def _partition(bind: Bind, call: base.Call, mesh: Mesh, _: Any, arguments: Any, 
     divide = _by_dims if isinstance(problem, Attention | Rowwise) else _as_if_explicit
     local, specs = divide(bind, call, mesh, arguments, offers)
 
-    def run(arrays: Sequence[jax.Array]) -> Any:
+    def run(arrays: Sequence[jax.Array], digest: jax.Array) -> Any:
         with meshes.using(jax.sharding.AbstractMesh((), ())), base.promoting():
             return local(arrays)
 
     shardings = [NamedSharding(mesh, spec) for spec in specs]
-    return mesh, run, jax.tree.structure(results).unflatten(shardings[len(arguments) :]), (shardings[: len(arguments)],)
+    given = shardings[: len(arguments)], NamedSharding(mesh, jax.P())
+    return mesh, run, jax.tree.structure(results).unflatten(shardings[len(arguments) :]), given
 
 
 def _as_if_explicit(bind: Bind, call: base.Call, mesh: Mesh, arguments: Any, offers: Any) -> tuple[Any, list[Any]]:

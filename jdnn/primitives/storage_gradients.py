@@ -27,9 +27,9 @@ _GUARD, _WATCH, _REFUSE = map(Primitive, ("jdnn_storage", "jdnn_storage_tangent"
 
 _MESSAGE = """\
 under `accelerate` a Tensor stands for an array, so its storage has no gradient, got a request for that of {tensor}.
-To train it, put `jdnn.accelerate` round the whole step and round `optimizer.init`, where it is a plain array:
-    state = jdnn.accelerate(optimizer.init)(params)
-    params, state = jax.jit(jdnn.accelerate(step))(params, state, batch)
+To train it, put `jdnn.jit` round the whole step and round `optimizer.init`, where it is a plain array:
+    state = jdnn.jit(optimizer.init)(params)
+    params, state = jdnn.jit(step)(params, state, batch)
 To keep it frozen, differentiate in `trained` alone, with `is_tensor = lambda x: isinstance(x, jdnn.Tensor)`:
     Equinox: trained, frozen = eqx.partition(model, eqx.is_inexact_array, is_leaf=is_tensor)
         and in the loss: eqx.combine(trained, frozen)

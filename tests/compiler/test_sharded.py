@@ -62,7 +62,7 @@ def test_tensor_and_data_parallel_layers(kind, dtype):
     (got, fast), (right, plain) = run(jdnn.accelerate(f), packed), run(f, unpacked(packed))
     assert_close(jax.device_get(got), right, 1e-4)
     assert collectives(fast) <= collectives(plain)
-    assert calls_a_kernel(fast) == (kind != "auto")
+    assert calls_a_kernel(fast)
     if dtype:
         assert got.sharding.is_equivalent_to(right.sharding, 2)
 

@@ -98,3 +98,13 @@ def test_devices_share_the_cores(monkeypatch):
     for rows, workers in ((x, 8), (placed(x, P("data")), 2)):
         jax.jit(jdnn.matmul).lower(rows, w).compile()
         assert plans[-1].tiles.workers == workers
+
+
+def test_calls_that_differ_only_in_their_kernels_lower_to_different_programs():
+    """Else JAX's persistent cache would take one for the other."""
+
+    def text(post_op):
+        lowered = jax.jit(lambda x: jdnn.matmul(x, PARAMS["up"], post_ops=[post_op])).lower(placed(X, P("data")))
+        return re.sub(r'backend_config = "\d+"', "", lowered.as_text())
+
+    assert text(jdnn.post.relu()) == text(jdnn.post.relu()) != text(jdnn.post.tanh())

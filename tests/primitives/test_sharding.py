@@ -96,12 +96,12 @@ def test_training_step(mode, strategy, kind):
         return (y * y).sum() / 2, y
 
     args = put(X, mesh, src), put(B, mesh, P(None, out[1])), put(w, mesh, spec)
-    with jdnn.config(implementation=None if mode == "auto" else "llvm"):
+    with jdnn.config(implementation="llvm"):
         step = jax.jit(jax.grad(loss, trained, has_aux=True)).lower(*args).compile()
     gradients, y = step(*args)
     want, want_gradients = reference(dense)
     assert_close((y, gradients), (want, want_gradients[: len(trained)]))
-    assert calls_a_kernel(step) == (mode != "auto")
+    assert calls_a_kernel(step)
     if strategy != "fsdp":
         assert collectives(step) <= {"all-reduce"}
     elif mode == "explicit" and kind != "quantized":
@@ -468,7 +468,8 @@ def test_a_split_through_padding_a_block_or_a_group_raises():
 
 
 def test_explain_tells_auto_from_explicit_axes():
-    (auto,) = jdnn.explain(layer, put(X, line(AxisType.Auto), P("d")), W, B)
-    assert auto.implementation == "xla" and "shard_map" in dict(auto.declined)["llvm"]
+    (auto,) = jdnn.explain(layer, put(X, line(AxisType.Auto), P("d")), W, B, platform="cuda")
+    assert auto.implementation == "xla" and "Explicit axes" in dict(auto.declined)["triton"]
+    assert jdnn.explain(layer, put(X, line(AxisType.Auto), P("d")), W, B)[0].implementation == "llvm"
     (explicit,) = jdnn.explain(functools.partial(layer, implementation="llvm"), put(X, line(), P("d")), W, B)
     assert explicit.implementation == "llvm" and explicit.problem.startswith(f"float32[{M // 4}, {K}]")
