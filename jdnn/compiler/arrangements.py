@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -31,9 +32,9 @@ class Arrangement:
 
     @staticmethod
     def of(shape: Sequence[Any]) -> Arrangement:
-        return Arrangement(tuple(shape), tuple((Digit(a, 1, n),) * (n != 1) for a, n in enumerate(shape)))
+        return _plain(tuple(shape))
 
-    @property
+    @functools.cached_property
     def shape(self) -> Shape:
         return tuple(math.prod(digit.size for digit in digits) for digits in self.axes)
 
@@ -70,6 +71,10 @@ class Arrangement:
 
     def reshaped(self, shape: Sequence[Any]) -> Arrangement | None:
         """None if the sizes differ, or if an axis would end inside a digit that it does not divide."""
+        return self._reshaped(tuple(shape))
+
+    @functools.lru_cache(maxsize=1024)  # noqa: B019
+    def _reshaped(self, shape: Shape) -> Arrangement | None:
         if [n for n in shape if n != 1] == [n for n in self.shape if n != 1]:
             kept = iter(digits for digits in self.axes if digits)
             return Arrangement(self.base, tuple(() if n == 1 else next(kept) for n in shape))
@@ -135,6 +140,11 @@ class Arrangement:
         if given != needed:
             x = lax.broadcast_in_dim(_shaped(x, given), needed, range(len(needed)))
         return _shaped(x, [n if axis in varying else 1 for axis, n in enumerate(self.base)])
+
+
+@functools.lru_cache(maxsize=1024)
+def _plain(shape: Shape) -> Arrangement:
+    return Arrangement(shape, tuple((Digit(a, 1, n),) * (n != 1) for a, n in enumerate(shape)))
 
 
 def _shaped(x: Any, shape: Sequence[Any]) -> jax.Array:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
 import itertools
 import os
@@ -61,17 +62,27 @@ class Compiler:
 
     def call(self, jaxpr: Any, arguments: Sequence[Any], *, results_for: str | None = "a result") -> list[Any]:
         """The results of a jaxpr. Each argument is an array, or a `Storage` in the place of one."""
-        with settings.config(implementation=self.forced):
-            with _collecting_no_garbage():
-                graph, leaves = _with_storages(graph_of(jaxpr), arguments)
-                graph = replace(self, results_for=results_for).compile(graph)
-            return emit(graph, leaves)
+        return self._emitted(*self._compiled(jaxpr, arguments, results_for=results_for))
 
     def function(self, fn: Callable[..., Any], types: Sequence[Any], arguments: Sequence[Any], **options: Any) -> Any:
         """``fn(*arguments)``, where `fn` is traced at these `types`."""
-        jaxpr, shapes = jax.make_jaxpr(fn, return_shape=True)(*types)
-        results = self.call(jaxpr, jax.tree.leaves(arguments, is_leaf=is_storage), **options)
-        return jax.tree.unflatten(jax.tree.structure(shapes), results)
+        with _collecting_no_garbage():
+            # JAX keeps a trace as long as its function. This one is gone before the collector has seen it.
+            jaxpr, shapes = jax.make_jaxpr(functools.partial(fn), return_shape=True)(*types)
+            graph, leaves = self._compiled(jaxpr, jax.tree.leaves(arguments, is_leaf=is_storage), **options)
+            del jaxpr
+        return jax.tree.unflatten(jax.tree.structure(shapes), self._emitted(graph, leaves))
+
+    def _compiled(
+        self, jaxpr: Any, arguments: Sequence[Any], results_for: str | None = "a result"
+    ) -> tuple[Graph, list[Any]]:
+        with settings.config(implementation=self.forced), _collecting_no_garbage():
+            graph, leaves = _with_storages(graph_of(jaxpr), arguments)
+            return replace(self, results_for=results_for).compile(graph), leaves
+
+    def _emitted(self, graph: Graph, leaves: Sequence[Any]) -> list[Any]:
+        with settings.config(implementation=self.forced):
+            return emit(graph, leaves)
 
     def compile(self, graph: Graph) -> Graph:
         texts = {"0-imported.txt": printer.text(graph)} if dump.is_on() else {}
@@ -103,7 +114,7 @@ class Compiler:
 
 @contextlib.contextmanager
 def _collecting_no_garbage() -> Iterator[None]:
-    """The passes make many objects and few cycles. Python would walk all of JAX's heap for them, again and again."""
+    """A trace and the passes make many objects and few cycles, for which Python would walk its whole heap repeatedly."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections import defaultdict
+import operator
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,25 +17,24 @@ import numpy as np
 
 from jdnn.layouts import Shape
 
+_is_array = operator.attrgetter("is_array")
+
 
 class Value:
     """What an argument, a constant or a node's result is at compile time: a type, and an identity."""
 
-    __slots__ = ("aval", "dtype", "is_array", "shape")
+    __slots__ = ("aval", "dtype", "is_array", "ndim", "shape")
 
     def __init__(self, aval: Any) -> None:
         self.aval, self.is_array = aval, isinstance(aval, jax.core.ShapedArray)  # not a token or a reference
         self.shape: Shape = aval.shape if self.is_array else ()
         self.dtype: Any = aval.dtype if self.is_array else None
+        self.ndim = len(self.shape)
 
     @property
     def is_key(self) -> bool:
         """Whether it has one of JAX's extended types, as a random key has."""
         return self.is_array and not isinstance(self.dtype, np.dtype)
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
 
     @property
     def size(self) -> int:
@@ -85,7 +84,7 @@ class Node:
     @property
     def is_pure(self) -> bool:
         """Whether it may move or go. Some of JAX's own writes to a reference declare no effect."""
-        return not self.effects and all(value.is_array for value in self.inputs)
+        return not self.effects and all(map(_is_array, self.inputs))
 
     # The names of a jaxpr's equation, for code that takes either.
 
@@ -144,10 +143,13 @@ class Graph:
 
     @functools.cached_property
     def _users(self) -> Mapping[Value, list[Node]]:
-        users = defaultdict(list)
+        users: dict[Value, list[Node]] = {}
         for node in self.nodes:
-            for value in dict.fromkeys(node.inputs):
-                users[value].append(node)
+            for value in node.inputs:
+                if value not in users:
+                    users[value] = [node]
+                elif users[value][-1] is not node:
+                    users[value].append(node)
         return users
 
     def users(self, value: Value) -> Sequence[Node]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
 
@@ -87,6 +87,12 @@ class Rewriter:
         if analyse not in self._analyses:
             self._analyses[analyse] = analyse(self)
         return self._analyses[analyse]
+
+    def once(self, key: Hashable, compute: Callable[[], T]) -> T:
+        """``compute()``, for the first of equal layers. The `key` must hold all that it depends on."""
+        if (found := self._analyses.get(key, self)) is self:
+            found = self._analyses[key] = compute()
+        return found
 
     def trace(self, at: Node, function: Callable[..., Any], *arguments: Any) -> Trace:
         """Traces `function` for the place of a node. Each `Value` in the arguments' pytrees is an array to it.

@@ -67,6 +67,10 @@ class Subgraph:
         return isinstance(other, Subgraph) and self._structure == other._structure
 
     def __hash__(self) -> int:
+        return self._hash
+
+    @functools.cached_property
+    def _hash(self) -> int:
         return hash(self._structure)
 
     def __str__(self) -> str:
@@ -79,7 +83,7 @@ def parameters_key(node: Node) -> Any:
         graph, name = graph_of(body), opened(body).debug_info.func_name
         if name in _JAXS_RULES and not graph.constants and all(inner.name != node.name for inner in graph.nodes):
             return name, Subgraph(graph)
-    return tuple(map(_hashable, node.params.items()))
+    return tuple(map(_hashable, node.params.items())) if node.params else ()
 
 
 def _hashable(parameter: tuple[str, Any]) -> Any:

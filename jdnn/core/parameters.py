@@ -55,7 +55,10 @@ KNOWN = {
 def unknown(primitive: str, params: Mapping[str, Any]) -> str | None:
     """The first parameter that is set and not understood."""
     known = KNOWN.get(primitive, ())
-    return next((name for name, value in params.items() if name not in known and _is_set(value)), None)
+    for name, value in params.items():
+        if value is not None and name not in known and _is_set(value):
+            return name
+    return None
 
 
 def _is_set(value: Any) -> bool:

@@ -13,6 +13,7 @@ from jax._src import checkify
 from jax.experimental.layout import Format
 
 _JITTED = type(jax.jit(abs))
+_DEVICE = jax.memory.Space.Device
 
 
 class Producer(NamedTuple):
@@ -37,8 +38,10 @@ def placement(equation: Any) -> str | None:
         return "xla_metadata"
     if getattr(context, "compute_type", None):  # from JAX 0.12 on, it is a primitive
         return "compute_on"
-    spaces = (getattr(var.aval, "memory_space", jax.memory.Space.Device) for var in equation.outvars)
-    return "a memory space" if any(space != jax.memory.Space.Device for space in spaces) else None
+    for var in equation.outvars:
+        if getattr(var.aval, "memory_space", _DEVICE) != _DEVICE:
+            return "a memory space"
+    return None
 
 
 def rejitted(fn: Any, transform: Callable[[Any], Any]) -> Any:

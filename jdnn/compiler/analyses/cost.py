@@ -92,17 +92,14 @@ def loss(
 
     made = {value for node in old for value in node.outputs}
     edge = {value: is_stored(value) for value in (*(x for node in old for x in node.inputs if x not in made), *outputs)}
-    known, key = rewriter.analysis(_known_seconds), (jaxpr, tuple(node.name for node in old), tuple(edge.values()))
-    if key not in known:  # equal layers are priced once
+
+    def seconds() -> list[float]:
         prices = [together(nodes, outputs, False, is_stored) for nodes in (new, old)]
         faults = _PAGE_FAULTS * (rewriter.analysis(_temporaries) > _MAPPED_BYTES)
-        known[key] = [price.seconds + price.stored * faults for price in prices]
-    ours, theirs = known[key]
+        return [price.seconds + price.stored * faults for price in prices]
+
+    ours, theirs = rewriter.once((loss, jaxpr, tuple(node.name for node in old), tuple(edge.values())), seconds)
     return costs.verdict(ours + _copies_of_caches(new, rewriter), theirs)
-
-
-def _known_seconds(rewriter: Rewriter) -> dict[Any, list[float]]:
-    return {}
 
 
 def _with_dying_views(old: Sequence[Node], new: Sequence[Node], rewriter: Rewriter) -> list[Node]:

@@ -14,6 +14,7 @@ from jdnn.compiler.analyses import cost
 from jdnn.compiler.analyses.images import with_channels_first
 from jdnn.compiler.graph import Literal, Node, Value
 from jdnn.compiler.rewriter import Rewriter
+from jdnn.compiler.subgraph import literal_key, parameters_key
 from jdnn.core import dtypes, programs
 from jdnn.core.translation import OPERAND_TYPES, Translator, Untranslatable, literal
 from jdnn.kernels.problem import Dims
@@ -22,6 +23,7 @@ from jdnn.layouts import Shape
 REDUCTIONS = {"reduce_sum": "row_sum", "reduce_max": "row_max"}
 RESHAPING = ("reshape", "squeeze", "broadcast_in_dim")
 MOST_NODES = 64
+_TYPES = (*dtypes.FLOATS, dtypes.BOOL)
 _MOST_WHOLE_INPUTS = 4
 
 
@@ -60,12 +62,18 @@ def is_plain(value: Value) -> bool:
     return explanation.has_untyped_split(value.aval)
 
 
-def _place(node: Node, places: dict[Value, Place]) -> Place | None:
+def _placed(node: Node, places: dict[Value, Place], rewriter: Rewriter) -> Place | None:
     """None if the node is not fusible."""
-    if len(node.outputs) != 1 or not node.inputs or node.output.dtype not in (*dtypes.FLOATS, dtypes.BOOL):
+    if node.replaces or len(node.outputs) != 1 or not node.inputs or node.output.dtype not in _TYPES:
         return None
-    if node.replaces or not node.is_pure or node.name != node.primitive.name:
+    if not node.is_pure or node.name != node.primitive.name:
         return None
+    inputs = tuple([literal_key(x) if isinstance(x, Literal) else (x.aval, places.get(x)) for x in node.inputs])
+    key = _place, node.primitive, parameters_key(node), inputs, node.output.aval
+    return rewriter.once(key, lambda: _place(node, places))
+
+
+def _place(node: Node, places: dict[Value, Place]) -> Place | None:
     shape, given = node.output.shape, [value.shape for value in node.inputs]
     sizes = _squeezed(given[0] if node.name in REDUCTIONS else shape)
     for earlier in map(places.get, node.inputs):
@@ -132,12 +140,18 @@ class Rows:
         self.places: dict[Value, Place] = {}
         self._stored = set(rewriter.pinned)
         self._edges: dict[Value, list[tuple[Value, Dims, bool]]] = {}
+        self._whole_edges: dict[Value, list[tuple[Value, bool]]] = {}
         growing: dict[Value, set[Value]] = {}
         for node in self.graph.nodes:
             joined: list[Value] = []
-            if images.isdisjoint(node.outputs) and (place := _place(node, self.places)):
+            if images.isdisjoint(node.outputs) and (place := _placed(node, self.places, rewriter)):
                 made = node.output
                 self.places[made], self._edges[made] = place, self._edges_of(node, place)
+                self._whole_edges[made] = [
+                    (x, joins)
+                    for x, read, joins in self._edges[made]
+                    if len(read) - read.count(None) == len(place.sizes)
+                ]
                 joined = [value for value, _, joins in self._edges[made] if joins]
                 growing[made] = {made}.union(*(growing[value] for value in joined if value not in self._stored))
                 if len(growing[made]) > MOST_NODES or len(self.whole_inputs(growing[made])) > _MOST_WHOLE_INPUTS:
@@ -176,6 +190,4 @@ class Rows:
 
     def whole_inputs(self, values: set[Value]) -> set[Value]:
         """Those of them that have every dim."""
-        rank = len(self.places[next(iter(values))].sizes)
-        edges = (edge for value in values for edge in self._edges[value])
-        return {x for x, read, joins in edges if not (joins and x in values) and len(read) - read.count(None) == rank}
+        return {x for value in values for x, joins in self._whole_edges[value] if not (joins and x in values)}

@@ -31,14 +31,17 @@ def _select(patterns: Sequence[Pattern], graph: Graph, compiler: Compiler) -> Gr
     """A value has one implementation: if XLA would compute one that a kernel does too, it is pinned for a new try."""
     pinned: set[Value] = set()
     traces: dict[Any, Any] = {}
+    rooted_at = functools.cache(lambda name: [p for p in patterns if p.roots is None or name in p.roots])
     while True:
         rewriter = Rewriter(graph, compiler, traces)
         rewriter.pinned |= pinned
         for node in graph.nodes:
-            for pattern in patterns:
-                if node.replaces is None and (pattern.roots is None or node.name in pattern.roots):
+            for pattern in rooted_at(node.name) if node.replaces is None else ():
+                try:
+                    _try(pattern, node, rewriter)
+                except Exception:
                     with compiler.surviving(f"its rewrite of a {node.name}"):
-                        _try(pattern, node, rewriter)
+                        raise
         result = rewriter.result()
         twice = {v for n in result.nodes if rewriter.is_covered(n) and not _is_exact(n) for v in n.outputs}
         if not twice:
@@ -79,7 +82,9 @@ def _take(candidate: Candidate, pattern: Pattern, root: Node, rewriter: Rewriter
     trace = rewriter.trace(root, candidate.function, *candidate.arguments)
     nodes = rewriter.nodes_for(root, trace, candidate.outputs)
     if not candidate.is_required:
-        kernels, declined = cost.kernels_in(trace.jaxpr, compiler)
+        kernels, declined = rewriter.once(
+            (cost.kernels_in, trace.jaxpr), lambda: cost.kernels_in(trace.jaxpr, compiler)
+        )
         if not kernels and (declined or not compiler.explains):  # else its bodies have only notes to add
             return declined or ""
         if (

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import heapq
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -244,18 +246,21 @@ def chain_after(product: Node, rewriter: Rewriter) -> Chain:
 
 def _would_hold_memory(product: Node, node: Node, chain: set[Value], rewriter: Rewriter) -> bool:
     """XLA runs a node as soon as its operands are there. A late one for the epilogue holds back the whole product."""
+    if sum(value.size for value in product.inputs) <= 8 * product.output.size:
+        return False
     depths = rewriter.analysis(_depths)
     held = sum(value.size for value in product.inputs if value in depths)
-    is_late = any(depths.get(value, 0) >= depths.get(product.output, 0) for value in node.inputs if value not in chain)
-    return is_late and held > 8 * product.output.size
+    operands = (value for value in node.inputs if value not in chain)
+    return held > 8 * product.output.size and any(depths.get(x, 0) >= depths.get(product.output, 0) for x in operands)
 
 
 def _depths(rewriter: Rewriter) -> dict[Value, int]:
     """For each value that is no mere view of an argument, the longest path of computations that leads to it."""
-    depths: dict[Value, int] = {}
+    depths, zeros = dict[Value, int](), itertools.repeat(0)
     for node in rewriter.graph.nodes:
-        depth = max((depths.get(value, 0) for value in node.inputs), default=0) + (node.name not in _VIEWS)
-        depths |= dict.fromkeys(node.outputs if depth else (), depth)
+        if depth := max([0, *map(depths.get, node.inputs, zeros)]) + (node.name not in _VIEWS):
+            for value in node.outputs:
+                depths[value] = depth
     return depths
 
 
@@ -268,6 +273,7 @@ def _ending(given_up: Sequence[Node], has_other_users: bool, obstacle: str) -> s
     return _SHARED
 
 
+@functools.lru_cache(maxsize=256)
 def _unrounded(program: Program, dtype: Any) -> Program:
     """Without a last rounding to `dtype`, which storing the result does."""
     if program[-1] == (dtype.name, len(program) - 2):

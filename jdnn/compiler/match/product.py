@@ -21,6 +21,7 @@ from jdnn.compiler.match.pattern import Candidate, Miss, Pattern
 from jdnn.compiler.observing import Observer, ProductInputs
 from jdnn.compiler.rewriter import Rewriter
 from jdnn.compiler.storage import Storage
+from jdnn.compiler.subgraph import parameters_key
 from jdnn.core import dtypes, meshes
 from jdnn.core.dtypes import DType
 from jdnn.core.epilogue import PostOp
@@ -78,12 +79,15 @@ def _match(node: Node, rewriter: Rewriter) -> Iterator[Candidate | Miss]:
 
 
 def _offer(node: Node, chain: Chain, factors: Sequence[Storage], rewriter: Rewriter) -> Candidate | Miss:
-    side = _weights_side(node, chain, factors)
+    alike = parameters_key(node), node.inputs[0].aval, node.inputs[1].aval, node.output.aval, chain.formula
+    ways = tuple((factor.is_packed, factor.position is None, factor.shape) for factor in factors)
+    side = rewriter.once((_weights_side, alike, ways), lambda: _weights_side(node, chain, factors))
     w, other = factors[side], node.inputs[1 - side]
     if w.stored.dtype not in product.FACTOR_TYPES:
         return Miss(f"no kernel reads {w.stored.dtype}")
     x = plain_storage(other, rewriter)
-    if isinstance(described := _described(node, chain, side, w.arrangement, x.arrangement), str):
+    sides = side, w.arrangement, x.arrangement
+    if isinstance(described := rewriter.once((_described, alike, sides), lambda: _described(node, chain, *sides)), str):
         return Miss(described)
     if described.src is None and _shares_its_narrowing(node, other, x, rewriter):
         described = replace(described, narrows_first=True)
