@@ -114,7 +114,7 @@ class Compiler:
 
 @contextlib.contextmanager
 def _collecting_no_garbage() -> Iterator[None]:
-    """A trace and the passes make many objects and few cycles, for which Python would walk its whole heap repeatedly."""
+    """A trace and the passes make many objects and few cycles, for which Python would keep walking its heap."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
