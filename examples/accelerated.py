@@ -55,7 +55,8 @@ def converted(config, weights, name):
         np.zeros(1, np.int32),
         **checkpoint.FORMATS[name],
         activations="bfloat16" if name == "bf16" else None,
-        overrides={"table": table} if name == "int4" else None,
+        overrides={"table": table} if name in ("int8", "int4") else None,
+        max_error=np.inf,
     )
     return jax.device_put(packed)
 

@@ -154,7 +154,8 @@ def calibrated(config, weights, tokenizer, count=CALIBRATION_TOKENS):
         """The roots of the probabilities, whose squared error is about half the Kullback-Leibler divergence."""
         return jnp.exp(jax.nn.log_softmax(llama.logits(llama.Packed(config), params, tokens)) / 2)
 
-    return jdnn.convert(amplitudes, params, *batches[0], **FORMATS["int4"], calibration=batches)
+    # Nothing is promoted, so that the format is that of `packed`.
+    return jdnn.convert(amplitudes, params, *batches[0], **FORMATS["int4"], max_error=np.inf, calibration=batches)
 
 
 def narrowing(params, activations):

@@ -162,6 +162,7 @@ def convert(
     symmetric: bool = True,
     scale_dtype: Any = None,
     activations: Any = None,
+    max_error: float | None = None,
     platform: str | None = None,
 ) -> M:
     """A copy of `model`, any pytree, whose layers run on jdnn.
@@ -174,7 +175,7 @@ def convert(
     The arguments are those of `jdnn.nnx.convert`.
     """
     options = {"group_size": group_size, "symmetric": symmetric, "scale_dtype": scale_dtype, "activations": activations}
-    return models.convert(_EQUINOX, model, example_args, overrides, platform, dtype=dtype, **options)
+    return models.convert(_EQUINOX, model, example_args, overrides, platform, max_error, dtype=dtype, **options)
 
 
 def state(model: Any) -> dict[str, Any]:

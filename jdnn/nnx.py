@@ -188,6 +188,7 @@ def convert(
     symmetric: bool = True,
     scale_dtype: Any = None,
     activations: Any = None,
+    max_error: float | None = None,
     platform: str | None = None,
 ) -> M:
     """A copy of `model` whose layers run on jdnn.
@@ -200,17 +201,18 @@ def convert(
         model: An `nnx.Module`, perhaps from `nnx.eval_shape`; it is not changed.
         dtype: The stored type of the weights. None converts only the layers that `overrides` names.
         example_args: Arguments for a call of `model`, as for `jdnn.convert`. With them the parameters of your own
-            modules are converted too, and the whole call runs under `jdnn.accelerate`.
+            modules are converted too, the whole call runs under `jdnn.accelerate`, and the result is checked.
         overrides: Shell-style patterns of paths (``"blocks.*.up"``), each with a type, with None to leave the layers
             alone, or with a dict of `dtype` and the next four arguments. The first match counts.
-        group_size: As in `prepack`.
+        group_size: As in `jdnn.convert`.
         symmetric: As in `prepack`.
         scale_dtype: As in `prepack`.
         activations: As in `prepack`.
+        max_error: As in `jdnn.convert`, for the call with `example_args`.
         platform: As in `prepack`.
     """
     options = {"group_size": group_size, "symmetric": symmetric, "scale_dtype": scale_dtype, "activations": activations}
-    return models.convert(_NNX, _checked(model), example_args, overrides, platform, dtype=dtype, **options)
+    return models.convert(_NNX, _checked(model), example_args, overrides, platform, max_error, dtype=dtype, **options)
 
 
 def state(model: nnx.Module) -> dict[str, Any]:

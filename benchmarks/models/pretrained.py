@@ -70,7 +70,7 @@ class Pretrained(Inference):
         return *self.shared("flax", self._flax), self.inputs
 
     def _flax(self):
-        model, params = _filled(self.source.architecture, self.folder)
+        model, params = filled(self.source.architecture, self.folder)
 
         def embed(params, tokens, mask):
             total = (model(tokens, mask, params=params).last_hidden_state * mask[..., None]).sum(1)
@@ -85,7 +85,7 @@ class Pretrained(Inference):
         return {"minilm": embed, "whisper": encode}.get(self.model, classify), params
 
 
-def _filled(architecture, folder):
+def filled(architecture, folder):
     """As `from_pretrained`, but without running the model to draw weights that are then thrown away."""
     import transformers
     from flax.core import unfreeze

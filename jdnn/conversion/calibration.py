@@ -17,6 +17,7 @@ from jdnn.compiler.compiler import Compiler
 from jdnn.compiler.observing import Observer, ProductInputs
 from jdnn.compiler.pipeline import PASSES
 from jdnn.compiler.storage import Storage
+from jdnn.conversion.calls import Call, is_traced, is_under_a_trace
 from jdnn.conversion.moments import Moments
 from jdnn.conversion.rounding import Grid, rounded
 from jdnn.core import storage
@@ -28,24 +29,24 @@ def check_batches(batches: Any, params: Sequence[Any]) -> None:
     """What can be said before the first batch is drawn. `params` are the leaves."""
     if is_array(batches) or isinstance(batches, str | bytes | Mapping) or not isinstance(batches, Iterable):
         raise TypeError(f"calibration must be an iterable of tuples like example_args, got {type(batches).__name__}")
-    if any(isinstance(x, jax.core.Tracer) for x in (*jax.tree.leaves(params), jax.lax.iota(np.int32, 1))):
+    if is_under_a_trace(params):
         raise TypeError("calibration runs fn, so convert must be called outside `jax.jit` and other transformations")
 
 
-def measure(
-    fn: Callable[..., Any], params: Any, moments: Mapping[int, Moments], batches: Iterable[Any], arity: int
-) -> None:
+def measure(example: Call, moments: Mapping[int, Moments], batches: Iterable[Any]) -> None:
     """Adds each batch to the `moments` of the arrays of `params`, which are by identity. Each shape compiles once."""
+    params, args, kwargs = example.arguments(example.leaves)
     leaves, tree = jax.tree.flatten(params, is_leaf=is_tensor)
     first = {id(x): i for i, x in reversed(list(enumerate(leaves)))}
-    arrays = {i: jax.device_put(leaves[i]) for i in first.values() if _is_traced(leaves[i])}
+    arrays = {i: jax.device_put(leaves[i]) for i in first.values() if is_traced(leaves[i])}
 
     def results(outline: Any, observer: Any, taps: bool, arrays: dict[int, Any], given: dict[int, Any]) -> Any:
         batch_tree, others = outline
         own = [_seen(arrays.get(first[id(x)], x), str(id(x)) * (id(x) in moments)) for x in leaves]
 
         def call(values: Sequence[Any]) -> Any:
-            return fn(jax.tree.unflatten(tree, values[: len(own)]), *jax.tree.unflatten(batch_tree, values[len(own) :]))
+            args, kwargs = jax.tree.unflatten(batch_tree, values[len(own) :])
+            return example.fn(jax.tree.unflatten(tree, values[: len(own)]), *args, **kwargs)
 
         def observe(product: ProductInputs, result: jax.Array) -> jax.Array:
             return observer(moments[int(product.weights.name or "")], product, result)
@@ -56,9 +57,9 @@ def measure(
     known: list[tuple[Any, Sequence[Callable[..., None]]]] = []  # by outline, whose leaves need no hash
     number = -1
     for number, batch in enumerate(progress(batches, "calibrating", unit="batch")):
-        values, batch_tree = jax.tree.flatten(_as_batch(batch, number, arity), is_leaf=is_tensor)
-        given = {i: x for i, x in enumerate(values) if _is_traced(x)}
-        outline = batch_tree, [None if _is_traced(x) else x for x in values]
+        values, batch_tree = jax.tree.flatten(_as_batch(batch, number, len(args), kwargs), is_leaf=is_tensor)
+        given = {i: x for i, x in enumerate(values) if is_traced(x)}
+        outline = batch_tree, [None if is_traced(x) else x for x in values]
         kind = outline, jax.tree.map(lambda x: (x.shape, x.dtype), given)
         try:
             if not (passes := next((passes for other, passes in known if other == kind), None)):
@@ -121,24 +122,23 @@ def _probe(results: Any, seed: int) -> jax.Array:
     return total
 
 
-def _is_traced(x: Any) -> bool:
-    return is_array(x) or is_tensor(x)
-
-
 def _seen(x: Any, name: str) -> Any:
     """`x` as the compiler takes it. What has a `name` is observed."""
     return Storage.of(x, name) if name or is_tensor(x) else x
 
 
-def _as_batch(batch: Any, number: int, arity: int) -> tuple[Any, ...]:
+def _as_batch(batch: Any, number: int, arity: int, keywords: dict[str, Any]) -> tuple[Any, ...]:
+    """Its positional arguments and its keyword arguments."""
     name = f"batch {number} of calibration"
     if not isinstance(batch, tuple | list):
         raise TypeError(f"{name} must be a tuple like example_args, got {type(batch).__name__}: write `(x,)` for one")
+    if keywords and len(batch) == arity + 1 and isinstance(batch[-1], Mapping):
+        batch, keywords = batch[:-1], {**keywords, **batch[-1]}
     if len(batch) != arity:
         raise ValueError(f"{name} must have as many arguments as example_args, {arity}, got {len(batch)}")
-    if any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(batch)):
+    if any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves((batch, keywords))):
         raise TypeError(f"{name} must hold values, got a ShapeDtypeStruct")
-    return tuple(batch)
+    return tuple(batch), keywords
 
 
 def refined(x: Any, t: Tensor, moments: Moments, symmetric: bool, advance: Callable[[int], Any]) -> Tensor:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
+import math
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -19,60 +20,28 @@ from jdnn.compiler.pipeline import PASSES
 from jdnn.compiler.storage import Storage
 from jdnn.conversion import recipes
 from jdnn.conversion.calibration import check_batches, measure, progress, refined
+from jdnn.conversion.calls import Call
+from jdnn.conversion.checking import Outcome, as_max_error, checked
 from jdnn.conversion.moments import Moments
 from jdnn.conversion.packing import packed
 from jdnn.conversion.recipes import Recipe
+from jdnn.conversion.report import Leaf, Report
 from jdnn.core import dtypes
-
-
-@dataclass(frozen=True)
-class Leaf:
-    """What `convert` did with one array.
-
-    Attributes:
-        path: As `overrides` spells it.
-        dtype: The stored type afterwards.
-        before, after: Its bytes. An array that lies at several paths counts at the first.
-        converted: Whether it became a `Tensor`.
-        note: Why it was left; or else what, beside products and look-ups, will need its values, and what
-            calibration did not reach.
-    """
-
-    path: str
-    shape: tuple[int, ...]
-    dtype: str
-    before: int
-    after: int
-    converted: bool
-    note: str
-
-
-class Report(tuple[Leaf, ...]):
-    """A `Leaf` for each array of the parameters. It prints as a table."""
-
-    def __repr__(self) -> str:
-        rows = [("path", "array", "bytes", "after", "")]
-        for leaf in self:
-            note = leaf.note if leaf.converted else f"left: {leaf.note}"
-            rows.append((leaf.path, f"{leaf.dtype}{list(leaf.shape)}", f"{leaf.before:,}", f"{leaf.after:,}", note))
-        before, after = sum(leaf.before for leaf in self), sum(leaf.after for leaf in self)
-        rows.append(
-            (f"{sum(leaf.converted for leaf in self)} of {len(self)} converted", "", f"{before:,}", f"{after:,}", "")
-        )
-        a, b, c, d = (max(len(row[column]) for row in rows) for column in range(4))
-        return "\n".join(f"{p:{a}}  {t:{b}}  {x:>{c}}  {y:>{d}}  {note}".rstrip() for p, t, x, y, note in rows)
+from jdnn.tensor import Tensor
 
 
 def convert(
     fn: Callable[..., Any],
     params: Any,
     *example_args: Any,
+    example_kwargs: Mapping[str, Any] | None = None,
     dtype: Any = None,
     group_size: int | None = None,
     symmetric: bool = True,
     scale_dtype: Any = None,
     activations: Any = None,
     overrides: Mapping[str, Any] | None = None,
+    max_error: float | None = None,
     calibration: Iterable[Sequence[Any]] | None = None,
     platform: str | None = None,
     return_report: bool = False,
@@ -80,96 +49,132 @@ def convert(
     """`params`, with each array that ``fn(params, *example_args)`` multiplies by turned into a `Tensor`.
 
     The trace tells which axes are summed over, which are outputs and which stack layers. Each `Tensor` has the shape
-    of its array, and stands for it in a call of ``accelerate(fn)``. Only `calibration` runs `fn`.
+    of its array, and stands for it in a call of ``accelerate(fn)``.
+
+    If it quantizes, and the example has values, it runs `fn` on them and measures what the rounding does to the
+    results. Arrays that do far more harm than their type should get finer groups, float activations or a wider type.
 
     Args:
         fn: A JAX function of the parameters and the example's arguments.
         params: A pytree. An array that lies at several paths is converted once.
         example_args: Arrays, `jax.ShapeDtypeStruct`s, or anything else that `fn` takes. Their sizes bind nothing.
+        example_kwargs: The same, for keyword arguments.
         dtype: The stored type; by default each array's own. One of 8 or 4 bits quantizes, and freezes the weights.
-        group_size, symmetric, scale_dtype, activations, platform: As in `prepack`.
+        group_size: As in `prepack`, but 32 by default for 4-bit types; -1 is the whole axis.
+        symmetric, scale_dtype, activations, platform: As in `prepack`.
         overrides: From patterns of paths, such as ``"*.head.*"``, to a type, a dict of these options, or None to
             leave the array. The first that matches counts. A table that is only looked up is left unless one does.
+        max_error: The greatest error of the results on the example, relative to their spread. It is met with as few
+            bytes as can be found. With infinity, nothing is promoted.
         calibration: Tuples like `example_args`, of real data, which are read once. Codes and scales are then chosen to
-            keep the results of `fn` on that data, and not the weights themselves.
-        return_report: Whether to return ``(params, report)``, with a row for each array.
+            keep the results of `fn` on that data, and not the weights themselves. With `example_kwargs`, a tuple
+            may end in a dict of keyword arguments that replace them.
+        return_report: Whether to return ``(params, report)``, with the error and a row for each array.
     """
     if not callable(fn):
         raise TypeError(f"fn must be a function, got {type(fn).__name__}")
     if not isinstance(return_report, bool):
         raise TypeError(f"return_report must be True or False, got {return_report!r}")
     dtype = dtype if dtype is None else dtypes.as_dtype(dtype, "dtype", dtypes.FLOATS + dtypes.CODES)
-    keyed, tree = jax.tree.flatten_with_path(params, is_leaf=is_tensor)
-    paths, leaves = [dotted(path) for path, _ in keyed], [leaf for _, leaf in keyed]
-    if odd := [path for path, leaf in zip(paths, leaves, strict=True) if isinstance(leaf, jax.ShapeDtypeStruct)]:
-        raise TypeError(f"params must hold arrays, got a ShapeDtypeStruct at {odd[0]!r}: use `jax.eval_shape`")
+    max_error = as_max_error(max_error)
+    call = Call.of(fn, params, example_args, _as_keywords(example_kwargs))
+    paths, leaves = _paths(params), call.params
     if calibration is not None:
         check_batches(calibration, leaves)
-    uses = _survey(fn, tree, leaves, example_args)
-    roles = {key: role for key, own in uses.items() if (role := _best(own))}
-
+    uses, roles = _survey(call)
     options = {"group_size": group_size, "symmetric": symmetric, "scale_dtype": scale_dtype, "activations": activations}
-    chosen = _recipes(paths, leaves, roles, overrides, dtype, options)
-    arrays = {id(leaf): leaf for leaf in leaves}
-    tensors = {
-        key: jax.block_until_ready(
-            packed(
-                arrays[key],
-                recipe,
-                roles[key].contracted,
-                roles[key].outputs,
-                platform,
-                roles[key].channels,
-                roles[key].groups,
-            )
-        )
-        for key, recipe in chosen.items()
-    }
+    asked = _recipes(paths, leaves, uses, roles, overrides, dtype, options)
+    fixed = {id(x) for path, x in zip(paths, leaves, strict=True) if recipes.is_named(path, overrides)} & asked.keys()
+    pack = _packer(call, roles, platform)
+    outcome = checked(call, roles, asked, fixed, pack, max_error, return_report)
+    outcome = replace(outcome, tensors=outcome.tensors or {key: pack(key, own) for key, own in asked.items()})
+
     shortfalls: dict[int, str] = {}
     if calibration is not None:
         named = {id(leaf): path for path, leaf in zip(paths[::-1], leaves[::-1], strict=True)}
         moments = {
             key: Moments(named[key], t.shape, roles[key], any(_differs(use, roles[key]) for use in uses[key]))
-            for key, t in tensors.items()
+            for key, t in outcome.tensors.items()
             if t.is_quantized and roles[key].kind == "product"
         }
-        shortfalls = _calibrate(fn, params, len(example_args), calibration, moments, tensors, chosen)
-    result = jax.tree.unflatten(tree, [tensors.get(id(leaf), leaf) for leaf in leaves])
+        if not any(asked[key].dtype in dtypes.CODES and roles[key].kind == "product" for key in asked):
+            raise ValueError("calibration needs a weight that is quantized, got none: give a dtype of 8 or 4 bits")
+        tensors, shortfalls = _calibrated(call, calibration, moments, outcome)
+        error = outcome.measure and outcome.measure(tensors)
+        if error is None or error <= (max_error or math.inf):
+            outcome = replace(outcome, tensors=tensors, error=error)
+    result = call.arguments([outcome.tensors.get(id(leaf), leaf) for leaf in leaves] + [*call.example])[0]
     if return_report:
-        return result, _report(paths, leaves, tensors, uses, roles, shortfalls)
+        return result, _report(paths, leaves, outcome, asked, uses, roles, shortfalls)
     if not roles:
         warnings.warn("fn uses no array of params as weights: return_report=True says why", stacklevel=2)
     return result
+
+
+def safe_recipes(
+    call: Call, asked: Mapping[int, Recipe], fixed: Collection[int], platform: str | None, max_error: float | None
+) -> Mapping[int, Recipe]:
+    """What `convert` would make of some recipes, by their arrays' identities, for a caller that packs them itself."""
+    uses, roles = _survey(call)
+    used = {key: recipe for key, recipe in asked.items() if key in roles}
+    used |= {key: recipes.for_tied_table(used[key]) for key in used.keys() - {*fixed} if _is_table(uses[key])}
+    return {**asked, **checked(call, roles, used, fixed, _packer(call, roles, platform), max_error, False).recipes}
+
+
+def _as_keywords(example_kwargs: Any) -> Mapping[str, Any]:
+    keywords = {} if example_kwargs is None else example_kwargs
+    if not isinstance(keywords, Mapping) or not all(isinstance(name, str) for name in keywords):
+        raise TypeError(f"example_kwargs must map names of arguments to values, got {example_kwargs!r:.80}")
+    return keywords
+
+
+def _paths(params: Any) -> list[str]:
+    keyed = [(dotted(path), leaf) for path, leaf in jax.tree.leaves_with_path(params, is_leaf=is_tensor)]
+    if odd := [path for path, leaf in keyed if isinstance(leaf, jax.ShapeDtypeStruct)]:
+        raise TypeError(f"params must hold arrays, got a ShapeDtypeStruct at {odd[0]!r}: use `jax.eval_shape`")
+    if not any(is_array(leaf) or is_tensor(leaf) for _, leaf in keyed):
+        found = ", ".join(dict.fromkeys(type(leaf).__name__ for _, leaf in keyed))
+        raise TypeError(
+            f"params must be a pytree that holds arrays, got {f'only leaves of type {found}' if found else 'no leaf'}: "
+            "pass the arrays themselves, such as the values of a model's variables"
+        )
+    return [path for path, _ in keyed]
+
+
+def _packer(call: Call, roles: Mapping[int, Use], platform: str | None) -> Callable[[int, Recipe], Tensor]:
+    """Packs the array of the parameters that has some identity."""
+    arrays = {id(leaf): leaf for leaf in call.params}
+
+    def pack(key: int, recipe: Recipe) -> Tensor:
+        use = roles[key]
+        return jax.block_until_ready(
+            packed(arrays[key], recipe, use.contracted, use.outputs, platform, use.channels, use.groups)
+        )
+
+    return pack
 
 
 def _differs(use: Use, role: Use) -> bool:
     return (use.kind, use.contracted) != (role.kind, role.contracted)
 
 
-def _calibrate(
-    fn: Callable[..., Any],
-    params: Any,
-    arity: int,
-    batches: Iterable[Any],
-    moments: dict[int, Moments],
-    tensors: dict[int, Any],
-    chosen: dict[int, Recipe],
-) -> dict[int, str]:
-    """Replaces those `tensors` that have `moments`. Returns what it could not do, for each."""
-    if not moments:
-        raise ValueError("calibration needs a weight that is quantized, got none: give a dtype of 8 or 4 bits")
-    measure(fn, params, moments, batches, arity)
+def _calibrated(
+    call: Call, batches: Iterable[Any], moments: dict[int, Moments], plain: Outcome
+) -> tuple[dict[int, Tensor], dict[int, str]]:
+    """The tensors, with others for those that have `moments`; and what it could not do, for each."""
+    tensors, chosen = dict(plain.tensors), plain.recipes
+    measure(call, moments, batches)
     shortfalls = {key: why for key, own in moments.items() if (why := own.shortfall())}
     if shortfalls:
         key, more = next(iter(shortfalls)), len(shortfalls) - 1
         others = f"; return_report=True names {more} more" * bool(more)
         warnings.warn(f"{moments[key].path!r} is {shortfalls[key]}{others}", stacklevel=3)
-    arrays = {id(leaf): leaf for leaf in jax.tree.leaves(params)}
+    arrays = {id(leaf): leaf for leaf in call.params}
     total = sum(len(own.inputs.totals) * own.size((*own.use.contracted, *own.use.outputs)) for own in moments.values())
     with progress(desc="rounding", total=total, unit="weight", unit_scale=True) as bar:
         for key, own in moments.items():
             tensors[key] = refined(arrays[key], tensors[key], own, chosen[key].symmetric, bar.update)
-    return shortfalls
+    return tensors, shortfalls
 
 
 def _is_candidate(x: Any) -> bool:
@@ -180,18 +185,15 @@ def _dtype(x: Any) -> Any:
     return jax.dtypes.canonicalize_dtype(x.dtype, allow_extended_dtype=True)
 
 
-def _survey(fn: Callable[..., Any], tree: Any, leaves: Sequence[Any], example_args: Any) -> dict[int, list[Use]]:
-    """The uses of each array, by its identity: it is traced as a `Tensor`, whose fate the compiler records."""
-    others, others_tree = jax.tree.flatten(example_args, is_leaf=is_tensor)
-    everything, observer = [*leaves, *others], Observer()
+def _survey(call: Call) -> tuple[dict[int, list[Use]], dict[int, Use]]:
+    """By the identity of each array, its uses and the one to lay it out for.
+
+    It is traced as a `Tensor`, whose fate the compiler records.
+    """
+    leaves, everything, observer = call.params, call.leaves, Observer()
     traced = {
         i: x for i, x in enumerate(everything) if is_array(x) or is_tensor(x) or isinstance(x, jax.ShapeDtypeStruct)
     }
-
-    def call(values: Sequence[Any]) -> Any:
-        return fn(
-            jax.tree.unflatten(tree, values[: len(leaves)]), *jax.tree.unflatten(others_tree, values[len(leaves) :])
-        )
 
     def trace(traced: dict[int, Any]) -> None:
         values = [traced.get(i, x) for i, x in enumerate(everything)]
@@ -204,7 +206,7 @@ def _survey(fn: Callable[..., Any], tree: Any, leaves: Sequence[Any], example_ar
     uses = defaultdict(list)
     for use in observer.uses:
         uses[int(use.name)].append(use)
-    return uses
+    return uses, {key: role for key, own in uses.items() if (role := _best(own))}
 
 
 def _best(uses: Sequence[Use]) -> Use | None:
@@ -216,12 +218,23 @@ def _best(uses: Sequence[Use]) -> Use | None:
     return max(usable, key=lambda use: (use.kind == "product", work[use.contracted, use.outputs]), default=None)
 
 
+def _is_table(uses: Sequence[Use]) -> bool:
+    return any(use.kind.partition(":")[0] in ("look-up", "gather") for use in uses)
+
+
 def _recipes(
-    paths: Sequence[str], leaves: Sequence[Any], roles: dict[int, Use], overrides: Any, dtype: Any, options: Any
+    paths: Sequence[str],
+    leaves: Sequence[Any],
+    uses: Any,
+    roles: dict[int, Use],
+    overrides: Any,
+    dtype: Any,
+    options: Any,
 ) -> dict[int, Recipe]:
     weights = [(path, leaf) for path, leaf in zip(paths, leaves, strict=True) if id(leaf) in roles]
     kinds = {key: "linear" if use.kind == "product" else "embedding" for key, use in roles.items()}
     held = [recipes.Use(path, id(leaf), kinds[id(leaf)]) for path, leaf in weights]
+    held += [use._replace(kind="embedding") for use in held if use.kind == "linear" and _is_table(uses[use.weights])]
     if not held and overrides:
         raise ValueError(f"each pattern in overrides must match a weight, and there is none, got {overrides!r}")
     wanted = {id(leaf): np.dtype(_dtype(leaf)) if dtype is None else dtype for _, leaf in weights}
@@ -233,13 +246,15 @@ def _recipes(
 def _report(
     paths: Sequence[str],
     leaves: Sequence[Any],
-    tensors: dict[int, Any],
+    outcome: Outcome,
+    asked: Mapping[int, Recipe],
     uses: Any,
     roles: dict[int, Use],
     shortfalls: dict[int, str],
 ) -> Report:
     rows: list[Leaf] = []
     first: dict[int, str] = {}
+    tensors = outcome.tensors
     for path, leaf in zip(paths, leaves, strict=True):
         if not (is_array(leaf) or is_tensor(leaf)):
             continue
@@ -252,9 +267,12 @@ def _report(
             sizes, note = (_bytes(leaf), new.nbytes), "; ".join(filter(None, notes))
         else:
             sizes, note = (_bytes(leaf),) * 2, _why_left(leaf, roles.get(key), uses[key], others)
-        first.setdefault(key, path)
-        rows.append(Leaf(path, tuple(leaf.shape), str(new.dtype), *sizes, key in tensors, note))
-    return Report(rows)
+        row = Leaf(path, tuple(leaf.shape), str(new.dtype), *sizes, key in tensors, note)
+        if first.setdefault(key, path) == path and key in tensors:
+            recipe = outcome.recipes[key]
+            row = replace(row, share=outcome.shares.get(key), promoted=str(recipe) * (recipe != asked[key]))
+        rows.append(row)
+    return Report(rows, outcome.error)
 
 
 def _bytes(x: Any) -> int:

@@ -12,11 +12,14 @@ import jax
 
 from jdnn.core import dtypes
 from jdnn.core.dtypes import DType
+from jdnn.core.storage import WHOLE
 from jdnn.formats import as_activations, can_narrow
-from jdnn.ops.prepack import prepack
+from jdnn.ops.prepack import as_group_size, prepack
 from jdnn.tensor import Tensor
 
 _OPTIONS = ("dtype", "group_size", "symmetric", "scale_dtype", "activations")
+GROUP_SIZE = 32
+"""That of 4-bit types and of tied tables, unless another is asked for."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,22 @@ class Recipe:
             return prepack(w, op=op, platform=platform, groups=groups, **vars(self))
 
         return packed(weights)
+
+    def without_activations(self) -> Recipe:
+        return replace(self, activations=None)
+
+    def in_8_bits(self, group_size: int | None) -> Recipe:
+        """With integer codes of 8 bits. Integers keep their sign and their kind of scales."""
+        if self.dtype in dtypes.INTEGER_CODES:
+            return replace(
+                self, dtype=dtypes.U8 if self.dtype in (dtypes.U4, dtypes.U8) else dtypes.S8, group_size=group_size
+            )
+        return Recipe(dtypes.S8, group_size, activations=self.activations)
+
+    def __str__(self) -> str:
+        groups = f" in groups of {self.group_size}" * (self.group_size not in (None, WHOLE))
+        inputs = self.activations or "floats" * (self.dtype in dtypes.CODES)
+        return f"{self.dtype}{groups}" + f" by {inputs}" * bool(inputs)
 
 
 class Use(NamedTuple):
@@ -71,7 +90,7 @@ def recipes(
         default = _override(defaults["dtype"], defaults, "*")
     if default:
         as_activations(default.activations, default.dtype)
-    paths = [use.path for use in uses if use.kind != "other"]
+    paths = list(dict.fromkeys(use.path for use in uses if use.kind != "other"))
     for pattern in rules:
         if not any(fnmatchcase(path, pattern) for path in paths):
             raise ValueError(f"each pattern in overrides must match a layer's path ({_listed(paths)}), got {pattern!r}")
@@ -110,7 +129,22 @@ def _for_tie(tie: list[Use], rules: dict[str, Recipe | None], default: Recipe | 
     }
     if len(set(named.values())) > 1:
         raise ValueError(f"overrides must give tied weights one type, got {named}")
-    return next(iter(named.values()), default if any(use.kind == "linear" for use in tie) else None)
+    kinds = {use.kind for use in tie}
+    if named or default is None or "linear" not in kinds:
+        return next(iter(named.values()), None)
+    return for_tied_table(default) if "embedding" in kinds else default
+
+
+def for_tied_table(recipe: Recipe) -> Recipe:
+    """Its errors enter the model's first layer and its results, and the inputs of an output layer have outliers."""
+    if recipe.dtype not in dtypes.CODES:
+        return recipe
+    size = GROUP_SIZE if recipe.group_size in (None, WHOLE) else recipe.group_size
+    return recipe.in_8_bits(size) if recipe.dtype in dtypes.PACKED else replace(recipe, group_size=size)
+
+
+def is_named(path: str, overrides: Mapping[str, Any] | None) -> bool:
+    return any(fnmatchcase(path, pattern) for pattern in overrides or ())
 
 
 def _override(value: Any, defaults: dict[str, Any], pattern: str) -> Recipe | None:
@@ -137,4 +171,9 @@ def _recipe(options: dict[str, Any], name: str) -> Recipe | None:
     if options["dtype"] is None:
         return None
     dtype = dtypes.as_dtype(options["dtype"], name, dtypes.FLOATS + dtypes.CODES)
-    return replace(Recipe(**options), dtype=dtype, activations=activations)
+    size = options.get("group_size")
+    if size is None and dtype in dtypes.PACKED:
+        size = GROUP_SIZE
+    elif size is not None:
+        size = as_group_size(size)
+    return replace(Recipe(**options), dtype=dtype, group_size=size, activations=activations)

@@ -7,14 +7,15 @@ module that holds any of them becomes an instance of a subclass, whose calls run
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Mapping
-from fnmatch import fnmatchcase
 from typing import Any
 
 import jax
 
 from jdnn.compiler.storage import is_frozen
-from jdnn.conversion.recipes import recipes
+from jdnn.conversion.checking import as_max_error
+from jdnn.conversion.recipes import GROUP_SIZE, is_named, recipes
 from jdnn.core import dtypes
 from jdnn.formats import Format
 from jdnn.frameworks import states
@@ -33,21 +34,25 @@ def convert(
     example_args: Any,
     overrides: Mapping[str, Any] | None,
     platform: str | None,
+    max_error: float | None,
     **defaults: Any,
 ) -> Any:
     if example_args is not None and not isinstance(example_args, tuple | list):
         raise TypeError(f"example_args must be a tuple of the model's arguments, got {type(example_args).__name__}")
     if example_args is not None and not (framework.is_module(model) and callable(model)):
         raise TypeError(f"model must be a module that can be called for example_args, got {type(model).__name__}")
+    if (max_error := as_max_error(max_error)) not in (None, math.inf) and example_args is None:
+        raise ValueError("max_error needs example_args to measure the error on, got None")
     tracer = Tracer(framework, model, example_args)
     uses = tracer.uses()
     chosen = recipes(uses, overrides, **defaults)
-    named = {use.weights for use in uses if any(fnmatchcase(use.path, pattern) for pattern in overrides or ())}
-    options = {"platform": platform} | ({} if defaults["dtype"] is None else defaults)
+    if example_args is not None and (max_error or any(own.dtype in dtypes.CODES for own in chosen.values())):
+        named = {use.weights for use in uses if is_named(use.path, overrides)}
+        chosen = tracer.checked(chosen, named, platform, max_error)
 
     def converted(keys: list[int], is_abstract: bool) -> dict[int, Tensor]:
-        own = {str(key): vars(chosen[key]) for key in keys if key in named}
-        return tracer.convert(keys, is_abstract, overrides=own, **options) if keys else {}
+        own = {str(key): vars(chosen[key]) for key in keys}
+        return tracer.convert(keys, is_abstract, overrides=own, platform=platform) if keys else {}
 
     weights = {key: tracer.packed(key, recipe, platform) for key, recipe in chosen.items() if key in tracer.matrices}
     weights |= converted([key for key in chosen if key not in weights and chosen[key].dtype in dtypes.CODES], False)
@@ -70,7 +75,7 @@ def restore(framework: Framework, model: Any, state: Mapping[str, Any]) -> Any:
     for path, target in own.items():
         saved = state[path]
         is_packed_there = isinstance(saved, Tensor) and not isinstance(target, Tensor)
-        if path in tensors and isinstance(saved, Tensor):
+        if path in tensors and isinstance(saved, Tensor) and not _is_chosen_anew(model, saved, tensors[path]):
             saved = states.like(saved, tensors[path], f"state[{path!r}]")
             if isinstance(target, Tensor):
                 alike[path] = states.in_format_of(saved, target)
@@ -82,6 +87,15 @@ def restore(framework: Framework, model: Any, state: Mapping[str, Any]) -> Any:
             alike[path] = states.like(saved, target, f"state[{path!r}]")
     model = framework.with_arrays(model, alike)
     return _adopt(framework, model, others) if others else model
+
+
+def _is_chosen_anew(model: Any, saved: Tensor, own: Tensor) -> bool:
+    """Whether the two may differ though `convert` had the same options: by its check or by its default groups."""
+    has_default_groups = GROUP_SIZE in (own.groups[0] or ()) and max(saved.groups[0] or (GROUP_SIZE,)) <= 1
+    is_checked = getattr(model, "jdnn_conversion", None) is not None
+    return (
+        (is_checked or has_default_groups) and saved.shape == own.shape and states.outline(saved) != states.outline(own)
+    )
 
 
 def _adopt(framework: Framework, model: Any, state: Mapping[str, Any]) -> Any:

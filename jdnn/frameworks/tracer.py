@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 
 from jdnn.compiler.storage import is_frozen
-from jdnn.conversion.convert import convert
+from jdnn.conversion.calls import Call
+from jdnn.conversion.convert import convert, safe_recipes
 from jdnn.conversion.recipes import Recipe, Use
 from jdnn.core import dtypes
 from jdnn.frameworks import states
@@ -129,7 +130,7 @@ class Tracer:
         """Why `jdnn.convert` would leave each array; None if it would not."""
         report: list[Any] = []
         weights = {str(key): self.arrays[key] for key in keys}
-        jax.eval_shape(lambda w: report.extend(self._convert([call], w)[1]), weights)
+        jax.eval_shape(lambda w: report.extend(self._convert([call], w, return_report=True)[1]), weights)
         return {
             int(leaf.path): None if leaf.converted else f"of its weights, `jdnn.convert` reports that {leaf.note}"
             for leaf in report
@@ -140,11 +141,29 @@ class Tracer:
         calls = {id(call): call for key in keys for call in (*self.calls.get(key, ()), self.whole) if call is not None}
 
         def run(weights: dict[str, Any]) -> Any:
-            return self._convert(list(calls.values()), weights, **options)[0]
+            return self._convert(list(calls.values()), weights, **options)
 
         weights = {str(key): self.arrays[key] for key in keys}
         found = jax.eval_shape(run, weights) if is_abstract else states.apply(run, weights)
         return {int(key): t for key, t in found.items() if isinstance(t, Tensor)}
+
+    def checked(
+        self, asked: Mapping[int, Recipe], fixed: Collection[int], platform: str | None, max_error: float | None
+    ) -> dict[int, Recipe]:
+        """The recipes after `jdnn.convert`'s check of the whole call."""
+        assert self.whole is not None
+        calls, found = [self.whole], dict[int, Recipe]()
+
+        def run(weights: dict[str, Any]) -> None:
+            fn, *arguments = self._function(calls, weights)
+            identities = {key: id(weights[str(key)]) for key in asked}
+            recipes = {identities[key]: asked[key] for key in sorted(asked, key=fixed.__contains__)}
+            named = {identities[key] for key in asked if key in fixed}
+            safe = safe_recipes(Call.of(fn, weights, arguments, {}), recipes, named, platform, max_error)
+            found.update({key: asked[key] if key in fixed else safe[identities[key]] for key in asked})
+
+        states.apply(run, {str(key): self.arrays[key] for key in asked})
+        return found
 
     def packed(self, key: int, recipe: Recipe, platform: str | None) -> Tensor:
         """An array that is held as `matrices`."""
@@ -166,6 +185,11 @@ class Tracer:
         return saved if like.layout == saved.layout else pack(saved, like.layout)
 
     def _convert(self, calls: Sequence[_Call], weights: dict[str, Any], **options: Any) -> Any:
+        fn, *arguments = self._function(calls, weights)
+        return convert(fn, weights, *arguments, **options)
+
+    def _function(self, calls: Sequence[_Call], weights: dict[str, Any]) -> tuple[Any, ...]:
+        """A function of the `weights` that makes the `calls`, and its other arguments."""
         others = {key: self.arrays[key] for call in calls for key in call.keys.values() if str(key) not in weights}
 
         def fn(weights: dict[str, Any], others: dict[int, Any], inputs: Sequence[Any]) -> list[Any]:
@@ -177,7 +201,7 @@ class Tracer:
                 results.append(call.example.call(self.framework.unconverted(call.module, layer), *own))
             return results
 
-        return convert(fn, weights, others, [call.inputs for call in calls], return_report=True, **options)
+        return fn, others, [call.inputs for call in calls]
 
 
 def _dtype(x: Any) -> Any:

@@ -85,7 +85,7 @@ def prepack(
 
     asks_groups = group_size is not None or symmetric is not True or scale_dtype is not None
     if new in dtypes.CODES and (new != old or asks_groups):
-        size = _group_size(group_size)
+        size = as_group_size(group_size)
         sizes = as_groups((size, 1) if op == "matmul" else (1, size, *[WHOLE] * (t.ndim - 2)), t.shape)
         if not isinstance(symmetric, bool):
             raise TypeError(f"symmetric must be True or False, got {symmetric!r}")
@@ -149,7 +149,7 @@ def _check_groups(groups: Any, op: str, shape: Shape) -> None:
         raise ValueError(f"groups must be positive and divide the {shape[0]} output channels of weights, got {groups}")
 
 
-def _group_size(group_size: Any) -> int:
+def as_group_size(group_size: Any) -> int:
     if group_size is None:
         return WHOLE
     if isinstance(group_size, bool) or not hasattr(group_size, "__index__") or getattr(group_size, "ndim", 0) > 0:

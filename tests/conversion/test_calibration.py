@@ -12,7 +12,7 @@ import pytest
 from jax import lax
 
 import jdnn
-from jdnn.conversion import moments, rounding, sums
+from jdnn.conversion import moments, packing, rounding, sums
 from jdnn.core import progress
 from tests.support import models
 from tests.support.programs import normal, on_cpu, unpacked
@@ -34,7 +34,7 @@ def gram(x):
 @pytest.fixture
 def measured(monkeypatch):
     """By path, the `H` of each matrix as calibration finds them without gradients. Nothing is packed or rounded."""
-    found, packed = {}, jdnn.conversion.convert.packed
+    found, packed = {}, packing.packed
 
     def keep(x, t, own, *_):
         found[own.path] = own.inputs.totals
@@ -47,7 +47,7 @@ def measured(monkeypatch):
 
     def measure(fn, params, *batches, weighted=False):
         call = fn if weighted else lambda *arguments: lax.stop_gradient(fn(*arguments))
-        jdnn.convert(call, params, *batches[0], dtype="int8", calibration=iter(batches))
+        jdnn.convert(call, params, *batches[0], dtype="int8", max_error=np.inf, calibration=iter(batches))
         return found
 
     return measure
@@ -221,7 +221,7 @@ def test_no_batch_is_kept_and_each_shape_is_traced_once(measured):
             alive.append(weakref.ref(x := jnp.asarray(X + i)))
             yield (x,)
 
-    jdnn.convert(lambda w, x: traces.append(x) or x @ w, W, X, dtype="int8", calibration=batches())
+    jdnn.convert(lambda w, x: traces.append(x) or x @ w, W, X, dtype="int8", max_error=np.inf, calibration=batches())
     assert (len(alive), len(traces)) == (6, 2)
 
 

@@ -104,7 +104,7 @@ def test_the_use_with_the_most_work_decides_the_layout():
     [
         ("bhk,hkn->bn", (4, 8, 20), 16, (2, -1, 1)),
         ("bhk,nhk->bn", (20, 4, 12), 8, (1, 1, 8)),
-        ("bhk,hdek->bed", (4, 3, 12, 8), None, (-1, 1, 1, -1)),
+        ("bhk,hdek->bed", (4, 3, 12, 8), -1, (-1, 1, 1, -1)),
     ],
 )
 def test_weights_with_several_axes_of_a_kind(subscripts, shape, size, groups, strict):

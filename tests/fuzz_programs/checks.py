@@ -115,7 +115,9 @@ def _converted(f, arguments, setting):
     rest = {name: x for name, x in arguments.items() if name not in weights}
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "fn uses no array")
-        return rest | jdnn.convert(lambda weights, rest: f(weights | rest), weights, rest, **setting.storage)
+        return rest | jdnn.convert(
+            lambda weights, rest: f(weights | rest), weights, rest, max_error=float("inf"), **setting.storage
+        )
 
 
 def _of_a_dict(f):

@@ -1,0 +1,88 @@
+"""The error of a function's results, as `max_error` and the report mean it.
+
+It is the root mean square of the change, over that of the values about their mean. Arrays of one shape count together,
+and each shape counts alike. A row of 16 values or more has a mean of its own, and a change that is common to the row
+does not count: a softmax would not see it, and logits near -100 would hide all else.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+_ROW = 16
+_MASKED = -1e4
+"""In a row that also has values above a tenth of this, one at or below it is a masked logit."""
+_CONSTANT = 1e-11
+"""Values whose variance is below this share of their mean square are all the same, and are compared with zero."""
+
+
+@jax.jit
+def error(references: Sequence[Any], results: Sequence[Any]) -> jax.Array:
+    """Infinite if a value is no longer a number, and NaN if the `references` hold nothing to compare with."""
+    total = jnp.zeros((), np.float32)
+    for reference, result, (counts, unit) in zip(references, results, _units(references), strict=True):
+        reference, result = _real(reference), _real(result)
+        counts &= ~_is_masked(result)
+        total += jnp.square(_without_offsets(result - reference, counts) / unit).sum()
+    has_values = sum(jnp.isfinite(unit) for _, unit in _units(references)) > 0
+    return jnp.where(has_values, jnp.where(jnp.isnan(total), jnp.inf, jnp.sqrt(total)), jnp.nan)
+
+
+def probe(results: Sequence[Any]) -> jax.Array:
+    """A sum of the results with random signs. The square of its change is on average that of the `error`."""
+    total = jnp.zeros((), np.float32)
+    for number, (x, (counts, unit)) in enumerate(zip(results, _units(jax.lax.stop_gradient(results)), strict=True)):
+        x = _real(x)
+        signs = jnp.where(random_bits(x.shape, number + 1) >= np.uint32(2**31), np.float32(1), np.float32(-1))
+        total += (jnp.where(counts, x, 0.0) * _without_offsets(signs, counts) / unit).sum()
+    return total
+
+
+def random_bits(shape: Sequence[int], seed: int = 0) -> jax.Array:
+    """MurmurHash3's finalizer of each position, which compiles and runs far sooner than `jax.random`."""
+    bits = jnp.arange(np.prod(shape, dtype=int), dtype=np.uint32).reshape(shape)
+    bits += np.uint32((seed + 1) * 0x9E3779B9 % 2**32)
+    for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
+        bits = (bits ^ (bits >> np.uint32(shift))) * np.uint32(factor)
+    return bits ^ (bits >> np.uint32(16))
+
+
+def _real(x: Any) -> jax.Array:
+    x = jnp.atleast_1d(x)
+    if (sharding := jax.typeof(x).sharding).mesh.explicit_axes:
+        x = jax.reshard(x, sharding.update(spec=jax.P()))
+    return (jnp.concatenate([x.real, x.imag], -1) if jnp.iscomplexobj(x) else x).astype(np.float32)
+
+
+def _is_masked(x: jax.Array) -> jax.Array:
+    return (x == -jnp.inf) | ((x <= _MASKED) & (x > _MASKED / 10).any(-1, keepdims=True))
+
+
+def _centred(x: jax.Array, counts: jax.Array, axis: int | None) -> jax.Array:
+    x = jnp.where(counts, x, 0.0)
+    count = jnp.maximum(counts.sum(axis, np.float32, keepdims=True), 1.0)
+    return jnp.where(counts, x - x.sum(axis, keepdims=True) / count, 0.0)
+
+
+def _without_offsets(change: jax.Array, counts: jax.Array) -> jax.Array:
+    return _centred(change, counts, -1) if change.shape[-1] >= _ROW else jnp.where(counts, change, 0.0)
+
+
+def _units(references: Sequence[Any]) -> list[tuple[jax.Array, jax.Array]]:
+    """For each array: which values count, and the norm of a change that makes an error of 1, or infinity."""
+    arrays = list(map(_real, references))
+    counted = [jnp.isfinite(x) & ~_is_masked(x) for x in arrays]
+    squares: dict[Any, Any] = defaultdict(float)
+    for x, counts in zip(arrays, counted, strict=True):
+        plain = jnp.square(jnp.where(counts, x, 0.0)).sum()
+        spread = jnp.square(_centred(x, counts, -1 if x.shape[-1] >= _ROW else None)).sum()
+        squares[x.shape] += jnp.where(spread > _CONSTANT * plain, spread, plain) if x.size >= _ROW else plain
+    shapes = sum((total > 0).astype(np.float32) for total in squares.values())
+    units = {shape: jnp.where(total > 0, jnp.sqrt(total * shapes), jnp.inf) for shape, total in squares.items()}
+    return [(counts, units[x.shape]) for x, counts in zip(arrays, counted, strict=True)]

@@ -1,0 +1,126 @@
+"""`Meter`: runs a function on its example, to price recipes and to measure what some `Tensor`s really cost."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jdnn.compiler.accelerate import compiled_call, is_array, is_tensor
+from jdnn.compiler.compiler import Compiler
+from jdnn.compiler.graph import Node
+from jdnn.compiler.importer import graph_of
+from jdnn.compiler.observing import Use
+from jdnn.compiler.pipeline import PASSES
+from jdnn.compiler.storage import Storage
+from jdnn.conversion import harm, measure, stand_ins
+from jdnn.conversion.calls import Call, is_traced
+from jdnn.conversion.decisions import Program, analysed
+from jdnn.conversion.harm import Narrowing
+from jdnn.conversion.recipes import Recipe
+from jdnn.conversion.replay import Replay
+from jdnn.tensor import Tensor
+
+_LOSS_SCALE = 256.0
+"""Keeps the gradients of a float16 model above its least value."""
+
+
+class UnmeasurableError(Exception):
+    """Says why the error of a function cannot be measured."""
+
+
+class Meter:
+    """Arrays go by their identity. It holds a gradient for each, in 16 bits."""
+
+    def __init__(self, call: Call, roles: Mapping[int, Use], recipes: Mapping[int, Sequence[Recipe]]) -> None:
+        """`recipes` are all that may be priced, for each array that is rounded."""
+        if obstacle := call.obstacle():
+            raise UnmeasurableError(obstacle)
+        arrays = {id(x): x for x in call.params}
+        self._roles, self._weights = roles, {key: arrays[key] for key in recipes}
+        self._narrowings = {
+            key: list(dict.fromkeys(filter(None, map(harm.narrowing, own)))) for key, own in recipes.items()
+        }
+        self._program, self._others = _traced(call, list(recipes))
+        self._replay = Replay((functools.partial(stand_ins.varied, stand_ins.needed(call.example)),))
+        weights = list(self._weights.values())
+        sources = [np.zeros(len(own), np.float32) for own in self._narrowings.values()]
+        try:
+            gradients, harms, self._references = jax.jit(self._backward)(weights, sources, self._others)
+        except Exception:  # JAX has no one error for what it cannot differentiate. A fault of `fn` comes again
+            self._references = jax.jit(functools.partial(self._replay, self._program))([*weights, *self._others])
+            gradients, harms = list(map(_uninformed, weights)), sources
+        self._gradients = dict(zip(recipes, gradients, strict=True))
+        self._harms = dict(zip(recipes, jax.device_get(harms), strict=True))
+        self._converted = jax.jit(self._forward)
+
+    def _backward(self, weights: list[Any], sources: list[Any], others: list[Any]) -> Any:
+        def probed(weights: list[Any], sources: list[Any]) -> Any:
+            def tap(program: Program, node: Node, arguments: list[Any]) -> list[Any]:
+                sides = [i for i, value in enumerate(node.inputs) if value in program.views]
+                if not sides or not self._narrowings[key := program.views[node.inputs[sides[-1]]]]:
+                    return arguments
+                return harm.tapped(node, sides[-1], arguments, self._narrowings[key], by_key[key])
+
+            by_key = dict(zip(self._weights, sources, strict=True))
+            found = Replay((*self._replay.edits, tap))(self._program, [*weights, *others])
+            return _LOSS_SCALE * measure.probe(jax.tree.leaves(found)), found
+
+        (gradients, harms), found = jax.grad(probed, (0, 1), has_aux=True)(weights, sources)
+        return [g.astype(jnp.bfloat16) for g in gradients], harms, found
+
+    def _forward(self, tensors: list[Tensor], others: list[Any], forced: Any) -> Any:
+        def run(leaves: Sequence[Any]) -> Any:
+            count = len(tensors) + len(others)
+            return self._replay(self._program, leaves[:count], jax.tree.unflatten(tree, leaves[count:]))
+
+        decided, tree = jax.tree.flatten(forced)
+        return compiled_call(Compiler(PASSES), run, [*(Storage.of(t, "") for t in tensors), *others, *decided])
+
+    def harms(self, key: int, recipes: Sequence[Recipe]) -> list[float]:
+        """What each recipe for one array would add to the squared error."""
+        stored = list(dict.fromkeys(recipe.without_activations() for recipe in recipes))
+        found = harm.of_weights(self._weights[key], self._gradients[key], self._roles[key], stored)
+        of_weights, of_inputs = dict(zip(stored, found, strict=True)), dict[Narrowing | None, float]()
+        of_inputs |= zip(self._narrowings[key], np.nan_to_num(self._harms[key], posinf=1e30).tolist(), strict=True)
+        totals = (of_weights[own.without_activations()] + of_inputs.get(harm.narrowing(own), 0.0) for own in recipes)
+        return [total / _LOSS_SCALE**2 for total in totals]
+
+    def error(self, tensors: Mapping[int, Tensor]) -> float:
+        """That of the function under `accelerate`."""
+        found = self._converted([tensors[key] for key in self._weights], self._others, self._references[0])
+        if math.isnan(error := float(measure.error(*map(jax.tree.leaves, (self._references, found))))):
+            raise UnmeasurableError("no result depends on the weights, or all are zero or not finite")
+        return error
+
+
+def _traced(call: Call, keys: Sequence[int]) -> tuple[Program, list[Any]]:
+    """A program of the arrays with these identities and then of all others, and those others."""
+    arrays = {id(x): x for x in call.params}
+    others = {
+        i: x
+        for i, x in enumerate(call.leaves)
+        if is_traced(x) and not isinstance(x, np.generic) and not (i < call.count and id(x) in keys)
+    }
+
+    def results(weights: list[Any], others: dict[int, Any]) -> list[Any]:
+        own = dict(zip(keys, weights, strict=True))
+        given = {i: Storage.of(x, "").array() if is_tensor(x) else x for i, x in others.items()}
+        leaves = [given[i] if i in given else own.get(id(x), x) for i, x in enumerate(call.leaves)]
+        return [x for x in jax.tree.leaves(call(leaves)) if is_array(x)]
+
+    jaxpr, rest = jax.make_jaxpr(results)([arrays[key] for key in keys], others), jax.tree.leaves(others)
+    if any(not value.is_array for value in graph_of(jaxpr).constants):
+        raise UnmeasurableError("fn holds a reference, which a run might change")
+    return analysed(jaxpr, [*keys, *[None] * len(rest)]), rest
+
+
+def _uninformed(w: Any) -> np.ndarray:
+    """In the place of a gradient, one by which the harm is the relative error of the weights."""
+    norm = float(jnp.linalg.norm(jnp.asarray(w, np.float32).ravel()))
+    return np.broadcast_to(np.float32(_LOSS_SCALE / norm if norm > 0 else 0), w.shape)

@@ -1,0 +1,146 @@
+"""Runs a `Program` so that it can be differentiated, and so that two runs can be compared.
+
+A second run takes each decision from the first, as in teacher forcing: a decoder then sees the same tokens.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jdnn.compiler.emitter import bind, emit
+from jdnn.compiler.graph import Literal, Node, Value
+from jdnn.compiler.importer import graph_of, scan_counts
+from jdnn.conversion.decisions import Program
+from jdnn.conversion.parts import Part, parts
+
+DECIDING_STEPS = 8
+"""A loop that makes decisions with the same weights at each step, as a decoder does, is followed for so many."""
+OTHER_STEPS = 64
+"""The same for any other `while_loop`, which as such has no gradient."""
+
+Seen = dict[int, Any]
+"""By the position of a node: the inputs of a decision, or the `Seen` of its bodies."""
+
+
+@dataclass(frozen=True)
+class Replay:
+    """How programs are run.
+
+    Attributes:
+        edits: In turn, each gives new arguments for a node of a program.
+    """
+
+    edits: tuple[Callable[[Program, Node, list[Any]], list[Any]], ...] = ()
+
+    def __call__(
+        self, program: Program, arguments: Sequence[Any], forced: Seen | None = None
+    ) -> tuple[Seen, list[Any]]:
+        """What decisions were made from, and the results that the weights move."""
+        seen, results = self.run(program, arguments, forced)
+        return seen, [x for x, value in zip(results, program.graph.results, strict=True) if value in program.moved]
+
+    def run(self, program: Program, arguments: Sequence[Any], forced: Seen | None) -> tuple[Seen, list[Any]]:
+        graph, seen = program.graph, Seen()
+        values = {**graph.constants, **dict(zip(graph.inputs, arguments, strict=True))}
+
+        def read(some: Sequence[Value]) -> list[Any]:
+            return [value.val if isinstance(value, Literal) else values[value] for value in some]
+
+        def run_part(part: Part) -> tuple[Seen, list[Any]]:
+            found = Seen()
+            for position in part.positions:
+                node = graph.nodes[position]
+                with node.context.manager if node.context else contextlib.nullcontext():
+                    own, results = self._step(program, node, read(node.inputs), (forced or {}).get(position))
+                values.update(zip(node.outputs, results, strict=True))
+                if jax.tree.leaves(own):
+                    found[position] = own
+            return found, read(part.results)
+
+        for part in parts(graph, {*program.moved} - {*program.views}):
+            run = functools.partial(run_part, part)
+            is_saved = forced is not None or part.positions.stop == len(graph.nodes)
+            found, results = run() if is_saved else jax.checkpoint(run)()
+            seen |= found
+            values.update(zip(part.results, results, strict=True))
+        return seen, read(graph.results)
+
+    def _step(self, program: Program, node: Node, arguments: list[Any], forced: Any) -> tuple[Any, Sequence[Any]]:
+        if node in program.bodies:
+            control = {"cond": self._cond, "scan": self._scan, "while": self._while}[node.name]
+            return control(program, node, arguments, forced)
+        if node in program.decisions:
+            seen = {i: arguments[i] for i, value in enumerate(node.inputs) if value in program.moved}
+            taken = lax.stop_gradient(seen if forced is None else forced)
+            return seen, bind(node, [taken.get(i, x) for i, x in enumerate(arguments)])
+        if node.name == "stop_gradient" and node.output in program.moved:  # errors pass, though training would not
+            return None, arguments
+        for edit in self.edits:
+            arguments = edit(program, node, arguments)
+        return None, bind(node, arguments)
+
+    def _cond(self, program: Program, node: Node, arguments: list[Any], forced: Any) -> tuple[Any, Sequence[Any]]:
+        bodies = program.bodies[node]
+        branches = [functools.partial(self.run, body, forced=forced and forced[i]) for i, body in enumerate(bodies)]
+        return _switch(arguments[0], branches, [body.decides for body in bodies], arguments[1:])
+
+    def _scan(self, program: Program, node: Node, arguments: list[Any], forced: Any) -> tuple[Any, Sequence[Any]]:
+        (body,), (fixed, carried) = program.bodies[node], scan_counts(node)
+        end, length, reverse = fixed + carried, node.params["length"], node.params["reverse"]
+        is_cut = body.decides and not any(value in program.views for value in node.inputs[end:])
+        steps = min(length, DECIDING_STEPS) if is_cut else length
+        start = length - steps if reverse else 0
+
+        @functools.partial(jax.checkpoint, prevent_cse=False)
+        def step(carry: list[Any], scanned: Any) -> tuple[list[Any], Any]:
+            seen, results = self.run(body, [*arguments[:fixed], *carry, *scanned[0]], scanned[1])
+            return results[:carried], (seen, results[carried:])
+
+        xs = [x[start : start + steps] if steps < length else x for x in arguments[end:]]
+        carry, (seen, ys) = lax.scan(step, arguments[fixed:end], (xs, forced), steps, reverse)
+        if steps < length:
+            ys = [jnp.pad(y, [(start, length - steps - start), *[(0, 0)] * (y.ndim - 1)]) for y in ys]
+        return seen, [*carry, *ys]
+
+    def _while(self, program: Program, node: Node, arguments: list[Any], forced: Any) -> tuple[Any, Sequence[Any]]:
+        (body,), first = program.bodies[node], node.params["cond_nconsts"]
+        second, condition = first + node.params["body_nconsts"], graph_of(node.params["cond_jaxpr"])
+
+        @functools.partial(jax.checkpoint, prevent_cse=False)
+        def step(carry: list[Any], forced: Any) -> tuple[Sequence[Any], Any]:
+            (going,) = emit(condition, lax.stop_gradient([*arguments[:first], *carry]))
+
+            def advance(carry: list[Any]) -> tuple[Seen, list[Any]]:
+                seen, new = self.run(body, [*arguments[first:second], *carry], forced and forced[1])
+                if rank := jnp.ndim(going):  # `vmap` has given each example a condition of its own
+                    masks = (lax.broadcast_in_dim(going, jnp.shape(x), range(rank)) for x in new)
+                    new = list(map(lax.select, masks, new, carry))
+                return seen, new
+
+            branches = [lambda carry: ({}, carry), advance]
+            return _switch(jnp.any(going).astype("int32"), branches, [False, body.decides], carry)[::-1]
+
+        carry, seen = lax.scan(step, arguments[second:], forced, DECIDING_STEPS if body.decides else OTHER_STEPS)
+        return seen, carry
+
+
+def _switch(index: Any, branches: Sequence[Any], decide: Sequence[bool], arguments: list[Any]) -> tuple[Any, Any]:
+    """`lax.switch`, with a `Seen` for each branch: zeros, unless it is taken."""
+    branches = [jax.jit(branch) for branch in branches]
+    outlines: list[Any] = [
+        jax.eval_shape(f, arguments)[0] if does else {} for f, does in zip(branches, decide, strict=True)
+    ]
+
+    def taken(number: int, arguments: list[Any]) -> tuple[Any, Any]:
+        own, results = branches[number](arguments)
+        return [own if i == number else jax.tree.map(jnp.zeros_like, x) for i, x in enumerate(outlines)], results
+
+    return lax.switch(index, [functools.partial(taken, number) for number in range(len(branches))], arguments)
