@@ -278,15 +278,12 @@ def inference(w):
 
 
 def training(w):
-    """`accelerate` goes round the loss, or round the whole step."""
-
-    def build(form):
+    def build():
         loss, *arguments = w.program
-        step = w.step(jdnn.accelerate(loss)) if form == "loss" else jdnn.accelerate(w.step(loss))
-        runner = w.runner(jax.jit(step, donate_argnums=0), *arguments)
+        runner = w.runner(jdnn.jit(w.step(loss), donate_argnums=0), *arguments)
         return _explained(runner, w, *runner.program)
 
-    return {form: functools.partial(build, form) for form in ("loss", "step")}
+    return {"": build}
 
 
 def plain_llama(w):

@@ -86,6 +86,12 @@ class Node:
         """Whether it may move or go. Some of JAX's own writes to a reference declare no effect."""
         return not self.effects and all(map(_is_array, self.inputs))
 
+    @property
+    def is_backward(self) -> bool:
+        """Whether JAX has made it by transposition. That is a hint for costs and reports, and proves nothing."""
+        names = "" if self.source is None else str(self.source.name_stack)
+        return "transpose(" in names and "rematted_computation" not in names
+
     # The names of a jaxpr's equation, for code that takes either.
 
     @property

@@ -25,11 +25,12 @@ def in_float32():
         yield
 
 
-@pytest.fixture(autouse=True, scope="module")
-def quick_compilation(_quick_compilation):
+@pytest.fixture(autouse=True)
+def quick_compilation(_quick_compilation, name):
     """Leaves out XLA's optimizations under `-m corpus` too: compiling is nearly all of the time."""
     before = jax.config.read("jax_disable_most_optimizations")
-    jax.config.update("jax_disable_most_optimizations", True)
+    # Without them, plain JAX's own gradient through PointNet's first maximum is not what it is with them.
+    jax.config.update("jax_disable_most_optimizations", name != "pointnet")
     yield
     jax.config.update("jax_disable_most_optimizations", before)
 

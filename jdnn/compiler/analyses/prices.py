@@ -183,15 +183,7 @@ def _arithmetic(node: Node, in_loop: bool) -> tuple[float, bool]:
         moved = (x for x, axes in zip(node.inputs, params["dimension_numbers"][1], strict=True) if not _lead(axes, x))
         return xla.dot(batch, m, n, k) + sum(xla.transposing(x.size) for x in moved), xla.dot_is_inline(m, n, k)
     if name == "conv_general_dilated":
-        # Older XLA puts the channels last, which its library needs, only outside loops.
-        axis, groups = params["dimension_numbers"].out_spec[1], params["feature_group_count"]
-        outputs, is_inline = (
-            max(1, node.output.shape[axis]),
-            in_loop and not xla.IS_RECENT and axis != node.output.ndim - 1,
-        )
-        return xla.convolution_of(
-            size // outputs * groups, outputs // groups, rest[0].size // outputs, is_inline
-        ), is_inline
+        return _of_convolution(node, in_loop)
     if name == "ragged_dot_general":
         return 4 * xla.LIBRARY_CALL + rest[1].size * xla.dot(
             1, first.shape[0], node.output.shape[-1], first.shape[-1]
@@ -204,6 +196,18 @@ def _arithmetic(node: Node, in_loop: bool) -> tuple[float, bool]:
             first.size
         )
     return xla.THUNK + size * costs.NANOSECOND, name.startswith(("scatter", "cum", "reduce", "random", "threefry"))
+
+
+def _of_convolution(node: Node, in_loop: bool) -> tuple[float, bool]:
+    axis, groups = node.params["dimension_numbers"].out_spec[1], node.params["feature_group_count"]
+    outputs = max(1, node.output.shape[axis])
+    # Older XLA puts the channels last, which its library needs, only outside loops.
+    is_inline = in_loop and not xla.IS_RECENT and axis != node.output.ndim - 1
+    # Groups of the batch, as in the gradient of a depthwise filter, all meet every channel, and most is thrown away.
+    positions = node.output.size // outputs * groups * node.params["batch_group_count"]
+    seconds = xla.convolution_of(positions, outputs // groups, node.inputs[1].size // outputs, is_inline)
+    is_for_weights = node.params["dimension_numbers"].lhs_spec[1] == 0  # XLA moves the images' axis of both to the end
+    return seconds + is_for_weights * sum(xla.transposing(x.size) for x in node.inputs), is_inline
 
 
 def _lead(axes: Sequence[int], x: Value) -> bool:

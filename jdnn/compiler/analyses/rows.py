@@ -144,7 +144,8 @@ class Rows:
         growing: dict[Value, set[Value]] = {}
         for node in self.graph.nodes:
             joined: list[Value] = []
-            if images.isdisjoint(node.outputs) and (place := _placed(node, self.places, rewriter)):
+            is_xlas = not images.isdisjoint(node.outputs) or self._adds_a_scatter(node)
+            if not is_xlas and (place := _placed(node, self.places, rewriter)):
                 made = node.output
                 self.places[made], self._edges[made] = place, self._edges_of(node, place)
                 self._whole_edges[made] = [
@@ -160,6 +161,11 @@ class Rows:
             self._stored.update(value for value in node.inputs if value not in joined)
         storable = (v for v in self.places if v in self._stored and v.dtype in dtypes.FLOATS and not v.aval.weak_type)
         self.slices = {value: self._slice(value) for value in storable}
+
+    def _adds_a_scatter(self, node: Node) -> bool:
+        """XLA scatters into the other term, where a kernel would need an array of zeros for that."""
+        producers = map(self.graph.producers.get, node.inputs)
+        return node.name == "add_any" and any(own is not None and own.name == "scatter-add" for own in producers)
 
     def position(self, value: Value) -> int:
         """That of its producer; -1 for an input."""

@@ -208,7 +208,7 @@ def _near_misses(rewriter: Rewriter, exits: dict[Node, list[Node]]) -> dict[Node
     for node in rewriter.graph.nodes:
         reaching = [paths[value] for value in node.inputs if value in paths]
         if node.name == "dot_general":
-            for first, steps in reaching:
+            for first, steps in () if node.is_backward else reaching:  # as after a cross-entropy
                 if {"reduce_max", "exp"} <= steps and (obstacle := next(iter(exits[first]), node)) is not node:
                     found[node] = Obstacle(obstacle, _why(obstacle))
             paths[node.output] = node, set()

@@ -16,7 +16,7 @@ from jdnn.compiler.subgraph import Subgraph
 from jdnn.core import dtypes, programs
 from jdnn.core.dtypes import DType
 from jdnn.core.programs import RUNNING, Argument, Program
-from jdnn.core.translation import OPERAND_TYPES, Translator, Untranslatable, literal
+from jdnn.core.translation import OPERAND_TYPES, Translator, Untranslatable, is_elementwise, literal
 from jdnn.layouts import Shape
 
 _MAX_OPERATIONS = 64
@@ -234,6 +234,9 @@ def chain_after(product: Node, rewriter: Rewriter) -> Chain:
                 raise Untranslatable(_SHARED)
             if _would_hold_memory(product, node, reached, rewriter):
                 raise Untranslatable(f"{node.name}, for whose operand the product's larger ones would wait in memory")
+            operands = (value for value in node.inputs if value not in reached and len(node.outputs) == 1)
+            if any(_is_saved_needlessly(value, node, rewriter) for value in operands):
+                raise Untranslatable(f"{node.name}, whose operand is better computed anew than saved")
             builder.add(node)
         except Untranslatable as error:
             end = _ending(builder.nodes[best[0] if best else 0 :], bool(waiting), str(error))
@@ -252,6 +255,15 @@ def _would_hold_memory(product: Node, node: Node, chain: set[Value], rewriter: R
     held = sum(value.size for value in product.inputs if value in depths)
     operands = (value for value in node.inputs if value not in chain)
     return held > 8 * product.output.size and any(depths.get(x, 0) >= depths.get(product.output, 0) for x in operands)
+
+
+def _is_saved_needlessly(operand: Value, node: Node, rewriter: Rewriter) -> bool:
+    """Whether a forward pass would have to store it just for this node, of a backward pass."""
+    producer = rewriter.producer(operand)
+    if producer is None or operand.size != node.output.size or not is_elementwise(producer) or producer.replaces:
+        return False
+    is_stored = operand in rewriter.pinned or not all(map(is_elementwise, rewriter.graph.users(operand)))
+    return not is_stored and node.is_backward and not producer.is_backward
 
 
 def _depths(rewriter: Rewriter) -> dict[Value, int]:

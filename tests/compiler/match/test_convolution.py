@@ -149,3 +149,16 @@ def test_a_random_network(seed):
         forms = passes(jdnn.accelerate(network)), jdnn.accelerate(passes(network))
         assert_close(jax.jit(forms[seed % 2])(params, x), expected, 1e-6)
         assert_close(jax.jit(jdnn.accelerate(network))(jdnn.convert(network, params, x), x), expected[0], 1e-6)
+
+
+def test_the_gradient_of_a_depthwise_filter_pays():
+    """XLA would multiply every channel by every other."""
+
+    def loss(w, x):
+        numbers = "NHWC", "HWIO", "NHWC"
+        return jnp.sin(lax.conv_general_dilated(x, w, (1, 1), "SAME", None, None, numbers, 96)).sum()
+
+    outlines = (jax.ShapeDtypeStruct(shape, "float32") for shape in ((3, 3, 1, 96), (16, 6, 6, 96)))
+    with jdnn.config(implementation=None):
+        decisions = jdnn.explain(jdnn.jit(jax.grad(loss)), *outlines)
+    assert [decision.implementation for decision in decisions] == ["llvm"] * 2

@@ -192,3 +192,15 @@ def test_float64_inside_a_jitted_function_stays_float64():
     with jax.enable_x64():
         got = jax.jit(jdnn.accelerate(lambda x: (wide(x).sum(-1), wide(x @ x))))(SQUARE)
     assert_close(got, (SQUARE.astype(float).sum(-1), SQUARE.astype(float) @ SQUARE))
+
+
+def test_a_whole_step_saves_no_more_than_its_loss_alone():
+    def loss(weights, x, labels):
+        for w in weights:
+            x = jax.nn.relu6(batch_norm(jnp, x @ w, w[0], w[1])[0])
+        return -jnp.take_along_axis(jax.nn.log_softmax(x), labels, -1).sum()
+
+    w, x, labels = map(jax.ShapeDtypeStruct, [(64, 64), (8, 8, 8, 64), (8, 8, 8, 1)], ["float32", "float32", "int32"])
+    steps = jdnn.jit(jax.grad(loss)), jax.jit(jax.grad(jdnn.accelerate(loss)))
+    whole, alone = (step.lower([w] * 4, x, labels).compile().memory_analysis().temp_size_in_bytes for step in steps)
+    assert whole <= 1.05 * alone
