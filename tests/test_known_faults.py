@@ -353,3 +353,13 @@ def test_quantized_experts_and_filters_take_activations_of_any_size(cpu_kernels)
                 dx = jdnn.convolution_backward_data(x.astype(dtype), w, x.shape, padding="SAME", out_dtype=f32)
                 flipped = jdnn.dequantize(w)[..., ::-1].swapaxes(0, 1)
                 np.testing.assert_allclose(dx, jax.lax.conv(f32(x / size), flipped, (1,), "SAME") * size, rtol=1e-4)
+
+
+def test_each_examples_gradient_through_a_layer_of_its_own_choosing():
+    stack, x = np.random.default_rng(0).standard_normal((2, 3, 8, 8), f32)
+
+    def gradients(layer):
+        return jax.vmap(jax.grad(lambda x, i: jnp.sin(x @ layer(i)).sum()))(x, jnp.array([2, 0, 2]))
+
+    got, right = gradients(lambda i: jdnn.Tensor(stack)[i]), gradients(lambda i: jnp.asarray(stack)[i])
+    np.testing.assert_allclose(got, right, atol=1e-5)

@@ -71,7 +71,7 @@ def hidden(tree: Any, name: str) -> Any:
     whole = (*modules, *objects)
     leaves, structure = jax.tree.flatten(tree, (lambda x: isinstance(x, whole)) if whole else None)
     new = list(map(hide, leaves))
-    return tree if all(x is y for x, y in zip(new, leaves, strict=True)) else structure.unflatten(new)
+    return tree if all(x is y for x, y in zip(new, leaves, strict=True)) else jax.tree.unflatten(structure, new)
 
 
 def shown(tree: Any) -> Any:

@@ -14,7 +14,7 @@ def of_arrays(fn: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Callable[
     leaves, tree = jax.tree.flatten((args, kwargs))
 
     def traced(arrays: dict[int, Any]) -> list[jax.Array]:
-        args, kwargs = tree.unflatten(arrays.get(i, leaf) for i, leaf in enumerate(leaves))
+        args, kwargs = jax.tree.unflatten(tree, [arrays.get(i, leaf) for i, leaf in enumerate(leaves)])
         results, given = jax.tree.leaves(fn(*args, **kwargs)), set(map(id, arrays.values()))
         written = [x for x in jax.tree.leaves((args, kwargs)) if id(x) not in given]
         return [x for x in (*results, *written) if isinstance(x, jax.Array)]

@@ -144,7 +144,7 @@ def _partition(bind: Bind, call: base.Call, mesh: Mesh, _: Any, arguments: Any, 
 
     shardings = [NamedSharding(mesh, spec) for spec in specs]
     given = shardings[: len(arguments)], NamedSharding(mesh, jax.P())
-    return mesh, run, jax.tree.structure(results).unflatten(shardings[len(arguments) :]), given
+    return mesh, run, jax.tree.unflatten(jax.tree.structure(results), shardings[len(arguments) :]), given
 
 
 def _as_if_explicit(bind: Bind, call: base.Call, mesh: Mesh, arguments: Any, offers: Any) -> tuple[Any, list[Any]]:

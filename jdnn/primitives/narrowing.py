@@ -43,7 +43,9 @@ def _narrow(x: jax.Array) -> list[jax.Array]:
     return rowwise(RowProgram(x.shape, _PROGRAM, (9, 6), (dims,), outputs, None, _Narrowing()), [x])
 
 
-NAME = _narrow.__name__
+NAME = "_narrow"
+"""That of the call in a graph."""
+
 _mappable = custom_vmap(_narrow)
 _mappable.def_vmap(lambda size, is_mapped, x: (_narrow(x), [True, True]))
 

@@ -30,6 +30,7 @@ def by_index(spec: Contraction, x: Factors) -> jax.Array:
     dim = len({*spec.src, *spec.weights} - {None})
     own = {field.name: getattr(spec, field.name) for field in fields(Contraction)}
     own |= {"op": "ragged_dot", "src": (dim, *spec.src), "weights": (LAYER, *spec.weights), "dst": (dim, *spec.dst)}
+    own["out_split"] = spec.out_split and ((), *spec.out_split)
     src, extras = jax.tree.map(lambda leaf: leaf[:, None], (x.src, x.extras))
     result = _sorted(RaggedContraction(**own), Factors(src, x.weights, extras), x.layer[:, None], len(x.weights))
     return result[:, 0]

@@ -333,7 +333,9 @@ def convolution(g):
         w = g.weights(
             (outputs, inputs, *window) if is_first else (*window, inputs, outputs), inputs * math.prod(window)
         )
-        padding = g.pick("SAME", "VALID", [(2, 0)] * rank, [(1, -1)] * rank)
+        # No wider than the window's reach: the gradient would have (-1, 1), for which XLA reads outside its buffer.
+        reach = window[0] - 1
+        padding = g.pick("SAME", "VALID", [(reach, 0)] * rank, [(min(reach, 1), -1)] * rank)
         dilations = [(g.pick(1, 1, 1, 2) if isinstance(padding, list) or i else 1,) * rank for i in range(2)]
         placing = f"{(g.pick(1, 1, 2),) * rank}, {padding!r}, {dilations[0]}, {dilations[1]}"
         numbers = f"{(image, filters, image)}, {groups}"

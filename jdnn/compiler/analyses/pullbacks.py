@@ -91,7 +91,7 @@ def _power(x: Polynomial, exponent: int) -> Polynomial | None:
 
 
 def _row_sum(x: Polynomial) -> Polynomial | None:
-    terms = []
+    terms: list[tuple[Monomial, float]] = []
     for monomial, coefficient in x.items():
         uniform = frozenset((s, n) for s, n in monomial if s == "T" or isinstance(s, _Sum))
         if not (varying := monomial - uniform):
@@ -156,7 +156,7 @@ class _Search:
 
     def run(self, d_shares: _Known) -> Pullback | Obstacle:
         graph, first = self.rewriter.graph, self.scores.product
-        nodes, gradients, waiting = [], [], sorted(graph.positions[node] for node in (first, self.start))
+        nodes, gradients, waiting = list[Node](), [], sorted(graph.positions[node] for node in (first, self.start))
         while waiting:
             node = graph.nodes[heapq.heappop(waiting)]
             if nodes and node is nodes[-1]:

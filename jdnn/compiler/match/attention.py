@@ -73,8 +73,10 @@ def _match(node: Node, rewriter: Rewriter) -> Iterator[Candidate | Miss]:
     if isinstance(match, Obstacle):
         yield Miss(match.reason, match.node)
         return
-    needed = match.reader and Obstacle(match.reader, "its scores or weights are also needed elsewhere")
-    pullback = needed and (pullbacks.find(match, rewriter) or needed)
+    pullback = None
+    if match.reader is not None:
+        needed = Obstacle(match.reader, "its scores or weights are also needed elsewhere")
+        pullback = pullbacks.find(match, rewriter) or needed
     if isinstance(pullback, Obstacle):
         yield Miss(pullback.reason, pullback.node)
     elif reason := _refusal(pullback.nodes if pullback else match.nodes, rewriter):

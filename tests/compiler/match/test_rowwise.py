@@ -194,7 +194,7 @@ def test_float64_inside_a_jitted_function_stays_float64():
     assert_close(got, (SQUARE.astype(float).sum(-1), SQUARE.astype(float) @ SQUARE))
 
 
-def test_a_whole_step_saves_no_more_than_its_loss_alone():
+def test_a_whole_step_saves_no_more_for_each_layer_than_its_loss_alone():
     def loss(weights, x, labels):
         for w in weights:
             x = jax.nn.relu6(batch_norm(jnp, x @ w, w[0], w[1])[0])
@@ -202,5 +202,8 @@ def test_a_whole_step_saves_no_more_than_its_loss_alone():
 
     w, x, labels = map(jax.ShapeDtypeStruct, [(64, 64), (8, 8, 8, 64), (8, 8, 8, 1)], ["float32", "float32", "int32"])
     steps = jdnn.jit(jax.grad(loss)), jax.jit(jax.grad(jdnn.accelerate(loss)))
-    whole, alone = (step.lower([w] * 4, x, labels).compile().memory_analysis().temp_size_in_bytes for step in steps)
+    sizes = [
+        [f.lower([w] * n, x, labels).compile().memory_analysis().temp_size_in_bytes for n in (1, 3)] for f in steps
+    ]
+    whole, alone = np.diff(sizes)
     assert whole <= 1.05 * alone

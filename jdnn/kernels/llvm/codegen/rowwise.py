@@ -63,7 +63,7 @@ class _Row:
     def __init__(
         self, problem: Rowwise, inputs: Sequence[Array], index: Index, lanes: int, kept: dict[int, Value]
     ) -> None:
-        self.kept: dict[Argument, Value] = {**kept}
+        self.kept = dict[Argument, Value](kept.items())
         self._written: set[Argument] = set()
         self._readable: set[Argument] = set()
         self.problem, self.index, self.lanes, self.f = problem, index, lanes, inputs[0].f
