@@ -48,7 +48,7 @@ def in_new_process(library, task, folder):
 def importing(rounds):
     with tempfile.TemporaryDirectory() as folder:
         seconds = [in_new_process("jdnn", "import", folder)["seconds"] for _ in range(rounds + 1)]
-    yield "times", "`import jdnn`, after `import jax`", "s", statistics.median(seconds[1:])
+    yield "importing", "`import jdnn`, after `import jax`", "s", statistics.median(seconds[1:])
 
 
 def warm_start(rounds, models=("Llama", "GPT-2")):

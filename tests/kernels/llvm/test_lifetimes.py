@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import os
 import platform
 import resource
 import subprocess
@@ -60,6 +61,13 @@ def swept():
     return set(jit._builds)
 
 
+def in_subprocess(name, **environment):
+    command = [sys.executable, "-c", f"from {__name__} import *; {name}()"]
+    done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    print(done.stdout)
+
+
 @pytest.mark.quick
 def test_a_kernel_goes_with_the_last_of_its_executables():
     first, second = lowered(3), lowered(3)
@@ -86,6 +94,23 @@ def test_a_deserialized_executable_holds_its_kernel():
     loaded = serialize_executable.deserialize_and_load(*serialized, execution_devices=jax.devices()[:1])
     assert key in swept()
     check(loaded, 5)
+
+
+def from_the_persistent_cache():
+    events = []
+    jax.monitoring.register_event_listener(lambda event, **_: events.append(event.rpartition("/")[2]))
+    for hits in (0, 1):
+        program = lowered(6)
+        assert not swept()
+        compiled = program.compile()
+        assert len(swept()) == 1 and events.count("cache_hits") == hits
+        check(compiled, 6)
+        del program, compiled
+
+
+def test_an_executable_from_the_persistent_cache_holds_its_kernel(tmp_path):
+    settings = {"JAX_COMPILATION_CACHE_DIR": str(tmp_path), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+    in_subprocess("from_the_persistent_cache", **settings)
 
 
 def test_the_latest_idle_kernels_are_spared():
@@ -138,11 +163,6 @@ def footprint():
     mallinfo.restype = _Mallinfo
     heap = mallinfo()
     return np.array([heap.used + heap.mapped, Path("/proc/self/maps").read_text().count("\n")])
-
-
-def in_subprocess(name):
-    done = subprocess.run([sys.executable, "-c", f"from {__name__} import *; {name}()"], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-3000:]
 
 
 def growth_for_each_shape():
