@@ -158,6 +158,7 @@ define void @__chkstk() nounwind {
 
 def run_as_on_windows(kinds):
     """Windows's objects, linked by Windows's linker and called in its convention, between guard pages."""
+    jit.register()  # with the real linker
     libc, target, link = ctypes.CDLL(None), host.current(), compiler.link
     linker = binding.create_lljit_compiler(use_jit_link=False)
     compiler.keep(linker)
