@@ -18,9 +18,9 @@ from jdnn import explanation
 from jdnn.compiler import printer
 from jdnn.compiler.emitter import emit
 from jdnn.compiler.graph import UNPACK, Graph, Value
-from jdnn.compiler.importer import graph_of
+from jdnn.compiler.importer import graph_of, nodes_of
 from jdnn.compiler.observing import Observer
-from jdnn.compiler.storage import Storage, is_storage
+from jdnn.compiler.storage import Filled, Storage, is_storage
 from jdnn.compiler.verify import verify
 from jdnn.core import settings
 from jdnn.kernels import dump
@@ -34,11 +34,16 @@ class CompilerWarning(RuntimeWarning):
 
 
 class Pass(NamedTuple):
-    """One step from a graph to a graph. Without one that `is_needed`, the program could not run."""
+    """One step from a graph to a graph. Without one that `is_needed`, the program could not run.
+
+    Attributes:
+        roots: The names of the nodes at which it may place a kernel, as far as names tell.
+    """
 
     name: str
     run: Callable[[Graph, Compiler], Graph]
     is_needed: bool = False
+    roots: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -61,7 +66,7 @@ class Compiler:
     explains: bool = field(default_factory=explanation.is_explaining)
 
     def call(self, jaxpr: Any, arguments: Sequence[Any], *, results_for: str | None = "a result") -> list[Any]:
-        """The results of a jaxpr. Each argument is an array, or a `Storage` in the place of one."""
+        """The results of a jaxpr. Each argument is an array, or a `Storage` or a `Filled` in its place."""
         return self._emitted(*self._compiled(jaxpr, arguments, results_for=results_for))
 
     def function(self, fn: Callable[..., Any], types: Sequence[Any], arguments: Sequence[Any], **options: Any) -> Any:
@@ -134,6 +139,8 @@ def _with_storages(graph: Graph, arguments: Sequence[Any]) -> tuple[Graph, list[
             nodes.append(UNPACK.node([Value(jax.typeof(leaf)) for leaf in own], value, None, tree=tree))
             inputs += nodes[-1].inputs
             leaves += own
+        elif isinstance(argument, Filled):
+            nodes += nodes_of(jax.make_jaxpr(argument.array)(), [], {}, outputs=[value])[0]
         else:
             inputs.append(value)
             leaves.append(argument)

@@ -13,7 +13,7 @@ from typing import Any
 
 import jax
 
-from jdnn.compiler.statics import holds_nnx_objects, nnx_kinds
+from jdnn.compiler.statics import found_in, nnx_kinds
 from jdnn.tensor import Tensor
 
 Transform = Callable[[Callable[[Sequence[Any]], Any], Sequence[Any]], Any]
@@ -62,7 +62,7 @@ def keeping_changes(transform: Transform, fn: Callable[[Any], Any], arguments: A
         snapshot = _snapshot(nnx, objects)
         result = fn(copy)
         changes = _changes(copies, before, kinds) if len(copies) == len(originals) else {}
-        returns_objects = holds_nnx_objects((result, changes))
+        returns_objects = bool(found_in((result, changes), kinds))
         updates = returns_objects or not _is_same(snapshot, _snapshot(nnx, objects))
         objects, changes, result = split((objects, changes, result)) if updates else ([], changes, result)
         known = {id(x): _Original(i, True) for i, x in enumerate(given) if isinstance(x, jax.Array)}

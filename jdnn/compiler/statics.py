@@ -41,32 +41,47 @@ def _equinox_kinds() -> tuple[type, ...]:
     return (eqx.Module,) if eqx else ()
 
 
-def holds_nnx_objects(tree: Any) -> bool:
-    kinds = nnx_kinds()
-    return bool(kinds) and any(isinstance(x, kinds) for x in jax.tree.leaves(tree, lambda x: isinstance(x, kinds)))
+def found_in(tree: Any, kinds: tuple[type, ...], opaque: tuple[type, ...] = ()) -> list[Any]:
+    """The outermost nodes of these `kinds`, but for those inside the `opaque` ones."""
+    nodes = jax.tree.leaves(tree, lambda x: isinstance(x, (kinds, opaque))) if kinds else []
+    return [x for x in nodes if isinstance(x, kinds)]
+
+
+def nnx_objects(tree: Any) -> list[Any]:
+    """A `State` is none, nor is what it holds: it is how a model goes through `jax.jit` and stays as it was."""
+    nnx = sys.modules.get("flax.nnx")
+    return found_in(tree, nnx_kinds(), (nnx.State,)) if nnx else []
+
+
+def equinox_modules(tree: Any) -> list[Any]:
+    return found_in(tree, _equinox_kinds())
+
+
+def is_model(x: Any) -> bool:
+    """Whether it is an NNX object, or an Equinox module with arrays."""
+    return isinstance(x, nnx_kinds()) or (isinstance(x, _equinox_kinds()) and any(map(_is_array, jax.tree.leaves(x))))
 
 
 def has_traced_a_number(tree: Any) -> bool:
     """Whether an Equinox module holds a tracer that may have been a Python number."""
-    kinds = _equinox_kinds()
-    modules = [x for x in jax.tree.leaves(tree, lambda x: isinstance(x, kinds)) if isinstance(x, kinds)]
-    types = (jax.typeof(x) for x in jax.tree.leaves(modules) if isinstance(x, jax.Array))
+    types = (jax.typeof(x) for x in jax.tree.leaves(equinox_modules(tree)) if isinstance(x, jax.Array))
     return any(not own.shape and (own.weak_type or own.dtype == np.bool_) for own in types)
 
 
-def hidden(tree: Any, name: str) -> Any:
+def hidden(tree: Any, name: str, hides_numbers: bool = False) -> Any:
     """`tree` with only arrays and numbers as leaves; itself if it has no others.
 
-    An Equinox module's numbers, such as a dropout's rate, are hidden too, as its code branches on them.
+    An Equinox module's numbers, such as a dropout's rate, are hidden in any case, as its code branches on them.
     """
     modules, objects = _equinox_kinds(), nnx_kinds()
+    kept = objects if hides_numbers else (*objects, *_NUMBERS)
 
     def hide(x: Any) -> Any:
         if isinstance(x, modules):
             leaves, structure = jax.tree.flatten(x)
             is_plain = all(map(_is_array, leaves))
             return x if is_plain else _Flat([y if _is_array(y) else _static(y, name) for y in leaves], structure)
-        return x if _is_array(x) or isinstance(x, (*_NUMBERS, *objects)) else _static(x, name)
+        return x if _is_array(x) or isinstance(x, kept) else _static(x, name)
 
     whole = (*modules, *objects)
     leaves, structure = jax.tree.flatten(tree, (lambda x: isinstance(x, whole)) if whole else None)

@@ -143,6 +143,19 @@ class Storage:
         return f"{self.name}: " * bool(self.name) + f"{self.stored.dtype}{list(self.arrangement.base)}"
 
 
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Filled:
+    """An array of one known number, which JAX has hoisted out of a body whose patterns must see that number."""
+
+    number: str
+    shape: Shape
+    dtype: DType
+
+    def array(self) -> jax.Array:
+        return lax.full(self.shape, float(self.number), self.dtype)
+
+
 def is_storage(x: Any) -> bool:
     return isinstance(x, Storage)
 

@@ -89,6 +89,11 @@ def nnx_jit(fn: Callable[..., Any], *, compiler_options: Any = None, **options: 
     return jitted
 
 
+def can_update(x: Any) -> bool:
+    """Whether an NNX object may be changed here, which it may not inside a transformation that it was made outside."""
+    return x._can_update if hasattr(type(x), "_can_update") else x._pytree__state.trace_state.is_valid()
+
+
 def innermost_jit(jitted: Any) -> Any:
     """The result of `jax.jit` in one of that or of `nnx.jit`."""
     return getattr(jitted, "jitted_fn", jitted)
@@ -121,7 +126,15 @@ def _jit_options(jitted: Any) -> dict[str, Any]:
 def with_devices(ctx: Any, mesh: jax.sharding.Mesh) -> Any:
     """A lowering rule's context with the devices that `custom_partitioning` needs, which JAX gives to few rules."""
     axes = dataclasses.replace(ctx.module_context.axis_context, device_assignment=tuple(mesh.devices.flat))
-    return ctx.replace(module_context=ctx.module_context.replace(axis_context=axes))
+    ctx.module_context.add_keepalive(callbacks := _Unsaved())
+    return ctx.replace(module_context=ctx.module_context.replace(axis_context=axes, keepalives=callbacks))
+
+
+class _Unsaved(list[Any]):
+    """What XLA calls while it compiles. A serialized executable has no use for it, and could not hold it."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, ()
 
 
 def check_as(primitive: Any, plain: Callable[..., list[jax.Array]]) -> None:

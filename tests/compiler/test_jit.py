@@ -68,7 +68,7 @@ def test_errors_are_those_of_jax_jit():
     with pytest.raises(TypeError, match="contracting dimensions") as caught:
         jdnn.jit(f)(X, W[:3])
     assert len(traces) == 1 and not isinstance(caught.value.__context__, TypeError)
-    with pytest.raises(jax.errors.TracerBoolConversionError):
+    with pytest.raises(jax.errors.TracerBoolConversionError, match=r"test_jit.py.* the argument flag"):
         jdnn.jit(lambda x, flag: x if flag else -x)(X, True)
     with pytest.raises(TypeError, match="no_such_option"):
         jdnn.jit(layer, no_such_option=1)
@@ -207,3 +207,38 @@ def test_equinox_modules_keep_their_functions_and_numbers():
     frozen = eqx.nn.inference_mode(got)
     assert_close(jdnn.jit(frozen)(X[0]), frozen(X[0]))
     assert_close(jdnn.jit(lambda model, x: model(x))(frozen.layers[1], X), X)
+
+
+@pytest.mark.filterwarnings("ignore:Some donated buffers")
+def test_what_was_written_for_filter_jit():
+    eqx = pytest.importorskip("equinox")
+    linear = eqx.nn.Linear(64, 64, key=jax.random.key(0))
+    fast = jdnn.jit(lambda model, x, n, negate: model(-x if negate else x)[:n], donate="all-except-first")
+    for n, negate in [(3, True), (5, False)]:
+        assert_close(fast(linear, jnp.array(X[0]), n, negate), linear(-X[0] if negate else X[0])[:n])
+    jdnn.jit(lambda model, x: model(x), donate="all-except-first")(linear, x := jnp.array(X[0]))
+    assert x.is_deleted() and not linear.weight.is_deleted()
+    got, want = (eqx.filter_grad(lambda model: model(X[0]).var())(m) for m in (jdnn.jit(linear), linear))
+    assert_close(got, want)
+    assert_close(jax.export.export(jdnn.jit(linear))(X[0]).call(X[0]), linear(X[0]))
+
+
+def test_what_was_written_for_jax_jit_with_nnx(nnx):
+    model = nnx.Linear(64, 64, rngs=nnx.Rngs(0))
+    graph, state = nnx.split(model)
+
+    def step(state):
+        own = nnx.merge(graph, state)
+        own.bias[...] += 1
+        return nnx.state(own)
+
+    shardings = jax.tree.map(lambda x: x.sharding, state)
+    assert jdnn.jit(step, in_shardings=(shardings,))(state)["bias"][0] == 1 and state["bias"][0] == model.bias[0] == 0
+    assert_close(jax.vmap(jdnn.jit(model))(X), model(X))
+    assert_close(jdnn.jit(lambda x: jdnn.jit(lambda m, x: m(x))(model, x))(X), model(X))
+    assert_close(jdnn.jit(lambda m: m(X), in_shardings=(jax.tree.map(lambda x: x.sharding, model),))(model), model(X))
+    assert_close(jax.export.export(jdnn.jit(model))(X).call(X), model(X))
+
+
+def test_a_partial_keeps_its_constants():
+    assert_close(jdnn.jit(jax.tree_util.Partial(lambda w, n, x: x @ w[:, :n], W, 2))(X), X @ W[:, :2])

@@ -15,14 +15,14 @@ from jdnn.compiler.decide.selection import selecting
 from jdnn.compiler.emitter import emit
 from jdnn.compiler.graph import Value
 from jdnn.compiler.importer import graph_of
-from jdnn.compiler.match import product
+from jdnn.compiler.match import control_flow, product
 from jdnn.compiler.match.pattern import Candidate, Pattern
 from jdnn.compiler.rewriter import Rewriter
 from jdnn.compiler.simplify.duplicates import merge_duplicates
 from jdnn.compiler.simplify.inlining import inline_calls
 from jdnn.compiler.subgraph import Subgraph
 from jdnn.compiler.verify import BrokenGraph, verify
-from tests.support.programs import assert_close, normal, on_cpu, operations
+from tests.support.programs import KERNEL, assert_close, normal, on_cpu, operations
 
 X, W = normal((64, 64), (64, 64))
 BARE = Compiler(())
@@ -160,3 +160,15 @@ PLACES = {
 @pytest.mark.parametrize("name", PLACES)
 def test_rows_get_their_kernel_in_any_place(name):
     assert operations(jdnn.accelerate(PLACES[name]), jnp.tile(X, (32, 1)))["rowwise"] == 1
+
+
+def test_a_loop_is_compiled_for_whatever_a_pattern_looks_for():
+    def match(node, rewriter):
+        yield Candidate([node], node.outputs, jdnn.matmul, (node.inputs[0], node.inputs[0]))
+
+    def f(x):
+        return lax.scan(lambda x, _: (lax.rev(x, (0,)), None), x, length=1)[0]
+
+    passes = (selecting("squares", Pattern(match, ["rev"]), control_flow.PATTERN),)
+    with jdnn.config(implementation=KERNEL):
+        assert_close(jax.jit(lambda x: Compiler(passes).function(f, [x], [x]))(X), X @ X, 1e-3)

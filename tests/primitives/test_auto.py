@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 from jax import P, lax
+from jax.experimental import serialize_executable
 
 import jdnn
 from jdnn.kernels.llvm.plan.isa import Machine
@@ -108,3 +109,11 @@ def test_calls_that_differ_only_in_their_kernels_lower_to_different_programs():
         return re.sub(r'backend_config = "\d+"', "", lowered.as_text())
 
     assert text(jdnn.post.relu()) == text(jdnn.post.relu()) != text(jdnn.post.tanh())
+
+
+def test_a_partitioned_executable_can_be_serialized():
+    x = placed(X, P("data"))
+    compiled = jdnn.jit(lambda x: jnp.tanh(x @ PARAMS["up"])).lower(x).compile()
+    loaded = serialize_executable.deserialize_and_load(*serialize_executable.serialize(compiled))
+    assert kernels(compiled) == 1
+    assert_close(loaded(x), jnp.tanh(X @ PARAMS["up"]))

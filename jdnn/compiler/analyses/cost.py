@@ -10,7 +10,6 @@ from jdnn import explanation
 from jdnn.compiler.analyses.prices import (
     BITCASTS,
     FUSED,
-    OPERATIONS,
     REDUCTIONS,
     UPDATES,
     bytes_of,
@@ -34,9 +33,10 @@ def is_worth_a_pass(sizes: Shape) -> bool:
     return all(isinstance(n, int) for n in sizes) and math.prod(sizes) * costs.operation("exp") > 4 * costs.CALL
 
 
-def may_have_a_kernel(node: Node) -> bool:
-    is_dear = node.name in costs.TRANSCENDENTAL or node.name in REDUCTIONS
-    return node.name in OPERATIONS or (is_dear and is_worth_a_pass(node.inputs[0].shape))
+def is_dear(node: Node) -> bool:
+    """Whether it could be the reason for a pass over rows."""
+    is_slow = node.name in costs.TRANSCENDENTAL or node.name in REDUCTIONS
+    return is_slow and is_worth_a_pass(node.inputs[0].shape)
 
 
 def pays_to_narrow_once(src: Value, products: int) -> bool:

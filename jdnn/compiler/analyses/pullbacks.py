@@ -12,6 +12,7 @@ for this one. A maximum without `stop_gradient` gets ``sum(dS)``, which cancels,
 
 from __future__ import annotations
 
+import functools
 import heapq
 import math
 from collections import Counter, defaultdict
@@ -19,14 +20,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jdnn.compiler.analyses import softmaxes
-from jdnn.compiler.analyses.softmaxes import Axes, Broadcast, Labels, Match, Obstacle, Stage
+from jdnn.compiler.analyses.softmaxes import Axes, Broadcast, Labels, Match, Obstacle, Stage, Term, sums_products
 from jdnn.compiler.arrangements import REARRANGING
 from jdnn.compiler.graph import Node, Value
 from jdnn.compiler.rewriter import Rewriter
 from jdnn.core import dtypes
 
 Monomial = frozenset[tuple[Any, int]]
-"""Symbols with their powers. A symbol is "E", "T", "dP", a mask, or the `_Sum` of a monomial."""
+"""Symbols with their powers: "E", "T", "dP", masks, the `Term`s of a row's factors, and `_Sum`s."""
 Polynomial = Mapping[Monomial, float]
 
 
@@ -93,7 +94,7 @@ def _power(x: Polynomial, exponent: int) -> Polynomial | None:
 def _row_sum(x: Polynomial) -> Polynomial | None:
     terms: list[tuple[Monomial, float]] = []
     for monomial, coefficient in x.items():
-        uniform = frozenset((s, n) for s, n in monomial if s == "T" or isinstance(s, _Sum))
+        uniform = frozenset((s, n) for s, n in monomial if s == "T" or isinstance(s, _Sum | Term))
         if not (varying := monomial - uniform):
             return None
         total = "T" if varying == {("E", 1)} else _Sum(varying)
@@ -103,6 +104,10 @@ def _row_sum(x: Polynomial) -> Polynomial | None:
 
 def _masked(x: Polynomial, masks: Iterable[Any]) -> Polynomial:
     return _added((monomial | {(mask, 1) for mask in masks}, c) for monomial, c in x.items())
+
+
+def _with_factors(x: Polynomial, factors: Iterable[Term]) -> Polynomial:
+    return functools.reduce(_times, ({frozenset({(factor, 1)}): 1.0} for factor in factors), x)
 
 
 def _is_equal(x: Polynomial, y: Polynomial) -> bool:
@@ -119,16 +124,19 @@ def find(match: Match, rewriter: Rewriter) -> Pullback | Obstacle | None:
     """None if there is no sign of a backward pass."""
     scores, second = match.shares.scores, match.product
     values, (value_labels, result_labels) = second.inputs[1 - match.side], softmaxes.second_labels(match)
-    for user in rewriter.graph.users(values):
+    found: Pullback | Obstacle | None = None
+    for user in rewriter.graph.users(values):  # other attentions may read them too
         other = user.inputs[user.inputs[0] is values] if user.name == "dot_general" else None
         if user is second or other is None or (other.shape, other.dtype) != (second.output.shape, second.output.dtype):
             continue
         labels = _product_labels(user, {values: value_labels, other: result_labels})
         if other is not values and labels and _same_axes(labels, match.shares.axes):
-            if scores.factors or match.shares.row_factors:
-                return Obstacle(user, "the backward kernel has no gradient for a traced scale or a factor of a row")
-            return _Search(match, rewriter, user, other).run(_Known(_term(dP=1), tuple(labels)))  # type: ignore[arg-type]
-    return None
+            if scores.factors:
+                return Obstacle(user, "the backward kernel has no gradient for a traced scale")
+            axes: Any = tuple(labels)
+            if isinstance(found := _Search(match, rewriter, user, other).run(_Known(_term(dP=1), axes)), Pullback):
+                break
+    return found
 
 
 def _product_labels(node: Node, labels: Mapping[Value, Labels]) -> Labels | None:
@@ -151,7 +159,8 @@ class _Search:
     def __init__(self, match: Match, rewriter: Rewriter, start: Node, cotangent: Value) -> None:
         self.match, self.rewriter, self.start, self.cotangent = match, rewriter, start, cotangent
         self.scores, self.meaning = match.shares.scores, rewriter.analysis(softmaxes.Meanings).of
-        self.d_scores = _masked(_SOFTMAX, self.scores.masks)
+        self.shares = _with_factors(_STAGES["shares"], match.shares.row_factors)
+        self.d_scores = _with_factors(_masked(_SOFTMAX, self.scores.masks), match.shares.row_factors)
         self.known: dict[Value, _Known | None] = {}
 
     def run(self, d_shares: _Known) -> Pullback | Obstacle:
@@ -168,7 +177,7 @@ class _Search:
                 gradients.append(gradient)
                 continue
             is_start = node is first or node is self.start
-            is_inside = is_start or (node.name != "dot_general" and node.is_pure and len(node.outputs) == 1)
+            is_inside = is_start or (not sums_products(node) and node.is_pure and len(node.outputs) == 1)
             if not is_inside or node.output in self.rewriter.pinned or node.output.size > first.output.size:
                 return Obstacle(node, "its backward pass is not a softmax's, or its weights are also needed elsewhere")
             self.known[node.output] = d_shares if node is self.start else self._after(node)
@@ -194,14 +203,14 @@ class _Search:
             fitting = (i for i, bias in enumerate(self.scores.biases) if _same_axes(bias.labels, rest))
             number = next(fitting, None) if self.match.shares.key in rest else None
             return None if number is None else Gradient(node.output, number, rest)
-        if node.name != "dot_general":
+        if not sums_products(node):
             return None
         (lhs, rhs), (values, result) = softmaxes.first_labels(first), softmaxes.second_labels(self.match)
         scaled = _times(self.d_scores, _term(self.scores.scale))
         for role, own, polynomial, other, labels in (
             ("lhs", lhs, scaled, first.inputs[1], rhs),
             ("rhs", rhs, scaled, first.inputs[0], lhs),
-            ("value", values, _STAGES["shares"], self.cotangent, result),
+            ("value", values, self.shares, self.cotangent, result),
         ):
             if other in node.inputs and other is not value and _is_equal(x.polynomial, polynomial):
                 found = _product_labels(node, {value: x.axes, other: labels})
@@ -228,6 +237,8 @@ class _Search:
             return _Known({}, (None,) * node.output.ndim)
         if name == "select_n" and len(given) == 3 and node.inputs[0].dtype == dtypes.BOOL:
             return self._selected(node, given[1:])
+        if name in ("mul", "dot_general") and (product := self._times_a_factor(node, given)):
+            return product
         if None in given:
             return None
         x, *rest = (own for own in given if own)
@@ -242,6 +253,16 @@ class _Search:
         axes = tuple(next(iter(own), None) for own in labels)
         is_aligned = all(len(own) < 2 for own in labels) and _same_axes(axes, list(set(axes)))
         return _Known(polynomial, axes) if is_aligned else None
+
+    def _times_a_factor(self, node: Node, given: Sequence[_Known | None]) -> _Known | None:
+        """One from outside, which is the same all along a row."""
+        own = [x for value, x in zip(node.inputs, given, strict=True) if value in self.known]
+        if len(own) != 1 or (x := own[0]) is None:
+            return None
+        stage = Stage("shares", self.scores, x.axes, self.match.shares.key)
+        meanings = [stage if value in self.known else self.meaning(value) for value in node.inputs]
+        after = softmaxes.times_row_factor(node, meanings, stage)
+        return _Known(_with_factors(x.polynomial, after.row_factors), after.axes) if isinstance(after, Stage) else None
 
     def _summed(self, node: Node, x: _Known) -> _Known | None:
         summed = [x.axes[axis] for axis in node.params["axes"] if node.inputs[0].shape[axis] != 1]

@@ -143,7 +143,7 @@ class Meanings:
         given = list(map(self.of, node.inputs))
         if scaling := _scaling(node, given):
             self.unscaled[node.output] = scaling
-        if node.name == "dot_general" and node.params["dimension_numbers"][0][0]:
+        if sums_products(node):
             made: Meaning = Stage("scores", Scores(node), _own_axes(node.output))
             self.found += [(node, i, x) for i, x in enumerate(given) if isinstance(x, Stage) and x.name == "shares"]
         else:
@@ -171,6 +171,11 @@ def find(rewriter: Rewriter) -> dict[Node, Match | Obstacle]:
         sources = tuple(meanings.unscaled.get(value, (value, 1.0)) for value in first.inputs)
         results[node] = Match(node, side, shares, [*inside[first], node], (lhs, rhs), sources, reader)
     return results
+
+
+def sums_products(node: Node) -> bool:
+    """`einsum` also makes a `dot_general` of a mere multiplication."""
+    return node.name == "dot_general" and bool(node.params["dimension_numbers"][0][0])
 
 
 def first_labels(product: Node) -> list[list[Label]]:
@@ -207,7 +212,7 @@ def _near_misses(rewriter: Rewriter, exits: dict[Node, list[Node]]) -> dict[Node
     found = {}
     for node in rewriter.graph.nodes:
         reaching = [paths[value] for value in node.inputs if value in paths]
-        if node.name == "dot_general":
+        if sums_products(node):
             for first, steps in () if node.is_backward else reaching:  # as after a cross-entropy
                 if {"reduce_max", "exp"} <= steps and (obstacle := next(iter(exits[first]), node)) is not node:
                     found[node] = Obstacle(obstacle, _why(obstacle))
@@ -269,7 +274,7 @@ def _after(node: Node, given: Sequence[Meaning]) -> Meaning:
     if len(stages) == 1 and stages[0].name == "scores" and len(given) > 1:
         return _adjusted(node, given, stages[0])
     if len(stages) == 1 and stages[0].name == "shares" and name in ("mul", "dot_general"):
-        return _times_row_factor(node, given, stages[0])
+        return times_row_factor(node, given, stages[0])
     return _softmax_step(node, given) if stages else None
 
 
@@ -359,7 +364,7 @@ def _adjusted(node: Node, given: Sequence[Meaning], stage: Stage) -> Meaning:
     return None
 
 
-def _times_row_factor(node: Node, given: Sequence[Meaning], stage: Stage) -> Meaning:
+def times_row_factor(node: Node, given: Sequence[Meaning], stage: Stage) -> Meaning:
     """A factor that is the same for all keys can wait for the second product. `einsum` makes it a `dot_general`."""
     place, aval = int(given[1] is stage), node.output.aval
     factor, axes = given[1 - place], stage.axes

@@ -24,7 +24,8 @@ _EXACT = {
 
 def selecting(name: str, *patterns: Pattern) -> Pass:
     """The pass that applies `patterns`. A later pass sees only what it has left."""
-    return Pass(name, functools.partial(_select, patterns))
+    roots = frozenset(root for pattern in patterns if pattern.is_a_kernel for root in pattern.roots or ())
+    return Pass(name, functools.partial(_select, patterns), roots=roots)
 
 
 def _select(patterns: Sequence[Pattern], graph: Graph, compiler: Compiler) -> Graph:
@@ -103,4 +104,5 @@ def _note(miss: Miss, pattern: Pattern, node: Node) -> Note:
     inputs, outputs = ([f"{v.dtype}{list(v.shape)}" for v in values[:3]] for values in (node.inputs, node.outputs))
     problem = f"{' x '.join(inputs)} -> {', '.join(outputs)}"
     line = source_info_util.summarize((miss.at or node).source)
-    return Note("miss" if pattern.name else "left", miss.reason, pattern.name or node.name, problem, line)
+    name = (pattern.is_a_kernel and pattern.name) or node.name
+    return Note("miss" if pattern.name else "left", miss.reason, name, problem, line)

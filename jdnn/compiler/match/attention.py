@@ -86,7 +86,7 @@ def _match(node: Node, rewriter: Rewriter) -> Iterator[Candidate | Miss]:
 
 
 def _refusal(nodes: Sequence[Node], rewriter: Rewriter) -> str | None:
-    products = [node for node in nodes if node.name == "dot_general" and node.params["dimension_numbers"][0][0]]
+    products = list(filter(softmaxes.sums_products, nodes))
     values = [value for node in products for value in (*node.inputs, *node.outputs)]
     if products[-1].output.aval.weak_type or any(value.dtype not in dtypes.FLOATS for value in values):
         return "its products are not of floats of 16 or 32 bits"

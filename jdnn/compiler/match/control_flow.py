@@ -34,7 +34,8 @@ def _match(node: Node, rewriter: Rewriter) -> Iterator[Candidate | Miss]:
     """A loop would move a plain view at each step, so it gets one only to index it."""
     first = {"scan": lambda: sum(scan_counts(node)), "jit": lambda: 0, "cond": lambda: 1, "remat2": lambda: 0}
     viewed = range(first[node.name](), len(node.inputs)) if node.name in first else ()
-    yield from bodies.candidate(node, rewriter, _CALLS[node.name], viewed)
+    fixed = scan_counts(node)[0] if node.name == "scan" else len(node.inputs) * (node.name == "remat2")
+    yield from bodies.candidate(node, rewriter, _CALLS[node.name], viewed, range(fixed))
 
 
 def _arrays(compiler: Compiler, use: str, some: Sequence[Any], values: Sequence[Value]) -> list[Any]:
@@ -209,5 +210,5 @@ def _match_barrier(node: Node, rewriter: Rewriter) -> Iterator[Candidate | Miss]
 
 
 _CALLS = {"jit": _jit, "scan": _scan, "while": _while, "cond": _cond, "remat2": _checkpoint, "shard_map": _shard_map}
-PATTERN = Pattern(_match, _CALLS, name="call")
-BARRIER = Pattern(_match_barrier, ["optimization_barrier"])
+PATTERN = Pattern(_match, _CALLS, name="call", is_a_kernel=False)
+BARRIER = Pattern(_match_barrier, ["optimization_barrier"], is_a_kernel=False)

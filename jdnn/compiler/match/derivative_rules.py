@@ -116,4 +116,4 @@ class _Static:
 
 
 _CALLS = {"custom_jvp_call": _custom_jvp, "custom_vjp_call": _custom_vjp}
-PATTERN = Pattern(_match, _CALLS, name="call")
+PATTERN = Pattern(_match, _CALLS, name="call", is_a_kernel=False)

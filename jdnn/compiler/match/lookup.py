@@ -82,4 +82,4 @@ def _gathered(node: Node, axis: int, numbers: jax.Array, indices: jax.Array, row
     return jnp.moveaxis(found, range(wanted.ndim, output.ndim), old.offset_dims)
 
 
-PATTERN = Pattern(_match, ["dynamic_slice", "gather", "slice"])
+PATTERN = Pattern(_match, ["dynamic_slice", "gather", "slice"], is_a_kernel=False)

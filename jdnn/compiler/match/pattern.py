@@ -44,9 +44,12 @@ class Pattern(NamedTuple):
         roots: The names of the nodes at which `match` is called; None for all.
         match: Yields candidates, the best first, and then perhaps a miss. The first that is still free is priced.
         obeys_config: Whether an implementation that `jdnn.config` forces takes its candidates at any price.
+        is_a_kernel: Whether a root is reason enough to compile a loop or a call that holds it. Not so for a pattern
+            that only goes into bodies, or that needs packed weights.
     """
 
     match: Callable[[Node, Rewriter], Iterator[Candidate | Miss]]
     roots: Collection[str] | None
     name: str | None = None
     obeys_config: bool = True
+    is_a_kernel: bool = True

@@ -257,4 +257,4 @@ def _multiply_own(spec: Contraction, src: Tensor, w: Storage, extras: Any, obser
 
 
 PATTERN = Pattern(_match, ["dot_general"])
-OWN_PRODUCT = Pattern(_match_own, ["jdnn_matmul", "jdnn_inner_product"])
+OWN_PRODUCT = Pattern(_match_own, ["jdnn_matmul", "jdnn_inner_product"], is_a_kernel=False)

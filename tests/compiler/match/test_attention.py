@@ -215,11 +215,12 @@ def gradient_of(fn, moving=(0, 1, 2)):
 
 DIFFERENTIATED = {
     **{name: WRITTEN_OUT[name] for name in ("flax", "equinox", "by_hand", "ruled_softmax", "one query")},
-    **{name: WRITTEN_OUT[name] for name in ("inverted mask", "mask of floats")},
+    **{name: WRITTEN_OUT[name] for name in ("inverted mask", "mask of floats", "transformers", "gated")},
     "grouped and causal": lambda q, k, v: jax.nn.dot_product_attention(q, k[:, :, :2], v[:, :, :2], is_causal=True),
     "a maximum with a gradient": lambda *x: by_hand(*x, lambda s: jnp.where(MASK, s, -1e9), unstopped),
     "a trained bias": lambda q, k, v: by_hand(q, k, v, lambda s: s + BIAS * v[0, :, 0, 0]),
     "keys as values": lambda q, k, v: by_hand(q, k, k),
+    "one array as keys and values": lambda q, k, v: jax.nn.dot_product_attention(q, k[:, :12], k[:, :12]),
     "in a checkpoint": jax.checkpoint(lambda *x: jnp.tanh(by_hand(*x))),
 }
 
@@ -261,3 +262,15 @@ OTHER_GRADIENTS = {
 def test_any_other_backward_pass_is_left(name):
     with jdnn.config(implementation="llvm"):
         assert "attention_backward" not in operations(gradient_of(OTHER_GRADIENTS[name]), Q, K, V)
+
+
+def test_both_passes_of_a_scan_over_checkpointed_layers_are_fused():
+    layer = jax.checkpoint(lambda q, k, v: jnp.tanh(by_hand(q, k, v, lambda s: jnp.where(MASK, s, -1e9))))
+    step = gradient_of(lambda q, k, v: jax.lax.scan(lambda q, _: (layer(q, k, v), None), q, length=2)[0])
+    with jdnn.config(implementation="llvm"):
+        assert [name for name in operations(step, Q, K, V) if name != "rowwise"] == [
+            *["attention"] * 2,
+            "attention_backward",
+        ]
+        got = jdnn.jit(step)(Q, K, V)
+    assert_close(got[1][1], np.asarray(jax.jit(step)(Q, K, V)[1][1]))
