@@ -85,8 +85,8 @@ def _without_donate(fn: Callable[..., Any], options: dict[str, Any]) -> dict[str
         raise ValueError(f"donate must be one of {', '.join(map(repr, _FIRST_DONATED))}, got {donate!r}")
     if (first := _FIRST_DONATED[donate]) is None:
         return options
-    parameters = inspect.signature(fn).parameters.values()
-    positional = sum({p.VAR_POSITIONAL: _MOST_ARGUMENTS}.get(p.kind, p.kind < p.VAR_POSITIONAL) for p in parameters)
+    kinds, star = [p.kind for p in inspect.signature(fn).parameters.values()], inspect.Parameter.VAR_POSITIONAL
+    positional = _MOST_ARGUMENTS if star in kinds else sum(kind < star for kind in kinds)
     return options | {"donate_argnums": tuple(range(first, positional))}
 
 

@@ -35,8 +35,8 @@ _CALLS = ("closed_call", "custom_jvp_call", "custom_vjp_call", "jit", "remat2")
 
 _LOOP_STEP = 6 * xla.THUNK
 """A loop's condition, its counter and its slices, unless XLA compiles the whole loop as one kernel."""
-_DOUBT_IN_LOOPS = 1.15
-"""A kernel gains less there: what XLA does instead finds its threads awake and its arrays in cache."""
+_DOUBT_IN_LOOPS, _MOST_DOUBT = 0.15, 3000 * costs.NANOSECOND
+"""A short kernel gains less there: what XLA does instead finds its threads awake and its arrays in cache."""
 _WHOLE_LOOP_BYTES = math.inf if xla.IS_RECENT else 1024
 """XLA does that to a body that touches fewer bytes, and calls neither a library nor a kernel."""
 
@@ -157,7 +157,8 @@ def price_of(node: Node, in_loop: bool) -> Price:
         size = node.inputs[1].size if name == "dynamic_update_slice" else sum(value.size for value in node.outputs)
         return Price(size * each, is_fused=True)
     if explanation.is_call(node):
-        return Price(dispatched(node, "cpu")[1] * (_DOUBT_IN_LOOPS if in_loop else 1), calls_out=True, stored=stored)
+        seconds = dispatched(node, "cpu")[1]
+        return Price(seconds + in_loop * min(seconds * _DOUBT_IN_LOOPS, _MOST_DOUBT), calls_out=True, stored=stored)
     if bodies := bodies_of(node) if name in (*_CALLS, "cond", "scan", "shard_map", "while") else ():
         known = _prices.setdefault(bodies[-1], {})
         if (key := (name, node.params.get("length"), in_loop, host.current())) not in known:
