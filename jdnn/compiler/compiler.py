@@ -22,7 +22,7 @@ from jdnn.compiler.importer import graph_of, nodes_of
 from jdnn.compiler.observing import Observer
 from jdnn.compiler.storage import Filled, Storage, is_storage
 from jdnn.compiler.verify import verify
-from jdnn.core import settings
+from jdnn.core import frames, settings
 from jdnn.kernels import dump
 
 _dumped = itertools.count()
@@ -71,12 +71,16 @@ class Compiler:
 
     def function(self, fn: Callable[..., Any], types: Sequence[Any], arguments: Sequence[Any], **options: Any) -> Any:
         """``fn(*arguments)``, where `fn` is traced at these `types`."""
-        with _collecting_no_garbage():
-            # JAX keeps a trace as long as its function. This one is gone before the collector has seen it.
-            jaxpr, shapes = jax.make_jaxpr(functools.partial(fn), return_shape=True)(*types)
-            graph, leaves = self._compiled(jaxpr, jax.tree.leaves(arguments, is_leaf=is_storage), **options)
-            del jaxpr
-        return jax.tree.unflatten(jax.tree.structure(shapes), self._emitted(graph, leaves))
+
+        def run() -> Any:
+            with _collecting_no_garbage():
+                # JAX keeps a trace as long as its function. This one is gone before the collector has seen it.
+                jaxpr, shapes = jax.make_jaxpr(functools.partial(fn), return_shape=True)(*types)
+                graph, leaves = self._compiled(jaxpr, jax.tree.leaves(arguments, is_leaf=is_storage), **options)
+                del jaxpr
+            return jax.tree.unflatten(jax.tree.structure(shapes), self._emitted(graph, leaves))
+
+        return frames.with_room(run)
 
     def _compiled(
         self, jaxpr: Any, arguments: Sequence[Any], results_for: str | None = "a result"
