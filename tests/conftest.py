@@ -65,24 +65,32 @@ def _without_a_gpu(items):
 def _sampled_one_in(item):
     """Of cases like this one, `make test` runs one in so many, and CI all."""
     name = _implementation_of(item) or ""
-    if not hasattr(item, "callspec"):
-        return 1
     if name == "interpret" or name.endswith("_model") or item.path.parent.name == "triton":
+        return 16
+    if name not in ("", f"llvm-{next(iter(_instruction_sets()), '')}", "triton"):
         return 8
-    if name.startswith("llvm") and name != f"llvm-{_instruction_sets()[0]}":
-        return 4
-    return 3 if "xla" in (name, item.callspec.params.get("forced")) else 1
+    is_whole = {"compiler", "conversion", "test_docs.py"}.intersection(item.path.parts[-3:])
+    return 1 if is_whole else 3
 
 
 def _of_the_other_cases(config, items):
+    """The sample has a case of every test that is not `thorough`."""
     if (wanted := config.getoption("cases")) is None:
         return []
-    return [x for x in items if (zlib.crc32(x.nodeid.encode()) % _sampled_one_in(x) == 0) != (wanted == "sample")]
+    tests, sample = {}, set()
+    for item in items:
+        if not item.get_closest_marker("thorough"):
+            tests.setdefault(item.nodeid.partition("[")[0], []).append(item)
+    for cases in tests.values():
+        drawn = [item for item in cases if zlib.crc32(item.nodeid.encode()) % _sampled_one_in(item) == 0]
+        sample.update(drawn or [min(cases, key=_sampled_one_in)])
+    return [item for item in items if (item in sample) != (wanted == "sample")]
 
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
-    dropped = {*_without_a_turn(config, items), *_without_a_gpu(items), *_of_the_other_cases(config, items)}
+    dropped = {*_without_a_turn(config, items), *_without_a_gpu(items)}
+    dropped.update(_of_the_other_cases(config, [item for item in items if item not in dropped]))
     config.hook.pytest_deselected(items=list(dropped))
     items[:] = [item for item in items if item not in dropped]
 

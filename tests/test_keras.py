@@ -146,6 +146,7 @@ def test_fit_evaluate_and_predict_match_keras_with_its_dropout(steps, kernel_cal
     assert 0 < counts[0] < counts[1]
 
 
+@pytest.mark.thorough
 def test_single_batches_and_a_second_compile_match_keras(kernel_calls):
     def run(model):
         first = model.train_on_batch(X, Y), model.test_on_batch(X, Y)
@@ -184,6 +185,7 @@ def test_eager_steps_see_values(option):
     assert_close(np.asarray(seen[-1]), X @ np.asarray(model.weights[0]))
 
 
+@pytest.mark.thorough
 def test_mixed_precision(kernel_calls):
     model, plain = jdnn.keras.accelerate(mlp("mixed_bfloat16")), mlp("mixed_bfloat16")
     assert_close(model.train_on_batch(X, Y), plain.train_on_batch(X, Y), 2**-6)
@@ -255,6 +257,7 @@ def test_products_read_the_codes(build):
     assert not [d for d in decisions if "unpack" in d.operation]
 
 
+@pytest.mark.thorough
 def test_a_converted_model_holds_no_floats_and_not_the_original():
     def count():
         gc.collect()
@@ -313,6 +316,7 @@ def test_paths_that_repeat_are_numbered():
     ],
     ids=["e8m0 scales", "zero points"],
 )
+@pytest.mark.thorough
 def test_other_options_give_what_convert_gives(options):
     def apply(weights, x):
         return x @ weights[0] + weights[1]

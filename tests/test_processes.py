@@ -206,6 +206,7 @@ print("processes:", jax.process_count())
 
 
 @on_cpu
+@pytest.mark.thorough
 def test_two_processes_joined_by_jax_distributed():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -276,6 +276,7 @@ def test_pytrees_of_models_and_optimizers_load_like_new_ones(ways):
     assert_training_goes_on(ways, {key: tree for key, tree in trees.items() if key.startswith("nnx")})
 
 
+@pytest.mark.thorough
 def test_pickled_pytrees_of_models_and_optimizers(ways):
     nnx, (trees, _) = flax("nnx"), pickle.loads((WAYS / "trees.pickle").read_bytes())
     assert_training_goes_on(ways, trees)
@@ -311,6 +312,7 @@ def through_bare_data(load, target):
     return jax.tree.unflatten(jax.tree.structure(target), jax.tree.leaves(load(bare)))
 
 
+@pytest.mark.thorough
 def test_orbax(ways):
     def restore(bare):  # only NNX held bare data
         target = {key: (bare if key.startswith("nnx") else ways.trees)[key] for key in bare}

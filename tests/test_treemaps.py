@@ -49,7 +49,7 @@ def cast(tree, dtype=BF16):
 @pytest.mark.parametrize("run", RUNS.values(), ids=RUNS)
 @pytest.mark.parametrize("dtype", ["int8", "float32"])
 def test_a_gradient_in_the_storage_raises(dtype, run):
-    with pytest.raises(TypeError, match="accelerate` round the whole step"):
+    with pytest.raises(TypeError, match="jit` round the whole step"):
         run(lambda params: eqx.filter_grad(jdnn.accelerate(loss))(params))(converted(dtype))
 
 

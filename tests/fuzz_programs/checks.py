@@ -110,7 +110,7 @@ class Setting(NamedTuple):
 
 def _converted(f, arguments, setting):
     weights = {name: x for name, x in arguments.items() if name[0] == "w"}
-    if not setting.mode.startswith("packed"):
+    if not (weights and setting.mode.startswith("packed")):
         return arguments
     rest = {name: x for name, x in arguments.items() if name not in weights}
     with warnings.catch_warnings():

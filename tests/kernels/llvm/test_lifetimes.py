@@ -86,6 +86,7 @@ def test_a_program_that_was_only_lowered_builds_its_kernel_again():
     check(program.compile(), 4)
 
 
+@pytest.mark.thorough
 def test_a_deserialized_executable_holds_its_kernel():
     program = lowered(5)
     key, serialized = key_of(program), serialize_executable.serialize(program.compile())
@@ -108,11 +109,13 @@ def from_the_persistent_cache():
         del program, compiled
 
 
+@pytest.mark.thorough
 def test_an_executable_from_the_persistent_cache_holds_its_kernel(tmp_path):
     settings = {"JAX_COMPILATION_CACHE_DIR": str(tmp_path), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
     in_subprocess("from_the_persistent_cache", **settings)
 
 
+@pytest.mark.thorough
 def test_the_latest_idle_kernels_are_spared():
     swept()
     older, newer, _ = (key_of(lowered(rows)) for rows in (4, 5, 4))
@@ -187,6 +190,7 @@ def growth_for_each_shape():
 
 
 @on_glibc
+@pytest.mark.thorough
 def test_a_shape_leaves_next_to_nothing():
     in_subprocess("growth_for_each_shape")
 

@@ -53,6 +53,7 @@ def every_arithmetic(rows):
         yield np.asarray(y(values.astype(src), packed)), np.maximum(exact, 0) if chain else exact
 
 
+@pytest.mark.thorough
 def test_kernels_stay_between_guard_pages():
     in_subprocess(
         "from tests import fuzz; raise SystemExit(fuzz.main('--count 36 --seed 700 --guard --fast --isa all'.split()))"
@@ -74,6 +75,7 @@ def compile_for_every_instruction_set():
                 np.testing.assert_array_equal(got, expected)
 
 
+@pytest.mark.thorough
 def test_every_arithmetic_compiles_for_every_x86_instruction_set():
     """LLVM aborts on an instruction that the target lacks, hence the subprocess."""
     in_subprocess("from tests.kernels.llvm import test_runtime as t; t.compile_for_every_instruction_set()")
