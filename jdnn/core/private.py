@@ -140,9 +140,11 @@ class _Unsaved(list[Any]):
 def check_as(primitive: Any, plain: Callable[..., list[jax.Array]]) -> None:
     """Has `checkify` look at ``plain(*arguments, **params)`` in the place of `primitive`."""
 
-    def rule(error: Any, enabled: Any, *arguments: Any, **params: Any) -> tuple[Any, Any]:
+    def rule(*given: Any, **params: Any) -> tuple[Any, Any]:
+        count = int(not isinstance(given[0], checkify.Error))  # from JAX 0.11 on, a context comes first
+        context, (error, enabled, *arguments) = given[:count], given[count:]
         jaxpr = jax.make_jaxpr(lambda *arguments: plain(*arguments, **params))(*arguments)
-        error, results = checkify.checkify_jaxpr(jaxpr, enabled, error, *arguments)
+        error, results = checkify.checkify_jaxpr(*context, jaxpr, enabled, error, *arguments)
         return error, results if primitive.multiple_results else results[0]
 
     checkify.error_checks[primitive] = rule

@@ -172,3 +172,8 @@ def test_a_loop_is_compiled_for_whatever_a_pattern_looks_for():
     passes = (selecting("squares", Pattern(match, ["rev"]), control_flow.PATTERN),)
     with jdnn.config(implementation=KERNEL):
         assert_close(jax.jit(lambda x: Compiler(passes).function(f, [x], [x]))(X), X @ X, 1e-3)
+
+
+def test_equal_constants_are_merged():
+    graph = merge_duplicates(imported(lambda x, w: (x * W[:1] + 1, x * W[:1] + 2, x * W[1:2] + 3)), BARE)
+    assert names(graph).count("mul") == 2

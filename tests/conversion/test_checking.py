@@ -9,13 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 from jax import lax
 
 import jdnn
 from jdnn.conversion import measure
 from jdnn.core import progress
 from tests.support.programs import is_tensor, normal, on_cpu, partly_slow
+
+nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
 
 K = 64
 X, OTHER, A, B, HEAD, TABLE = normal((32, K), (32, K), (K, K), (K, K), (K, K), (K, K))

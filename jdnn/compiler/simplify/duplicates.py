@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
+import jax
+import numpy as np
 from jax.extend.core import primitives
 
 from jdnn.compiler.compiler import Compiler
@@ -14,11 +16,12 @@ from jdnn.primitives import narrowing
 
 _KEPT = ("copy", "empty", "optimization_barrier", "remat2", "rng_uniform")
 """These exist to be distinct, or give another result each time."""
+_MOST_COMPARED = 1 << 20
 
 
 def merge_duplicates(graph: Graph, compiler: Compiler) -> Graph:
     first: dict[Any, Node] = {}
-    same: dict[Value, Value] = {}
+    same = _equal_constants(graph)
     nodes, results = [], set(graph.results)
     for node in graph.nodes:
         if not same.keys().isdisjoint(node.inputs):
@@ -41,6 +44,18 @@ def merge_narrowings(graph: Graph, compiler: Compiler) -> Graph:
     """The products that quantize one value have each brought a call that does so."""
     has_any = any(node.name == "jit" and node.params["name"] == narrowing.NAME for node in graph.nodes)
     return merge_duplicates(graph, compiler) if has_any else graph
+
+
+def _equal_constants(graph: Graph) -> dict[Value, Value]:
+    """NumPy makes a new array each time that an expression is written. Large ones, such as weights, are not read."""
+    first: dict[Any, Value] = {}
+    same = {}
+    for value, data in graph.constants.items():
+        is_compared = value.is_array and not isinstance(data, jax.Array) and value.size <= _MOST_COMPARED
+        key = np.asarray(data).tobytes() if is_compared else id(data)
+        if (earlier := first.setdefault((value.aval, key), value)) is not value:
+            same[value] = earlier
+    return same
 
 
 def _can_merge(node: Node) -> bool:
