@@ -46,7 +46,7 @@ def timed(call):
 
 
 def relative_speed(model, fast, packed, options):
-    """On a batch of the other data, beside the same model with every array in the recipe that was asked for."""
+    """On a batch of the other data, beside the same model with no promotion and no groups."""
     plain = jdnn.convert(model.fn, model.params, *model.example, **options, overrides=_all_converted(packed, options))
     rounds = [[timed(lambda p=p: fast(p, *model.batches[0]))[1] for p in (plain, packed)] for _ in range(10)]
     return statistics.median(before / after for before, after in rounds[1:])
@@ -90,7 +90,7 @@ def main(argv=None):
     parser.add_argument("--only", nargs="+", default=[""], help="run the models whose names hold one of these texts")
     parser.add_argument("--types", default="", help="run the types whose names hold this text")
     parser.add_argument("--example", choices=EXAMPLES, default="real", help="what `convert` is shown")
-    parser.add_argument("--speed", action="store_true", help="also time int8, against the model with no promotion")
+    parser.add_argument("--speed", action="store_true", help="also time int8, against the model with no groups")
     parser.add_argument("--report", action="store_true", help="print each report")
     args = parser.parse_args(argv)
     print(f"{machine.cpu_name()}, jax {jax.__version__}\n")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import json
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -11,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from huggingface_hub import snapshot_download
-from safetensors.numpy import load_file
+from safetensors import safe_open
 from tokenizers import Tokenizer
 from tqdm import tqdm
 
@@ -82,15 +83,19 @@ def load(model):
     """The configuration, the float32 weights with each matrix as (out, in), and the tokenizer."""
     folder = locate(model)
     config = configuration(json.loads((folder / "config.json").read_text()))
-    arrays = load_file(folder / "model.safetensors")
 
     def read(*names):
-        return np.concatenate([arrays[f"model.{name}.weight"].astype(np.float32) for name in names])
+        with safe_open(folder / "model.safetensors", "numpy") as file:
+            return np.concatenate([file.get_tensor(f"model.{name}.weight").astype(np.float32) for name in names])
 
-    layers = [
-        {name: read(*(f"layers.{i}.{source}" for source in sources)) for name, sources in LAYER.items()}
-        for i in range(config.layers)
-    ]
+    def stack(sources):
+        """One block of memory, which `calibrated` can give back to the system."""
+        parts = (read(*(f"layers.{i}.{source}" for source in sources)) for i in range(config.layers))
+        first = next(parts)
+        return np.fromiter(itertools.chain([first], parts), np.dtype((np.float32, first.shape)), config.layers)
+
+    stacks = {name: stack(sources) for name, sources in LAYER.items()}
+    layers = [{name: own[i] for name, own in stacks.items()} for i in range(config.layers)]
     weights = {"table": read("embed_tokens"), "norm": read("norm"), "layers": layers}
     return config, weights, Tokenizer.from_file(str(folder / "tokenizer.json"))
 
@@ -139,13 +144,30 @@ def calibration_batches(tokenizer, count):
     return batches + passages(reference, total - len(batches))
 
 
+@functools.partial(jax.jit, donate_argnums=0)
+def _with_layer(stack, i, weights):
+    return stack.at[i].set(weights.T)
+
+
+def _shared_stacks(layers):
+    """Stacks of (in, out) matrices. The `layers` become views of them, so that the weights are in memory once."""
+    stacks = {}
+    for name in layers[0]:
+        stacks[name] = jnp.zeros((len(layers), *layers[0][name].T.shape), np.float32)
+        for i, layer in enumerate(layers):
+            stacks[name] = _with_layer(stacks[name], i, layer[name]).block_until_ready()
+        for layer, part in zip(layers, np.asarray(stacks[name]), strict=True):
+            layer[name] = part.T
+    return stacks
+
+
 def calibrated(config, weights, tokenizer, count=CALIBRATION_TOKENS):
     """As ``packed(weights, "int4")``, with the layers rounded for `count` tokens. With 0, it is just that."""
     if count == 0:
         return packed(weights, "int4")
     batches = calibration_batches(tokenizer, count)
     params = {
-        "layers": _stack(plain(weights["layers"], "dot")),
+        "layers": _shared_stacks(weights["layers"]),
         "table": _prepack(weights["table"], "int8"),
         "norm": jnp.asarray(weights["norm"]),
     }

@@ -84,11 +84,10 @@ def main(argv=None):
     if not prompt:
         parser.error("--prompt must have at least one token")
     padded = np.array(prompt + [0] * (-len(prompt) % args.prefill), np.int32)
+    # Calibration needs the most memory, so it comes before the other types are made.
+    int4 = "int4" in args.weights and checkpoint.calibrated(config, weights, tokenizer, args.calibration)
     for name in args.weights:
-        if name == "int4":
-            models[name] = llama.Packed(config), checkpoint.calibrated(config, weights, tokenizer, args.calibration)
-        else:
-            models[name] = llama.Packed(config), checkpoint.packed(weights, name)
+        models[name] = llama.Packed(config), int4 if name == "int4" else checkpoint.packed(weights, name)
         for activations in (a for a in args.activations if name in checkpoint.ACTIVATIONS[a]):
             models[f"{name} by {activations}"] = (
                 llama.Packed(config),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -18,11 +19,20 @@ from jdnn.compiler.observing import Observer, ProductInputs
 from jdnn.compiler.pipeline import PASSES
 from jdnn.compiler.storage import Storage
 from jdnn.conversion.calls import Call, is_traced, is_under_a_trace
-from jdnn.conversion.moments import Moments
+from jdnn.conversion.measure import random_signs
+from jdnn.conversion.moments import Moments, RowCounts
+from jdnn.conversion.replay import Replay
 from jdnn.conversion.rounding import Grid, rounded
-from jdnn.core import storage
+from jdnn.core import buffers, dtypes, storage, threads
 from jdnn.core.progress import progress
 from jdnn.tensor import Tensor, logical_values
+
+_FIRST_BATCHES, _FIRST_ROWS, _GRADIENT_PERIOD = 8, 4096, 4
+"""After so many batches and rows, only one batch in so many runs backward. The rows of the others count alike."""
+_MOST_IDLE = 0.1
+"""If a greater share of the rows has no effect on the results, as padding has none, every batch runs backward."""
+_ROUNDING_BYTES = 1 << 28
+"""What the matrices that are rounded at one time may take, at eight copies of `H` each."""
 
 
 def check_batches(batches: Any, params: Sequence[Any]) -> None:
@@ -38,15 +48,20 @@ def measure(example: Call, moments: Mapping[int, Moments], batches: Iterable[Any
     params, args, kwargs = example.arguments(example.leaves)
     leaves, tree = jax.tree.flatten(params, is_leaf=is_tensor)
     first = {id(x): i for i, x in reversed(list(enumerate(leaves)))}
-    arrays = {i: jax.device_put(leaves[i]) for i in first.values() if is_traced(leaves[i])}
+    arrays = {i: jax.device_put(leaves[i], may_alias=True) for i in first.values() if is_traced(leaves[i])}
 
     def results(outline: Any, observer: Any, taps: bool, arrays: dict[int, Any], given: dict[int, Any]) -> Any:
         batch_tree, others = outline
         own = [_seen(arrays.get(first[id(x)], x), str(id(x)) * (id(x) in moments)) for x in leaves]
 
         def call(values: Sequence[Any]) -> Any:
-            args, kwargs = jax.tree.unflatten(batch_tree, values[len(own) :])
-            return example.fn(jax.tree.unflatten(tree, values[: len(own)]), *args, **kwargs)
+            params, arguments = (
+                jax.tree.unflatten(tree, values[: len(own)]),
+                jax.tree.unflatten(batch_tree, values[len(own) :]),
+            )
+            observed = [value for value, x in zip(values, leaves, strict=False) if id(x) in moments]
+            program, rest = Call.of(example.fn, params, *arguments).program(list(map(id, observed)))
+            return Replay(is_differentiated=taps, is_exact=True).run(program, [*observed, *rest], None)[1]
 
         def observe(product: ProductInputs, result: jax.Array) -> jax.Array:
             return observer(moments[int(product.weights.name or "")], product, result)
@@ -54,7 +69,7 @@ def measure(example: Call, moments: Mapping[int, Moments], batches: Iterable[Any
         values = [*own, *(_seen(given.get(i, x), "") for i, x in enumerate(others))]
         return compiled_call(Compiler(PASSES, fuses=False, observer=Observer([], observe, taps)), call, values)
 
-    known: list[tuple[Any, Sequence[Callable[..., None]]]] = []  # by outline, whose leaves need no hash
+    known: list[tuple[Any, _Passes]] = []  # by outline, whose leaves need no hash
     number = -1
     for number, batch in enumerate(progress(batches, "calibrating", unit="batch")):
         values, batch_tree = jax.tree.flatten(_as_batch(batch, number, len(args), kwargs), is_leaf=is_tensor)
@@ -63,11 +78,9 @@ def measure(example: Call, moments: Mapping[int, Moments], batches: Iterable[Any
         kind = outline, jax.tree.map(lambda x: (x.shape, x.dtype), given)
         try:
             if not (passes := next((passes for other, passes in known if other == kind), None)):
-                passes = _passes(functools.partial(results, outline), {*moments.values()}, number, arrays, given)
+                passes = _Passes(functools.partial(results, outline), {*moments.values()}, number, arrays, given)
                 known.append((kind, passes))
-            for run in passes:
-                run(number, arrays, given)
-            jax.effects_barrier()
+            passes(number, arrays, given)
         except Exception as error:
             error.add_note(f"fn was given batch {number} of calibration")
             raise
@@ -80,31 +93,49 @@ def measure(example: Call, moments: Mapping[int, Moments], batches: Iterable[Any
         raise ValueError("calibration must have a batch, got none: an iterator can be used only once")
 
 
-def _passes(results: Callable[..., Any], wanted: set[Moments], *arguments: Any) -> Sequence[Callable[..., None]]:
-    """What to run on such `arguments`: a backward pass, and a plain one for the weights that no gradient reaches."""
-    reached: set[Moments] = set()
+class _Passes:
+    """What runs on batches of one shape: a backward pass, and a plain one for the weights that no gradient reaches."""
 
-    @jax.jit
-    def backward(seed: int, *inputs: Any) -> None:
-        def probed(source: jax.Array) -> jax.Array:
-            return _probe(results(lambda own, *rest: own.tapped(*rest, source, reached), True, *inputs), seed)
+    def __init__(self, results: Callable[..., Any], wanted: set[Moments], *arguments: Any) -> None:
+        self._results, self._wanted, self._reached = results, wanted, set[Moments]()
+        self._runs, self._counts = 0, RowCounts.zeros()
+        self._backward = jax.jit(self._differentiated)
+        self._forward = jax.jit(self._plain, static_argnums=0)
+        try:
+            self._backward.trace(*arguments)
+        except Exception:  # JAX has no one error for what it cannot differentiate. A fault of `fn` comes again
+            self._reached.clear()
 
-        jax.grad(probed)(0.0)
+    def _differentiated(self, seed: int, *inputs: Any) -> RowCounts:
+        def probed(source: RowCounts) -> jax.Array:
+            results = self._results(lambda own, *rest: own.tapped(*rest, source, self._reached), True, *inputs)
+            return _probe(results, seed)
 
-    @jax.jit
-    def forward(seed: int, *inputs: Any) -> None:
+        return jax.grad(probed)(RowCounts.zeros())
+
+    def _plain(self, sums_all: bool, *inputs: Any) -> jax.Array:
         def observe(own: Moments, product: ProductInputs, result: jax.Array) -> jax.Array:
-            if own not in reached:
+            if sums_all or own not in self._reached:
                 own.observe(product)
             return result
 
-        results(observe, False, *inputs)  # XLA drops what only the results need
+        self._results(observe, False, *inputs)  # XLA drops what only the results need
+        return jnp.zeros(())  # to wait for
 
-    try:
-        backward.trace(*arguments)
-    except Exception:  # JAX has no one error for what it cannot differentiate. A fault of `fn` comes again in `forward`
-        reached.clear()
-    return [backward] * bool(reached) + [forward] * (reached != wanted)
+    def _needs_gradient(self) -> bool:
+        """After enough rows most batches do without, unless it tells padding from data."""
+        products, rows, idle = self._counts
+        is_learning = self._runs < _FIRST_BATCHES or self._runs * rows < _FIRST_ROWS * products
+        return is_learning or idle > _MOST_IDLE * rows or self._runs % _GRADIENT_PERIOD == 0
+
+    def __call__(self, seed: int, *inputs: Any) -> None:
+        has_gradient = bool(self._reached) and self._needs_gradient()
+        if has_gradient:
+            self._counts = jax.tree.map(np.add, self._counts, jax.device_get(self._backward(seed, *inputs)))
+        if not has_gradient or self._reached != self._wanted:
+            self._forward(not has_gradient, *inputs).block_until_ready()
+        jax.effects_barrier()
+        self._runs += 1
 
 
 def _probe(results: Any, seed: int) -> jax.Array:
@@ -116,7 +147,7 @@ def _probe(results: Any, seed: int) -> jax.Array:
     for i, x in enumerate(jax.tree.leaves(results)):
         if isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jnp.floating):
             x = jnp.where(jnp.isfinite(x), x, 0).astype(np.float32)
-            signs = jax.random.rademacher(jax.random.fold_in(jax.random.key(seed), i), x.shape, np.float32)
+            signs = random_signs(x.shape, seed * 1021 + i)
             norm = jax.lax.stop_gradient(jnp.sqrt(jnp.square(x).sum()))
             total += (x * signs).sum() / jnp.where(norm > 0, norm, 1.0)
     return total
@@ -154,16 +185,28 @@ def refined(x: Any, t: Tensor, moments: Moments, symmetric: bool, advance: Calla
     numbers = np.ravel_multi_index([i.ravel() // span for i, span in zip(np.indices(k), spans, strict=True)], counts)
     grid = Grid(t.dtype, symmetric, scale.dtype, t.logical_dtype)
 
-    source, results = np.asarray(x), jax.tree.map(np.array, (logical_values(t), t.scale, t.zero_point))
-    while moments.inputs.totals:
-        number, inputs, outputs = moments.take()
+    codes = buffers.aligned(t.shape, dtypes.carrier(t.dtype))
+    if len(moments.inputs.strips) < math.prod(stack):
+        codes[...] = logical_values(t)
+    source, results = np.asarray(x), (codes, *jax.tree.map(np.array, (t.scale, t.zero_point)))
+    device = jax.config.values["jax_default_device"]
+
+    def requantize(number: int) -> None:
+        inputs, outputs = moments.take(number)
         index = np.unravel_index(number, stack)
         matrix = source.transpose(order)[index].reshape(math.prod(k), math.prod(n))
-        parts = rounded(matrix, inputs, numbers, grid, outputs)
+        with jax.default_device(device):  # JAX's settings belong to a thread
+            parts = rounded(matrix, inputs, numbers, grid, outputs)
         for result, part in zip(*map(jax.tree.leaves, (results, parts)), strict=True):
             place = result.transpose(order)[index]
             place[...] = part.reshape(place.shape)
         advance(matrix.size)
+
+    # XLA runs a loop of small steps on one core. The first matrix compiles it.
+    waiting, room = list(moments.inputs.strips), _ROUNDING_BYTES // (32 * math.prod(k) ** 2)
+    for number in waiting[:1]:
+        requantize(number)
+    threads.Pool(max(1, min(os.cpu_count() or 1, room)), "jdnn-round").each(requantize, waiting[1:])
     return jax.tree.map(
         lambda new, old: jax.device_put(new, old.sharding) if old.committed else new, _like(t, results), t
     )
@@ -171,7 +214,7 @@ def refined(x: Any, t: Tensor, moments: Moments, symmetric: bool, advance: Calla
 
 def _like(t: Tensor, logical: Sequence[Any]) -> Tensor:
     """Logical codes, scales and zero points in the format of `t`."""
-    codes, *per_group = jax.device_put(logical)
+    codes, *per_group = jax.device_put(logical, may_alias=True)
     groupings = zip(per_group, (t.format.scale, t.format.zero_point), strict=True)
     leaves = (grouping and layouts.pack(x, grouping.order.with_rank(t.ndim)) for x, grouping in groupings)
     return Tensor(jax.jit(storage.store, static_argnums=(1, 2))(codes, t.layout, t.dtype), *leaves, format=t.format)

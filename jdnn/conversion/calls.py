@@ -10,6 +10,8 @@ import jax
 import numpy as np
 
 from jdnn.compiler.accelerate import is_array, is_tensor
+from jdnn.compiler.storage import Storage
+from jdnn.conversion.decisions import Program, analysed
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +46,21 @@ class Call:
     @property
     def example(self) -> Sequence[Any]:
         return self.leaves[self.count :]
+
+    def program(self, keys: Sequence[int]) -> tuple[Program, list[Any]]:
+        """One of the parameters with these identities and then of all other arrays; and those others."""
+        arrays = {id(x): x for x in self.params}
+        others = {i: x for i, x in enumerate(self.leaves) if is_traced(x) and not isinstance(x, np.generic)}
+        others = {i: x for i, x in others.items() if i >= self.count or id(x) not in keys}
+
+        def results(weights: list[Any], others: dict[int, Any]) -> list[Any]:
+            own = dict(zip(keys, weights, strict=True))
+            given = {i: Storage.of(x, "").array() if is_tensor(x) else x for i, x in others.items()}
+            leaves = [given[i] if i in given else own.get(id(x), x) for i, x in enumerate(self.leaves)]
+            return [x for x in jax.tree.leaves(self(leaves)) if is_array(x)]
+
+        jaxpr, rest = jax.make_jaxpr(results)([arrays[key] for key in keys], others), jax.tree.leaves(others)
+        return analysed(jaxpr, [*keys, *[None] * len(rest)]), rest
 
     def obstacle(self) -> str | None:
         """Why it can be traced and not run, if so."""

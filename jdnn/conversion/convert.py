@@ -170,7 +170,7 @@ def _calibrated(
         others = f"; return_report=True names {more} more" * bool(more)
         warnings.warn(f"{moments[key].path!r} is {shortfalls[key]}{others}", stacklevel=3)
     arrays = {id(leaf): leaf for leaf in call.params}
-    total = sum(len(own.inputs.totals) * own.size((*own.use.contracted, *own.use.outputs)) for own in moments.values())
+    total = sum(len(own.inputs.strips) * own.size((*own.use.contracted, *own.use.outputs)) for own in moments.values())
     with progress(desc="rounding", total=total, unit="weight", unit_scale=True) as bar:
         for key, own in moments.items():
             tensors[key] = refined(arrays[key], tensors[key], own, chosen[key].symmetric, bar.update)

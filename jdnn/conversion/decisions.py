@@ -46,6 +46,10 @@ class Program:
     bodies: Mapping[Node, Sequence[Program]]
 
     @functools.cached_property
+    def activations(self) -> set[Value]:
+        return {*self.moved} - {*self.views}
+
+    @functools.cached_property
     def decides(self) -> bool:
         return bool(self.decisions) or any(body.decides for bodies in self.bodies.values() for body in bodies)
 

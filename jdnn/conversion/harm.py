@@ -25,6 +25,8 @@ from jdnn.layouts import ceil_div
 Narrowing = tuple[str, int]
 """What the inputs of a product are rounded to, and in groups of how many."""
 
+FEWEST_CHANNELS = 8
+"""A convolution with fewer keeps its inputs as they are, as `ops.product` has it."""
 _BLOCK = 1 << 16
 """The weights that are priced at a time, in the cache."""
 
@@ -95,7 +97,7 @@ def other_factor(node: Node, side: int) -> tuple[int, Sequence[int]] | None:
         return 1 - side, sorted(contracted[1 - side])
     if node.name == "conv_general_dilated" and side == 1:
         numbers = node.params["dimension_numbers"]
-        return (0, [numbers.lhs_spec[1]]) if node.inputs[1].shape[numbers.rhs_spec[1]] >= 8 else None
+        return (0, [numbers.lhs_spec[1]]) if node.inputs[1].shape[numbers.rhs_spec[1]] >= FEWEST_CHANNELS else None
     return None
 
 

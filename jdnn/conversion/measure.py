@@ -39,15 +39,19 @@ def probe(results: Sequence[Any]) -> jax.Array:
     total = jnp.zeros((), np.float32)
     for number, (x, (counts, unit)) in enumerate(zip(results, _units(jax.lax.stop_gradient(results)), strict=True)):
         x = _real(x)
-        signs = jnp.where(random_bits(x.shape, number + 1) >= np.uint32(2**31), np.float32(1), np.float32(-1))
+        signs = random_signs(x.shape, number + 1)
         total += (jnp.where(counts, x, 0.0) * _without_offsets(signs, counts) / unit).sum()
     return total
 
 
-def random_bits(shape: Sequence[int], seed: int = 0) -> jax.Array:
+def random_signs(shape: Sequence[int], seed: Any) -> jax.Array:
+    return jnp.where(random_bits(shape, seed) >= np.uint32(2**31), np.float32(1), np.float32(-1))
+
+
+def random_bits(shape: Sequence[int], seed: Any = 0) -> jax.Array:
     """MurmurHash3's finalizer of each position, which compiles and runs far sooner than `jax.random`."""
     bits = jnp.arange(np.prod(shape, dtype=int), dtype=np.uint32).reshape(shape)
-    bits += np.uint32((seed + 1) * 0x9E3779B9 % 2**32)
+    bits += jnp.asarray(seed + 1, np.uint32) * np.uint32(0x9E3779B9)
     for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
         bits = (bits ^ (bits >> np.uint32(shift))) * np.uint32(factor)
     return bits ^ (bits >> np.uint32(16))

@@ -11,16 +11,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jdnn.compiler.accelerate import compiled_call, is_array, is_tensor
+from jdnn.compiler.accelerate import compiled_call
 from jdnn.compiler.compiler import Compiler
 from jdnn.compiler.graph import Node
-from jdnn.compiler.importer import graph_of
 from jdnn.compiler.observing import Use
 from jdnn.compiler.pipeline import PASSES
 from jdnn.compiler.storage import Storage
 from jdnn.conversion import harm, measure, stand_ins
-from jdnn.conversion.calls import Call, is_traced
-from jdnn.conversion.decisions import Program, analysed
+from jdnn.conversion.calls import Call
+from jdnn.conversion.decisions import Program
 from jdnn.conversion.harm import Narrowing
 from jdnn.conversion.recipes import Recipe
 from jdnn.conversion.replay import Replay
@@ -46,7 +45,9 @@ class Meter:
         self._narrowings = {
             key: list(dict.fromkeys(filter(None, map(harm.narrowing, own)))) for key, own in recipes.items()
         }
-        self._program, self._others = _traced(call, list(recipes))
+        self._program, self._others = call.program(list(recipes))
+        if any(not value.is_array for value in self._program.graph.constants):
+            raise UnmeasurableError("fn holds a reference, which a run might change")
         self._replay = Replay((functools.partial(stand_ins.varied, stand_ins.needed(call.example)),))
         weights = list(self._weights.values())
         sources = [np.zeros(len(own), np.float32) for own in self._narrowings.values()]
@@ -68,7 +69,7 @@ class Meter:
                 return harm.tapped(node, sides[-1], arguments, self._narrowings[key], by_key[key])
 
             by_key = dict(zip(self._weights, sources, strict=True))
-            found = Replay((*self._replay.edits, tap))(self._program, [*weights, *others])
+            found = Replay((*self._replay.edits, tap), is_differentiated=True)(self._program, [*weights, *others])
             return _LOSS_SCALE * measure.probe(jax.tree.leaves(found)), found
 
         (gradients, harms), found = jax.grad(probed, (0, 1), has_aux=True)(weights, sources)
@@ -97,27 +98,6 @@ class Meter:
         if math.isnan(error := float(measure.error(*map(jax.tree.leaves, (self._references, found))))):
             raise UnmeasurableError("no result depends on the weights, or all are zero or not finite")
         return error
-
-
-def _traced(call: Call, keys: Sequence[int]) -> tuple[Program, list[Any]]:
-    """A program of the arrays with these identities and then of all others, and those others."""
-    arrays = {id(x): x for x in call.params}
-    others = {
-        i: x
-        for i, x in enumerate(call.leaves)
-        if is_traced(x) and not isinstance(x, np.generic) and not (i < call.count and id(x) in keys)
-    }
-
-    def results(weights: list[Any], others: dict[int, Any]) -> list[Any]:
-        own = dict(zip(keys, weights, strict=True))
-        given = {i: Storage.of(x, "").array() if is_tensor(x) else x for i, x in others.items()}
-        leaves = [given[i] if i in given else own.get(id(x), x) for i, x in enumerate(call.leaves)]
-        return [x for x in jax.tree.leaves(call(leaves)) if is_array(x)]
-
-    jaxpr, rest = jax.make_jaxpr(results)([arrays[key] for key in keys], others), jax.tree.leaves(others)
-    if any(not value.is_array for value in graph_of(jaxpr).constants):
-        raise UnmeasurableError("fn holds a reference, which a run might change")
-    return analysed(jaxpr, [*keys, *[None] * len(rest)]), rest
 
 
 def _uninformed(w: Any) -> np.ndarray:

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,11 +22,24 @@ from jdnn.conversion.sums import NO_MATRIX, Sums
 from jdnn.layouts import Shape
 
 LONGEST_SUM = 1 << 15
-"""The greatest K that is calibrated. Its `H` takes 4 GB."""
+"""The greatest K that is calibrated. Its `H` takes 4 GB while it is rounded."""
 _WIDEST = 2
 """`G` is kept for up to so many times as many outputs as inputs. A wider matrix's would take most of the memory."""
 _LEAST_WEIGHT = 0.05
 """Each row counts this share of the mean more, as few rows may reach the results, such as a last token's."""
+_IDLE = 1e-6
+
+
+class RowCounts(NamedTuple):
+    """What a backward pass has met: `products`, their `rows`, and those rows that are `idle`, with no gradient."""
+
+    products: Any
+    rows: Any
+    idle: Any
+
+    @staticmethod
+    def zeros() -> RowCounts:
+        return RowCounts(*np.zeros(3, np.float32))
 
 
 class Moments:
@@ -50,22 +64,26 @@ class Moments:
         if found := self._inputs_of(product):
             self.inputs.send(*found)
 
-    def tapped(self, product: ProductInputs, result: jax.Array, source: jax.Array, reached: set[Moments]) -> jax.Array:
-        """A product's `result`, made to depend on `source`. Its backward pass sums, and adds this to `reached`."""
+    def tapped(self, product: ProductInputs, result: jax.Array, source: RowCounts, reached: set[Moments]) -> jax.Array:
+        """A product's `result`, made to depend on `source`, whose gradient counts the rows.
+
+        Its backward pass sums, and adds this to `reached`.
+        """
         if product.dst is None or not jnp.issubdtype(result.dtype, jnp.floating):
             return result
         if not (found := self._inputs_of(product)):
             return result
         arranged, along, batch = product.dst, product.dst_along, self._batch(product)
 
-        def backward(saved: tuple[jax.Array, jax.Array], cotangent: jax.Array) -> tuple[jax.Array, None, None]:
+        def backward(saved: tuple[jax.Array, jax.Array], cotangent: jax.Array) -> tuple[Any, ...]:
             (rows, numbers), g = saved, _rows(arranged(_whole(cotangent)), along, batch, self.use.outputs)
             g, weights = _normalized(g)
             self.inputs.send(rows * jnp.sqrt(weights + _LEAST_WEIGHT), numbers)
             if g.shape[1] == self.size(self.use.outputs) <= _WIDEST * rows.shape[1] and not self.is_shared:
                 self.outputs.send(g, numbers)
             reached.add(self)
-            return cotangent, None, None
+            idle = (weights < _IDLE).sum(dtype=np.float32)
+            return cotangent, RowCounts(np.float32(1), np.float32(len(rows)), idle), None
 
         tap = jax.custom_vjp(lambda result, source, saved: result)
         tap.defvjp(lambda result, source, saved: (result, saved), backward)
@@ -91,7 +109,7 @@ class Moments:
         numbers = np.moveaxis(numbers, (*indexed, *batch), range(len(indexed) + len(batch)))
         own = jnp.asarray(numbers.reshape(-1, self.size(batch)), np.int32)[view.position if indexed else 0]
         if sizes is None:
-            return rows, own.repeat(len(rows) // len(own))
+            return rows, own if len(own) == 1 else own.repeat(len(rows) // len(own))
         groups = jnp.searchsorted(sizes.clip(0).cumsum(), jnp.arange(len(rows)), "right", method="compare_all")
         return rows, jnp.append(own, NO_MATRIX)[groups]
 
@@ -99,22 +117,23 @@ class Moments:
         self.inputs.flush()
         self.outputs.flush()
 
-    def take(self) -> tuple[int, np.ndarray, np.ndarray | None]:
-        """Removes one matrix's number, `H` and `G`. To other uses every error costs alike, and they count as much."""
-        number, total = self.inputs.totals.popitem()
+    def take(self, number: int) -> tuple[np.ndarray, np.ndarray | None]:
+        """Removes one matrix's `H` and `G`. To other uses every error costs alike, and they count as much."""
+        total = self.inputs.take(number)
+        assert total is not None
         total /= total.diagonal().max() or 1.0
         if self.is_shared:
             np.fill_diagonal(total, total.diagonal() + total.diagonal().mean())
-        return number, total, self.outputs.totals.pop(number, None)
+        return total, self.outputs.take(number)
 
     def shortfall(self) -> str:
         """Which matrices are left to plain rounding, and why; empty if none."""
         count = self.size(self.stack)
         if self.size(self.use.contracted) > LONGEST_SUM:
             return f"not calibrated, as it sums over more than {LONGEST_SUM} inputs"
-        if not self.inputs.totals:
+        if not self.inputs.strips:
             return "not calibrated, as no data reached it, or `shard_map` splits its inputs or its stack"
-        missing = count - len(self.inputs.totals)
+        missing = count - len(self.inputs.strips)
         return f"not calibrated in {missing} of its {count} matrices, which no data reached" * bool(missing)
 
 

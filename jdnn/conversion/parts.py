@@ -1,40 +1,89 @@
-"""Cuts a long graph into parts, of which a backward pass holds the values of one at a time."""
+"""Bounds the memory of a backward pass, which computes the activations of one part of the model again at a time."""
 
 from __future__ import annotations
 
-from collections.abc import Collection
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
-from jdnn.compiler.graph import Graph, Value
+from jdnn.compiler.graph import Node, Value
+from jdnn.compiler.simplify.inlining import PRODUCTS
+from jdnn.conversion.decisions import Program
 
 PART_BYTES = 1 << 29
-"""What the values of a part add up to. A backward pass saves about a third of them."""
+"""What the activations of a part add up to. A backward pass saves about a third of them."""
+_PRODUCTS = (*PRODUCTS, "jdnn_matmul", "jdnn_inner_product", "jdnn_convolution", "jdnn_ragged_dot")
 
 
 class Part(NamedTuple):
-    """The positions of some nodes, and those of their values that later ones need."""
+    """The positions of some nodes, and those of their values that later ones need.
 
-    positions: range
+    Attributes:
+        early: Nodes that need no activation. They run before the rest, so that views of weights stay views.
+        is_recomputed: The last part is not, nor a large loop, whose steps are.
+    """
+
+    early: list[int]
+    positions: list[int]
     results: list[Value]
+    is_recomputed: bool
 
 
-def parts(graph: Graph, counted: Collection[Value]) -> list[Part]:
-    """Each cut lies where the fewest bytes of the `counted` values cross it, as between two layers."""
-    count = len(graph.nodes)
-    last = {value: position for position, node in enumerate(graph.nodes) for value in node.inputs}
-    last |= dict.fromkeys(graph.results, count)
+def recomputed(function: Callable[..., Any], program: Program, times: int = 1) -> Callable[..., Any]:
+    """`function`, which is part of a `program` that runs so many `times`, with no more saved than there is room for."""
+    if times * _bytes(program, False) <= 1.5 * PART_BYTES:
+        return function
+    has_room = times * _bytes(program, True) <= 0.75 * PART_BYTES
+    return jax.checkpoint(function, policy=jax.checkpoint_policies.dots_saveable if has_room else None)
+
+
+def _bytes(program: Program, of_products: bool) -> int:
+    nodes = (node for node in program.graph.nodes if not of_products or node.name in _PRODUCTS)
+    own = sum(_size(value) for node in nodes for value in node.outputs if value in program.activations)
+    return own + sum(_inner_bytes(program, node, of_products) for node in program.bodies)
+
+
+def _inner_bytes(program: Program, node: Node, of_products: bool) -> int:
+    return sum(node.params.get("length", 1) * _bytes(body, of_products) for body in program.bodies.get(node, ()))
+
+
+def _size(value: Value) -> int:
+    return value.size * value.dtype.itemsize
+
+
+def parts(program: Program) -> list[Part]:
+    nodes = program.graph.nodes
+    last = {value: position for position, node in enumerate(nodes) for value in node.inputs}
+    last |= dict.fromkeys(program.graph.results, len(nodes))
+    loops = [i for i, node in enumerate(nodes) if _inner_bytes(program, node, False) > PART_BYTES / 2]
+    cuts, found = sorted({*_cuts(program, last), *loops, *(i + 1 for i in loops)}), []
+    for start, end in zip(cuts, [*cuts[1:], len(nodes)], strict=True):
+        early, positions, late = [], [], set[Value]()
+        for position, node in enumerate(nodes[start:end], start):
+            if node.is_pure and late.isdisjoint(node.inputs) and program.activations.isdisjoint(node.outputs):
+                early.append(position)
+            else:
+                positions.append(position)
+                late.update(node.outputs)
+        results = [value for i in positions for value in nodes[i].outputs if last.get(value, i) >= end]
+        found.append(Part(early, positions, results, end < len(nodes) and start not in loops))
+    return found
+
+
+def _cuts(program: Program, last: dict[Value, int]) -> list[int]:
+    """Where each part starts: where the fewest bytes cross, as between two layers."""
+    count = len(program.graph.nodes)
     made, freed = np.zeros(count + 1), np.zeros(count + 1)
-    for position, node in enumerate(graph.nodes):
-        for value in (value for value in node.outputs if value in counted):
-            made[position] += value.size * value.dtype.itemsize
-            freed[last.get(value, position)] += value.size * value.dtype.itemsize
+    for position, node in enumerate(program.graph.nodes):
+        for value in program.activations.intersection(node.outputs):
+            made[position] += _size(value)
+            freed[last.get(value, position)] += _size(value)
     total, live, cuts = np.append(0, made.cumsum()), np.append(0, (made - freed).cumsum()), [0]
     while total[count] - total[cuts[-1]] > 1.5 * PART_BYTES:
         first, end = np.searchsorted(total, total[cuts[-1]] + np.array([0.5, 1.5]) * PART_BYTES).tolist()
         if first >= count:
             break
         cuts.append(first + int(live[first : min(max(end, first + 1), count)].argmin()))
-    spans = map(range, cuts, [*cuts[1:], count])
-    return [Part(s, [v for i in s for v in graph.nodes[i].outputs if last.get(v, i) >= s.stop]) for s in spans]
+    return cuts

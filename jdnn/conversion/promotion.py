@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jdnn.compiler.observing import Use
+from jdnn.conversion.harm import FEWEST_CHANNELS
 from jdnn.conversion.recipes import Recipe
 from jdnn.core import dtypes
 from jdnn.core.dtypes import DType
@@ -17,22 +18,36 @@ from jdnn.core.storage import WHOLE
 from jdnn.layouts import Shape, ceil_div
 
 _GROUP_SIZES = (128, 64, 32)
-_FLOAT_TIME, _GROUP_TIME = 3.2, 12
+_FLOAT_TIME, _GROUP_TIME = 3.7, 18
 """Beside a product of int8 by int8: the time of one with float inputs, and the terms that each group's scale costs."""
 _LEAST_RETURN = 3.0
 """A promotion that adds 1% to the cost must take so many percent off the squared error. Where all layers do the same
 harm for their size, one from 4 bits to 8 returns 1.7."""
+_LEAST_ROOM = 0.03
+"""Promotions may always add this share to the bytes and to the time."""
 _LEAST_GAIN = 0.9
 """Promotions that together leave more than this share of the error are not made."""
 
 
 class Option(NamedTuple):
-    """One way to store an array. `harm` is what it adds to the squared error, and `time` is in int8 multiply-adds."""
+    """One way to store an array.
+
+    Attributes:
+        harm: What it adds to the squared error.
+        size: The number of weights.
+        work, slowness: The multiply-adds of its products, and the time of each beside one of int8 by int8.
+    """
 
     recipe: Recipe
     harm: float
+    size: int
     bytes: float
-    time: float
+    work: int
+    slowness: float
+
+    @property
+    def time(self) -> float:
+        return self.work * self.slowness
 
 
 Choice = dict[int, Option]
@@ -45,17 +60,18 @@ class Limits(NamedTuple):
 
     Attributes:
         tolerated: Up to this error nothing is promoted.
-        bytes, time: By these factors promotions may raise the model's, on their way to the `aim`.
+        bytes, time: On their way to the `aim`, promotions may raise the model's by these factors. What a tied table has
+            got by default counts towards that.
     """
 
     tolerated: float
     bytes: float
-    time: float = 1.08
+    time: float = 1.12
 
     @staticmethod
     def of(recipes: Sequence[Recipe]) -> Limits:
         if any(recipe.dtype in dtypes.PACKED for recipe in recipes):
-            return Limits(0.2, 1.4)
+            return Limits(0.2, 1.5)
         return Limits(0.13 if any(recipe.dtype in dtypes.FLOAT_CODES for recipe in recipes) else 0.065, 1.15)
 
     @property
@@ -85,18 +101,16 @@ def ladder(recipe: Recipe, source: DType) -> list[Recipe]:
 def option(recipe: Recipe, harm: float, shape: Shape, role: Use) -> Option:
     size, terms = math.prod(shape), math.prod(shape[a] for a in role.contracted)
     length = shape[role.contracted[-1] if role.channels is None else role.channels]
-    groups = 1
-    if recipe.group_size is not None and recipe.group_size != WHOLE:
+    groups, slowness = 1, 1.0
+    if recipe.group_size is not None and 0 < recipe.group_size < terms:
         groups = ceil_div(length, recipe.group_size) * (terms // length if role.channels is None else 1)
-    scale = (
-        np.dtype(recipe.scale_dtype or np.float32).itemsize + (not recipe.symmetric)
-        if recipe.dtype in dtypes.CODES
-        else 0
-    )
-    slowness = (
-        1 + _GROUP_TIME * min(groups - 1, 1) / (recipe.group_size or 1) if recipe.activations == "int8" else _FLOAT_TIME
-    )
-    return Option(recipe, harm, size * (dtypes.bits(recipe.dtype) / 8 + scale * groups / terms), role.work * slowness)
+        slowness += _GROUP_TIME / recipe.group_size * (groups > 1)
+    if recipe.activations != "int8" or (role.channels is not None and length < FEWEST_CHANNELS):
+        slowness = _FLOAT_TIME
+    stored = size * dtypes.bits(recipe.dtype) / 8
+    if recipe.dtype in dtypes.CODES:
+        stored += size / terms * groups * (np.dtype(recipe.scale_dtype or np.float32).itemsize + (not recipe.symmetric))
+    return Option(recipe, harm, size, stored, role.work, slowness)
 
 
 def error(choice: Choice) -> float:
@@ -108,7 +122,7 @@ def within_limits(options: Options, limits: Limits) -> Choice:
     first = {key: own[0] for key, own in options.items()}
     choice = dict(first)
     size, time = sum(own.bytes for own in choice.values()), sum(own.time for own in choice.values()) or 1.0
-    room = [(limits.bytes - 1) * size, (limits.time - 1) * time]
+    room = _room(list(choice.values()), limits)
 
     def cost(old: Option, new: Option) -> float:
         return (new.bytes - old.bytes) / size + max(new.time - old.time, 0.0) / time
@@ -125,6 +139,16 @@ def within_limits(options: Options, limits: Limits) -> Choice:
         room = [room[0] - step.new.bytes + step.old.bytes, room[1] - step.new.time + step.old.time]
         choice[step.key] = step.new
     return first if _LEAST_GAIN * error(first) < error(choice) and error(first) <= limits.ruin else choice
+
+
+def _room(asked: Sequence[Option], limits: Limits) -> list[float]:
+    """The bytes and the time that promotions may add."""
+    size, time = sum(own.bytes for own in asked), sum(own.time for own in asked)
+    plain_size = min(own.bytes / own.size for own in asked) * sum(own.size for own in asked)
+    least = min(own.slowness for own in asked)
+    plain_time = sum(own.time if own.slowness == _FLOAT_TIME else own.work * least for own in asked)
+    pairs = ((limits.bytes * plain_size, size), (limits.time * plain_time, time))
+    return [max(most - now, _LEAST_ROOM * now) for most, now in pairs]
 
 
 def within_budget(options: Options, budget: float) -> Choice:

@@ -19,7 +19,7 @@ from jdnn.compiler.emitter import bind, emit
 from jdnn.compiler.graph import Literal, Node, Value
 from jdnn.compiler.importer import graph_of, scan_counts
 from jdnn.conversion.decisions import Program
-from jdnn.conversion.parts import Part, parts
+from jdnn.conversion.parts import parts, recomputed
 
 DECIDING_STEPS = 8
 """A loop that makes decisions with the same weights at each step, as a decoder does, is followed for so many."""
@@ -36,9 +36,13 @@ class Replay:
 
     Attributes:
         edits: In turn, each gives new arguments for a node of a program.
+        is_differentiated: Whether to compute activations again, where there are too many to save.
+        is_exact: Whether to do nothing else: no loop is cut short, and no decision is seen.
     """
 
     edits: tuple[Callable[[Program, Node, list[Any]], list[Any]], ...] = ()
+    is_differentiated: bool = False
+    is_exact: bool = False
 
     def __call__(
         self, program: Program, arguments: Sequence[Any], forced: Seen | None = None
@@ -54,26 +58,31 @@ class Replay:
         def read(some: Sequence[Value]) -> list[Any]:
             return [value.val if isinstance(value, Literal) else values[value] for value in some]
 
-        def run_part(part: Part) -> tuple[Seen, list[Any]]:
+        def run_nodes(positions: Sequence[int], wanted: Sequence[Value]) -> tuple[Seen, list[Any]]:
             found = Seen()
-            for position in part.positions:
+            for position in positions:
                 node = graph.nodes[position]
                 with node.context.manager if node.context else contextlib.nullcontext():
                     own, results = self._step(program, node, read(node.inputs), (forced or {}).get(position))
                 values.update(zip(node.outputs, results, strict=True))
                 if jax.tree.leaves(own):
                     found[position] = own
-            return found, read(part.results)
+            return found, read(wanted)
 
-        for part in parts(graph, {*program.moved} - {*program.views}):
-            run = functools.partial(run_part, part)
-            is_saved = forced is not None or part.positions.stop == len(graph.nodes)
-            found, results = run() if is_saved else jax.checkpoint(run)()
+        for part in parts(program):
+            seen |= run_nodes(part.early, ())[0]
+            run = functools.partial(run_nodes, part.positions, part.results)
+            found, results = self._recomputed(run, program)() if part.is_recomputed else run()
             seen |= found
             values.update(zip(part.results, results, strict=True))
         return seen, read(graph.results)
 
+    def _recomputed(self, function: Callable[..., Any], program: Program, times: int = 1) -> Callable[..., Any]:
+        return recomputed(function, program, times) if self.is_differentiated else function
+
     def _step(self, program: Program, node: Node, arguments: list[Any], forced: Any) -> tuple[Any, Sequence[Any]]:
+        if self.is_exact and not (node in program.bodies and node.name == "scan"):
+            return None, bind(node, arguments)
         if node in program.bodies:
             control = {"cond": self._cond, "scan": self._scan, "while": self._while}[node.name]
             return control(program, node, arguments, forced)
@@ -95,17 +104,18 @@ class Replay:
     def _scan(self, program: Program, node: Node, arguments: list[Any], forced: Any) -> tuple[Any, Sequence[Any]]:
         (body,), (fixed, carried) = program.bodies[node], scan_counts(node)
         end, length, reverse = fixed + carried, node.params["length"], node.params["reverse"]
-        is_cut = body.decides and not any(value in program.views for value in node.inputs[end:])
+        is_cut = body.decides and not self.is_exact and not any(value in program.views for value in node.inputs[end:])
         steps = min(length, DECIDING_STEPS) if is_cut else length
         start = length - steps if reverse else 0
 
-        @functools.partial(jax.checkpoint, prevent_cse=False)
         def step(carry: list[Any], scanned: Any) -> tuple[list[Any], Any]:
             seen, results = self.run(body, [*arguments[:fixed], *carry, *scanned[0]], scanned[1])
             return results[:carried], (seen, results[carried:])
 
         xs = [x[start : start + steps] if steps < length else x for x in arguments[end:]]
-        carry, (seen, ys) = lax.scan(step, arguments[fixed:end], (xs, forced), steps, reverse)
+        carry, (seen, ys) = lax.scan(
+            self._recomputed(step, body, steps), arguments[fixed:end], (xs, forced), steps, reverse
+        )
         if steps < length:
             ys = [jnp.pad(y, [(start, length - steps - start), *[(0, 0)] * (y.ndim - 1)]) for y in ys]
         return seen, [*carry, *ys]
@@ -114,7 +124,6 @@ class Replay:
         (body,), first = program.bodies[node], node.params["cond_nconsts"]
         second, condition = first + node.params["body_nconsts"], graph_of(node.params["cond_jaxpr"])
 
-        @functools.partial(jax.checkpoint, prevent_cse=False)
         def step(carry: list[Any], forced: Any) -> tuple[Sequence[Any], Any]:
             (going,) = emit(condition, lax.stop_gradient([*arguments[:first], *carry]))
 
@@ -128,7 +137,13 @@ class Replay:
             branches = [lambda carry: ({}, carry), advance]
             return _switch(jnp.any(going).astype("int32"), branches, [False, body.decides], carry)[::-1]
 
-        carry, seen = lax.scan(step, arguments[second:], forced, DECIDING_STEPS if body.decides else OTHER_STEPS)
+        # Otherwise each step would save the weights, as they enter a branch.
+        carry, seen = lax.scan(
+            jax.checkpoint(step) if self.is_differentiated else step,
+            arguments[second:],
+            forced,
+            DECIDING_STEPS if body.decides else OTHER_STEPS,
+        )
         return seen, carry
 
 

@@ -53,20 +53,20 @@ def rounded(
     width = min(_CPU_COLUMNS if jax.default_backend() == "cpu" or of_outputs is not None else _GPU_COLUMNS, n)
     order, columns, across = rows.ravel(), np.arange(n + -n % width).clip(max=n), None
     with jax.default_matmul_precision("highest"), jax.numpy_rank_promotion("allow"):
-        feedback, weights = _factors(_damped(moments, order))
+        factors = _factors(_damped(moments, order), rows.shape[1])
         if of_outputs is not None and n > width:
             columns[:n] = np.argsort(-of_outputs.diagonal(), kind="stable")
-            across = np.asarray(_factors(_damped(of_outputs, columns))[0])
+            across = _factors(_damped(of_outputs, columns), width)
         ordered, tiles = np.pad(w.astype(np.float32), (0, 1)).take(order, 0).take(columns, 1), []
-        errors = np.zeros_like(ordered)
+        errors = None if across is None else jnp.zeros(ordered.shape, np.float32)
         for start in range(0, n, width):
-            own, shift = slice(start, start + width), np.zeros((), np.float32)
-            if across is not None and start:
-                shift = errors[:, :start] @ np.linalg.solve(across[own, own], across[own, :start]).T
-            *tile, left = _tile((ordered[:, own] + shift).reshape(*rows.shape, -1), feedback, weights, grid)
+            own, shift = ordered[:, start : start + width], np.zeros((), np.float32)
+            if across is not None:
+                shift = _carried_across(errors, across, start // width)
+            *tile, left = _tile((own + shift).reshape(*rows.shape, -1), factors, grid)
             tiles.append(tile)
             if across is not None:
-                errors[:, own] = left - shift
+                errors = _with_tile(errors, left, shift, start)
     codes, *per_group = jax.tree.map(lambda *parts: np.concatenate(parts, 1)[:, np.argsort(columns)[:n]], *tiles)
     scale, zero_point = (x if x is None else x[np.argsort(groups[rows[:, 0]])] for x in per_group)
     return codes[np.argsort(order)[:k]], scale, zero_point
@@ -90,19 +90,47 @@ def _damped(moments: np.ndarray, order: np.ndarray) -> np.ndarray:
     return damped
 
 
-@jax.jit
-def _factors(moments: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """`A` and `d`. Cholesky's factor has the other triangle, so it is taken of `H` reversed."""
+class _Factors(NamedTuple):
+    """`A`, `d`, and the inverses of the blocks on the diagonal of `A`."""
+
+    feedback: jax.Array
+    weights: jax.Array
+    inverses: jax.Array
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _factors(moments: jax.Array, size: int) -> _Factors:
+    """For blocks of this `size`. Cholesky's factor has the other triangle, so it is taken of `H` reversed."""
     root = lax.linalg.cholesky(moments[::-1, ::-1], symmetrize_input=False).T[::-1, ::-1]
-    return root / root.diagonal()[:, None], jnp.square(root.diagonal())
+    feedback = root / root.diagonal()[:, None]
+    blocks = _diagonal_blocks(feedback, size)
+    ones = jnp.broadcast_to(jnp.eye(size, dtype=blocks.dtype), blocks.shape)
+    inverses = lax.linalg.triangular_solve(blocks, ones, left_side=True, lower=True)
+    return _Factors(feedback, jnp.square(root.diagonal()), inverses)
 
 
-@functools.partial(jax.jit, static_argnums=3)
-def _tile(w: jax.Array, feedback: jax.Array, weights: jax.Array, grid: Grid) -> tuple[Any, ...]:
+def _diagonal_blocks(x: jax.Array, size: int) -> jax.Array:
+    return jax.vmap(lambda at: lax.dynamic_slice(x, (at, at), (size, size)))(jnp.arange(0, len(x), size))
+
+
+@jax.jit
+def _carried_across(errors: jax.Array, across: _Factors, tile: Any) -> jax.Array:
+    """What the `errors` of the tiles so far add to the targets of the next."""
+    width = across.inverses.shape[1]
+    return errors @ lax.dynamic_slice_in_dim(across.feedback, tile * width, width).T @ across.inverses[tile].T
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def _with_tile(errors: jax.Array, left: jax.Array, shift: jax.Array, start: Any) -> jax.Array:
+    return lax.dynamic_update_slice_in_dim(errors, left - shift, start, 1)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _tile(w: jax.Array, factors: _Factors, grid: Grid) -> tuple[Any, ...]:
     """Rounds ``[groups, rows, columns]``, and gives the errors too. A group that is not finite gets the scale NaN."""
     (count, size, columns), finite = w.shape, jnp.isfinite(w)
     w, block = jnp.where(finite, w, 0.0).reshape(-1, columns), min(size, _BLOCK)
-    blocks = jnp.arange(size // block) * block
+    blocks, (feedback, weights, inverses) = jnp.arange(size // block) * block, factors
 
     def window(start: jax.Array, length: int, errors: jax.Array) -> tuple[jax.Array, ...]:
         """For some rows: their weights, their own part of `A`, and what the errors so far add to their targets."""
@@ -111,16 +139,17 @@ def _tile(w: jax.Array, feedback: jax.Array, weights: jax.Array, grid: Grid) -> 
 
     def group(errors: jax.Array, start: jax.Array) -> tuple[jax.Array, Any]:
         own, within, carried = window(start, size, errors)
-        ideal = own + lax.linalg.triangular_solve(within, carried, left_side=True, lower=True)  # if it were not rounded
-        diagonal = jax.vmap(lambda at: lax.dynamic_slice(within, (at, at), (block, block)))(blocks)
+        ideal = own + inverses[start // size] @ carried  # if it were not rounded
+        diagonal = _diagonal_blocks(within, block)
         parts = ideal.reshape(-1, block, columns), diagonal, lax.dynamic_slice_in_dim(weights, start, size)
         cost = functools.partial(_cost, *parts, grid.dtype)
         options = grid.dtype, (WHOLE, 1), grid.symmetric, grid.scale_dtype, cost
         scale, zero_point = calibrate(jnp.clip(ideal, *dtypes.limits(grid.source)).astype(grid.source), *options)
 
         def step(errors: jax.Array, at: jax.Array) -> tuple[jax.Array, jax.Array]:
-            own, within, carried = window(at, block, errors)
-            new, codes = _in_turn(own, within, carried, scale, zero_point, grid.dtype)
+            rows, local, added = (own, within, carried) if block == size else window(at, block, errors)
+            codes, _ = _in_turn(rows, local, added, jnp.ones(block, w.dtype), scale, zero_point, grid.dtype)
+            new = rows - storage.decode(codes, scale, zero_point, w.dtype)
             return lax.dynamic_update_slice_in_dim(errors, new, at, 0), codes
 
         errors, codes = lax.scan(step, errors, start + blocks)
@@ -131,28 +160,36 @@ def _tile(w: jax.Array, feedback: jax.Array, weights: jax.Array, grid: Grid) -> 
     return codes, jnp.where(finite.all(1), scale, jnp.full_like(scale, jnp.nan)), zero_point, errors
 
 
-def _in_turn(w: Any, feedback: Any, carried: Any, scale: Any, zero_point: Any, dtype: DType) -> tuple[Any, Any]:
-    """The errors and the codes of a block's rows, each rounded after those before it."""
+def _in_turn(
+    w: Any, feedback: Any, carried: Any, weights: Any, scale: Any, zero_point: Any, dtype: DType
+) -> tuple[Any, Any]:
+    """The codes of a block's rows, each rounded after those before it, and each column's ``sum(d * (A @ e) ** 2)``.
+
+    That sum is in units of the scale, which keeps the squares within float32's range.
+    """
     scale, zero_point = jax.tree.map(lambda x: x[0].astype(w.dtype), (scale, zero_point))
 
-    def row(errors: jax.Array, i: jax.Array) -> tuple[jax.Array, jax.Array]:
-        code = storage.encode(w[i] + carried[i] + feedback[i] @ errors, scale, zero_point, dtype)
-        return lax.dynamic_update_index_in_dim(
-            errors, w[i] - storage.decode(code, scale, zero_point, w.dtype), i, 0
-        ), code
+    def row(state: tuple[jax.Array, jax.Array], given: Any) -> tuple[Any, jax.Array]:
+        (errors, cost), (i, own, added, shares, d) = state, given
+        target = own + added + shares @ errors
+        code = storage.encode(target, scale, zero_point, dtype)
+        value = storage.decode(code, scale, zero_point, w.dtype)
+        errors = lax.dynamic_update_index_in_dim(errors, own - value, i, 0)
+        return (errors, cost + d * jnp.square((target - value) / scale)), code
 
-    return lax.scan(row, jnp.zeros_like(w), jnp.arange(len(w)))
+    given = jnp.arange(len(w)), w, carried, feedback, weights
+    (_, cost), codes = lax.scan(row, (jnp.zeros_like(w), jnp.zeros_like(scale)), given)
+    return codes, cost
 
 
 def _cost(w: jax.Array, feedback: jax.Array, weights: jax.Array, dtype: DType, scale: Any, zero_point: Any) -> Any:
     """What a group, in blocks, costs under each candidate ``[C, 1, columns]``. Feedback between blocks is left out."""
     flat = jax.tree.map(lambda x: x.reshape(1, -1), (scale, zero_point))
-    unit = jnp.abs(scale[0])  # keeps the squares within float32's range
 
     def add(total: jax.Array, block: Any) -> tuple[jax.Array, None]:
         own, within, d = block
-        errors, _ = _in_turn(jnp.tile(own, len(scale)), within, jnp.zeros_like(d), flat[0], flat[1], dtype)
-        residuals = (within @ errors).reshape(len(d), *scale.shape) / unit
-        return total + jnp.tensordot(d, jnp.square(residuals), 1), None
+        _, cost = _in_turn(jnp.tile(own, len(scale)), within, jnp.zeros_like(d), d, flat[0], flat[1], dtype)
+        return total + cost.reshape(scale.shape), None
 
-    return lax.scan(add, jnp.zeros_like(scale), (w, feedback, weights.reshape(len(w), -1)))[0]
+    total, _ = lax.scan(add, jnp.zeros_like(scale), (w, feedback, weights.reshape(len(w), -1)))
+    return total * jnp.square(scale / scale[0])

@@ -1,77 +1,128 @@
-"""Sums ``X.T @ X`` on the host while a function runs.
+"""Sums ``X.T @ X`` on the host while a function runs, and keeps little more than one triangle of it.
 
-Rows reach it in callbacks, which work alike in every kind of loop, branch and transformation.
+What is added comes in callbacks, which work alike in every kind of loop, branch and transformation.
 """
 
 from __future__ import annotations
 
+import itertools
 import threading
 from collections import defaultdict
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
+from jax.experimental.buffer_callback import buffer_callback
 
 from jdnn.layouts import ceil_div
+from jdnn.ops.matmul import matmul
+from jdnn.tensor import Tensor
 
 NO_MATRIX = -1
-_PIECE = 24 * 1024
-"""The most floats in one argument of a callback.
-
-From 100 KB on, JAX copies an argument on its pool of threads, and a callback that holds the last of them waits forever.
-"""
-_PIECES_PER_CALL = 8
-_SUMMED_AT_ONCE = 2048
-"""Fewer rows wait for the end of the batch, as the threads of NumPy's BLAS and of XLA slow each other."""
+MANY_ROWS = 64
+"""So many rows of one matrix are multiplied by the function itself. Fewer are gathered on the host."""
+_GATHERED = 512
+_STRIPS, _LEAST_STRIP = 8, 192
+"""A sum is kept as strips of its rows, each as far as the diagonal."""
 
 
 class Sums:
     """One sum for each matrix of a stack.
 
     Attributes:
-        totals: By the number of a matrix, once it has had a row that is not zero.
-        is_finite: Whether they all are.
+        strips: By the number of a matrix, once it has had a row that is not zero.
     """
 
     def __init__(self) -> None:
-        self.totals: dict[int, np.ndarray] = {}
-        self.is_finite = True
+        self.strips: dict[int, list[np.ndarray]] = {}
         self._waiting: defaultdict[int, list[np.ndarray]] = defaultdict(list)
         self._lock = threading.Lock()
 
     def send(self, rows: jax.Array, numbers: jax.Array) -> None:
-        """Traces the handing over of `rows` in pieces, each with the number of its matrix or `NO_MATRIX`."""
-        width = rows.shape[1]
-        height = min(len(rows), max(1, _PIECE // width))
-        pieces = min(_PIECES_PER_CALL, ceil_div(len(rows), height))
-        padding = (0, -len(rows) % (pieces * height))
-        rows = jnp.pad(rows, (padding, (0, 0))).reshape(-1, pieces, height, width)
-        numbers = jnp.pad(numbers, padding, constant_values=NO_MATRIX).reshape(-1, pieces, height)
+        """Traces the adding of `rows`. `numbers` has that of each one's matrix, or `NO_MATRIX`; or one for all."""
+        if len(numbers) == 1 and len(rows) >= MANY_ROWS:
+            strips = _strips(rows, lambda x, y: matmul(Tensor(x).T, y, precision="highest"))
+            _on_host(self._receive_strips, numbers, *strips)
+        else:
+            _on_host(self._receive_rows, numbers, rows)
 
-        def send(call: Any) -> None:
-            cut = [jnp.split(piece, np.arange(_PIECE, width, _PIECE), 1) for piece in call[1]]
-            jax.debug.callback(self._receive, list(call[0]) if pieces * height > _PIECE else [call[0].ravel()], cut)
+    def _receive_strips(self, numbers: np.ndarray, *strips: np.ndarray) -> None:
+        with self._lock:
+            self._add(int(numbers[0]), strips)
 
-        jax.lax.map(send, (numbers, rows))
-
-    def _receive(self, *parts: Any) -> None:
-        numbers, rows = map(np.block, jax.tree.map(np.asarray, parts))
+    def _receive_rows(self, numbers: np.ndarray, rows: np.ndarray) -> None:
+        numbers = np.broadcast_to(numbers, len(rows))
         with self._lock:
             for number in set(numbers.tolist()) - {NO_MATRIX}:
                 self._waiting[number].append(rows[numbers == number])
-                if sum(map(len, self._waiting[number])) >= _SUMMED_AT_ONCE:
-                    self._add(number)
+                if sum(map(len, self._waiting[number])) >= _GATHERED:
+                    self._add_waiting(number)
 
     def flush(self) -> None:
         """Adds the rows that are waiting."""
         for number in list(self._waiting):
-            self._add(number)
+            self._add_waiting(number)
 
-    def _add(self, number: int) -> None:
-        if (rows := np.concatenate(self._waiting.pop(number))).any():
+    def _add_waiting(self, number: int) -> None:
+        with np.errstate(all="ignore"):
+            self._add(number, _strips(np.concatenate(self._waiting.pop(number)), lambda x, y: x.T @ y))
+
+    def _add(self, number: int, strips: Sequence[np.ndarray]) -> None:
+        if number in self.strips:
             with np.errstate(all="ignore"):
-                total = rows.T @ rows
-                total += self.totals.get(number, 0.0)
-            self.totals[number] = total
-            self.is_finite &= bool(np.isfinite(total.diagonal()).all())
+                for total, strip in zip(self.strips[number], strips, strict=True):
+                    total += strip
+        elif any(strip.any() for strip in strips):
+            self.strips[number] = [strip.copy() for strip in strips]
+
+    @property
+    def is_finite(self) -> bool:
+        strips = itertools.chain(*self.strips.values())
+        return all(np.isfinite(strip[:, -len(strip) :].diagonal()).all() for strip in strips)
+
+    def take(self, number: int) -> np.ndarray | None:
+        """Removes a sum, and gives it whole."""
+        if (strips := self.strips.pop(number, None)) is None:
+            return None
+        total = np.empty((strips[-1].shape[1],) * 2, np.float32)
+        for strip in strips:
+            start, end = strip.shape[1] - len(strip), strip.shape[1]
+            total[start:end, :end], total[:start, start:end] = strip, strip[:, :start].T
+        return total
+
+
+def _strips(rows: Any, product: Callable[[Any, Any], Any]) -> list[Any]:
+    width = rows.shape[1]
+    height = max(_LEAST_STRIP, 64 * ceil_div(width, 64 * _STRIPS))
+    return [product(rows[:, start : start + height], rows[:, : start + height]) for start in range(0, width, height)]
+
+
+def _on_host(function: Callable[..., None], *arrays: jax.Array) -> None:
+    """Traces a call of `function`, which may not keep its arguments.
+
+    On a CPU it reads them where they lie. `jax.debug.callback` would copy them on the pool of threads, of which it may
+    hold the last itself, and then wait forever.
+    """
+
+    def call(*arrays: Any) -> None:
+        function(*map(np.asarray, arrays))
+
+    def in_place(context: Any, done: Any, copy: Any, *arrays: Any) -> None:
+        if not np.asarray(copy).any():
+            call(*arrays)
+        np.asarray(done)[...] = 0
+
+    def on_each_device(*arrays: jax.Array) -> None:
+        copy = jax.lax.axis_index(tuple(axes))[None] if axes else np.zeros(1, np.int32)
+        done = buffer_callback(in_place, jax.ShapeDtypeStruct((1,), np.int32))(copy, *arrays)
+        jax.debug.callback(lambda done: None, done)  # keeps it; XLA cannot partition one with an effect of its own
+
+    mesh = jax.sharding.get_abstract_mesh()
+    axes = [name for name in mesh.axis_names if name not in mesh.manual_axes]
+    if jax.default_backend() != "cpu":
+        jax.debug.callback(call, *arrays)
+    elif axes:  # each device has a copy, and the first one counts
+        jax.shard_map(on_each_device, in_specs=jax.P(), out_specs=None, axis_names={*axes}, check_vma=False)(*arrays)
+    else:
+        on_each_device(*arrays)

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import weakref
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -12,10 +13,10 @@ import pytest
 from jax import lax
 
 import jdnn
-from jdnn.conversion import moments, packing, rounding, sums
+from jdnn.conversion import calibration, moments, packing, parts, rounding, sums
 from jdnn.core import progress
 from tests.support import models
-from tests.support.programs import normal, on_cpu, unpacked
+from tests.support.programs import assert_close, normal, on_cpu, unpacked
 
 K, N = 16, 8
 X, W = normal((6, K), (K, N))
@@ -37,9 +38,8 @@ def measured(monkeypatch):
     found, packed = {}, packing.packed
 
     def keep(x, t, own, *_):
-        found[own.path] = own.inputs.totals
-        if own.outputs.totals:
-            found[f"{own.path} outputs"] = own.outputs.totals
+        found[own.path] = {number: own.inputs.take(number) for number in list(own.inputs.strips)}
+        found[f"{own.path} outputs"] = {number: own.outputs.take(number) for number in list(own.outputs.strips)}
         return t
 
     monkeypatch.setattr("jdnn.conversion.convert.refined", keep)
@@ -132,6 +132,16 @@ def test_rows_count_by_their_effect_on_the_results(measured):
     np.testing.assert_allclose(found["turned outputs"][0].diagonal(), 6 / N, rtol=1e-5)
 
 
+@pytest.mark.parametrize("least", [1, 0], ids=["all rows count", "padding"])
+def test_later_batches_need_no_gradient_unless_it_finds_padding(measured, monkeypatch, least):
+    monkeypatch.setattr(calibration, "_FIRST_BATCHES", 2)
+    monkeypatch.setattr(calibration, "_FIRST_ROWS", 3 * len(X))
+    gains = np.arange(6, dtype=np.float32) + least
+    found = measured(lambda w, x: x @ w * gains[:, None], W, *[(X,)] * 7, weighted=True)[""]
+    plain = 3 if least else 0  # batches 3, 5 and 6
+    assert_sums(found, {0: np.concatenate([weighted(X, gains)] * (7 - plain) + [X] * plain)})
+
+
 def own_rule(w, x):
     product = jax.custom_jvp(jnp.matmul)
     product.defjvp(lambda primals, tangents: jax.jvp(jnp.matmul, primals, tangents))
@@ -166,12 +176,29 @@ def test_columns_make_up_for_each_other(monkeypatch):
     assert error(g.T @ g) < 0.7 * error(None)
 
 
-def test_rows_arrive_whole_however_they_are_cut(measured, monkeypatch):
-    x = correlated(11)
-    monkeypatch.setattr(sums, "_SUMMED_AT_ONCE", 4)
-    for piece in (K - 5, 3 * K):
-        monkeypatch.setattr(sums, "_PIECE", piece)
-        assert_sums(measured(lambda w, x: x @ w, W, (x,))[""], {0: x})
+def test_sums_are_whole_wherever_their_strips_are_multiplied(measured, monkeypatch):
+    few, many = correlated(11, 150), correlated(sums.MANY_ROWS, 150, 1)
+    monkeypatch.setattr(sums, "_LEAST_STRIP", 64)
+    monkeypatch.setattr(sums, "_GATHERED", 4)
+    found = measured(lambda w, x: x @ w, normal((150, N))[0], (few,), (many,), (few,))
+    assert_sums(found[""], {0: np.concatenate([few, many, few])})
+
+
+@pytest.mark.parametrize("room", [1, pytest.param(20, marks=pytest.mark.slow)], ids=["nothing saved", "products saved"])
+def test_a_model_in_parts_gives_the_same_sums(measured, monkeypatch, room):
+    def fn(p, x):
+        turned = [w.T for w in p["list"]]
+        x = lax.scan(lambda x, w: (jnp.sin(jnp.sin(x @ w) * 2 + 1) * 2, None), x, p["stack"])[0]
+        for w in turned:
+            x = jax.nn.gelu(jax.nn.gelu(x @ w) + 1)
+        return x
+
+    params = {"stack": normal((8, K, K))[0], "list": normal(*[(K, K)] * 4)}
+    whole = dict(measured(fn, params, (X,), weighted=True))
+    monkeypatch.setattr(parts, "PART_BYTES", room * X.nbytes)
+    monkeypatch.setattr(jax, "checkpoint", spy := mock.Mock(wraps=jax.checkpoint))
+    assert_close(measured(fn, params, (X,), weighted=True), whole, 1e-3)
+    assert spy.call_count > 2 and len(whole["stack"]) == 8 and len(whole["list.3"]) == 1
 
 
 @pytest.mark.slow
@@ -331,7 +358,7 @@ def test_real_models_are_calibrated_throughout(name):
 def test_too_long_a_sum_is_rounded_plainly(measured, monkeypatch):
     monkeypatch.setattr(moments, "LONGEST_SUM", K - 1)
     with pytest.warns(UserWarning, match="not calibrated, as it sums over more than 15 inputs"):
-        assert measured(lambda w, x: x @ w, W, (X,)) == {"": {}}
+        assert measured(lambda w, x: x @ w, W, (X,))[""] == {}
 
 
 def test_progress_counts_the_batches_and_the_weights(monkeypatch, capsys):
