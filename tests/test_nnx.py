@@ -159,7 +159,7 @@ def test_a_layer_that_is_left_keeps_those_that_are_tied_to_it():
 @pytest.mark.parametrize(
     ("dtype", "overrides", "error", "message"),
     [
-        ("int8", {"haed": None}, ValueError, "must match a layer's path .*'head'.*got 'haed'"),
+        ("int8", {"haed": None}, ValueError, "must match a path among .*'head'.*got 'haed'"),
         ("int8", {"again": "int4", "blocks.1": "int8"}, ValueError, "tied weights one type"),
         ("int8", {"head": {"groups": 2}}, ValueError, "got 'groups'"),
         ("int8", {"head": "int32"}, TypeError, r"overrides\['head'\] must be"),

@@ -15,7 +15,7 @@ import numpy as np
 from jdnn.compiler.observing import Use
 from jdnn.conversion import promotion
 from jdnn.conversion.calls import Call
-from jdnn.conversion.meter import Meter, UnmeasurableError
+from jdnn.conversion.meter import Meter, NoValuesError, UnmeasurableError
 from jdnn.conversion.promotion import Choice, Limits, Option
 from jdnn.conversion.recipes import Recipe
 from jdnn.core import dtypes
@@ -39,6 +39,7 @@ class Outcome:
         error: That of the whole, if it was measured.
         shares: Each array's part of the squared error.
         measure: Gives the error of other tensors in the same formats.
+        unchecked: Why the check could not be made, if so.
     """
 
     recipes: Mapping[int, Recipe]
@@ -46,6 +47,7 @@ class Outcome:
     error: float | None = None
     shares: Mapping[int, float] = field(default_factory=dict)
     measure: Callable[[Mapping[int, Tensor]], float] | None = None
+    unchecked: str = ""
 
 
 def as_max_error(max_error: Any) -> float | None:
@@ -82,14 +84,16 @@ def checked(
     except UnmeasurableError as error:
         if has_budget:
             raise ValueError(f"max_error needs results of fn to compare, and {error}") from None
-        return plain
+        if not isinstance(error, NoValuesError):
+            warnings.warn(f"convert has not checked its result: {error}", stacklevel=3)
+        return Outcome(recipes, unchecked=str(error))
     except Exception as error:
         if has_budget:
             raise
-        plain = Outcome(recipes, {key: pack(key, own) for key, own in recipes.items()})  # a bad option raises here
+        tensors = {key: pack(key, own) for key, own in recipes.items()}  # a bad option raises here
         message = f"convert could not run fn on the example, and so has not checked its result: {error!r:.300}"
         warnings.warn(message, stacklevel=3)
-        return plain
+        return Outcome(recipes, tensors, unchecked=f"fn fails on the example with {error!r:.300}")
     if max_error is not None and outcome.error is not None and outcome.error > max_error:
         best = (
             f"{_rounded_up(outcome.error)}, the best reachable error"

@@ -203,6 +203,14 @@ def _survey(call: Call) -> tuple[dict[int, list[Use]], dict[int, Use]]:
         compiled_call(Compiler(PASSES, fuses=False, observer=observer), call, values)
 
     jax.eval_shape(trace, traced)
+    if empty := {i: x for i, x in traced.items() if i >= len(leaves) and 0 in x.shape}:
+        # The compiler drops the products of an empty batch. Other sizes may depend on an empty axis, as on a cache's.
+        grown = {i: jax.ShapeDtypeStruct([size or 1 for size in x.shape], _dtype(x)) for i, x in empty.items()}
+        first, observer = observer, Observer()
+        try:
+            jax.eval_shape(lambda traced: trace(traced), traced | grown)
+        except Exception:
+            observer = first
     uses = defaultdict(list)
     for use in observer.uses:
         uses[int(use.name)].append(use)
@@ -272,7 +280,7 @@ def _report(
             recipe = outcome.recipes[key]
             row = replace(row, share=outcome.shares.get(key), promoted=str(recipe) * (recipe != asked[key]))
         rows.append(row)
-    return Report(rows, outcome.error)
+    return Report(rows, outcome.error, outcome.unchecked)
 
 
 def _bytes(x: Any) -> int:

@@ -53,6 +53,45 @@ class Program:
     def decides(self) -> bool:
         return bool(self.decisions) or any(body.decides for bodies in self.bodies.values() for body in bodies)
 
+    @functools.cached_property
+    def decided(self) -> set[Value]:
+        """The values that depend on a decision."""
+        sources = {value for node in self.decisions for value in node.outputs}
+        for node, bodies in self.bodies.items():
+            for body in bodies:
+                decided = body.decided | body.fed_back(*_carry(node))
+                sources.update(y for y, own in zip(node.outputs, body.graph.results, strict=True) if own in decided)
+        return _reached(self.graph, sources)
+
+    def fed_back(self, fixed: int, carried: int) -> set[Value]:
+        """The values of a loop's body that depend on a decision of an earlier step."""
+        pairs = list(zip(self.graph.inputs[fixed : fixed + carried], self.graph.results, strict=False))
+        found = set[Value]()
+        while new := {old for old, result in pairs if result in self.decided or result in found} - found:
+            found = _reached(self.graph, found | new)
+        return found
+
+    def is_decoder(self, loop: Node) -> bool:
+        """Whether the `loop`'s decisions come back through its carry to the weights, as a count of hits does not."""
+        (body,) = self.bodies[loop]
+        fed = body.fed_back(*_carry(loop))
+        return any(not fed.isdisjoint(n.inputs) and any(x in body.views for x in n.inputs) for n in body.graph.nodes)
+
+
+def _reached(graph: Graph, sources: set[Value]) -> set[Value]:
+    found = set(sources)
+    for node in graph.nodes:
+        if not found.isdisjoint(node.inputs):
+            found.update(node.outputs)
+    return found
+
+
+def _carry(node: Node) -> tuple[int, int]:
+    """How many inputs of a body come before its carry, and how many that has."""
+    if node.name == "while":
+        return node.params["body_nconsts"], len(node.outputs)
+    return scan_counts(node) if node.name == "scan" else (0, 0)
+
 
 def analysed(jaxpr: Any, keys: Sequence[int | None]) -> Program:
     """`keys` has an entry for each input: None, unless it is weights."""
@@ -103,12 +142,12 @@ def _moved(graph: Graph, sources: set[Value], decisions: Collection[Node]) -> se
 def _bodies(node: Node, views: Mapping[Value, int], moved: set[Value], behind: set[Value]) -> list[Program]:
     """A loop's carry counts as moved, and what it decides for its next step is always wanted."""
     if node.name == "cond":
-        jaxprs, inputs, fixed, carried = node.params["branches"], node.inputs[1:], 0, 0
+        jaxprs, inputs = node.params["branches"], node.inputs[1:]
     elif node.name == "scan":
-        jaxprs, inputs, (fixed, carried) = [node.params["jaxpr"]], node.inputs, scan_counts(node)
+        jaxprs, inputs = [node.params["jaxpr"]], node.inputs
     else:
         jaxprs, inputs = [node.params["body_jaxpr"]], node.inputs[node.params["cond_nconsts"] :]
-        fixed, carried = node.params["body_nconsts"], len(node.outputs)
+    fixed, carried = _carry(node)
     moves = [value in moved or fixed <= i < fixed + carried for i, value in enumerate(inputs)]
     wanted = [value in behind or i < carried for i, value in enumerate(node.outputs)]
     return [_analysed(graph_of(jaxpr), list(map(views.get, inputs)), moves, wanted) for jaxpr in jaxprs]

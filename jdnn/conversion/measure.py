@@ -1,8 +1,9 @@
 """The error of a function's results, as `max_error` and the report mean it.
 
-It is the root mean square of the change, over that of the values about their mean. Arrays of one shape count together,
-and each shape counts alike. A row of 16 values or more has a mean of its own, and a change that is common to the row
-does not count: a softmax would not see it, and logits near -100 would hide all else.
+That of an array is the root mean square of the change, over that of the values about their mean. The squares of these
+are averaged over the arrays of each shape, and then over the shapes. A row of 16 values or more has a mean of its own,
+and a change that is common to the row does not count: a softmax would not see it, and logits near -100 would hide all
+else.
 """
 
 from __future__ import annotations
@@ -16,8 +17,9 @@ import jax.numpy as jnp
 import numpy as np
 
 _ROW = 16
-_MASKED = -1e4
-"""In a row that also has values above a tenth of this, one at or below it is a masked logit."""
+_MASKED = -9984.0
+"""In a row that also has values above a tenth of this, one at or below it is a masked logit. It is -1e4 in bfloat16.
+`masks` cannot find those that the weights choose, as in top-k sampling, and that differ between two runs."""
 _CONSTANT = 1e-11
 """Values whose variance is below this share of their mean square are all the same, and are compared with zero."""
 
@@ -82,11 +84,19 @@ def _units(references: Sequence[Any]) -> list[tuple[jax.Array, jax.Array]]:
     """For each array: which values count, and the norm of a change that makes an error of 1, or infinity."""
     arrays = list(map(_real, references))
     counted = [jnp.isfinite(x) & ~_is_masked(x) for x in arrays]
-    squares: dict[Any, Any] = defaultdict(float)
-    for x, counts in zip(arrays, counted, strict=True):
-        plain = jnp.square(jnp.where(counts, x, 0.0)).sum()
-        spread = jnp.square(_centred(x, counts, -1 if x.shape[-1] >= _ROW else None)).sum()
-        squares[x.shape] += jnp.where(spread > _CONSTANT * plain, spread, plain) if x.size >= _ROW else plain
-    shapes = sum((total > 0).astype(np.float32) for total in squares.values())
-    units = {shape: jnp.where(total > 0, jnp.sqrt(total * shapes), jnp.inf) for shape, total in squares.items()}
-    return [(counts, units[x.shape]) for x, counts in zip(arrays, counted, strict=True)]
+    squares = list(map(_square, arrays, counted))
+    sizes: dict[Any, Any] = defaultdict(float)
+    for x, square in zip(arrays, squares, strict=True):
+        sizes[x.shape] += (square > 0).astype(np.float32)
+    shapes = sum((size > 0).astype(np.float32) for size in sizes.values())
+    return [
+        (counts, jnp.where(square > 0, jnp.sqrt(square * sizes[x.shape] * shapes), jnp.inf))
+        for x, counts, square in zip(arrays, counted, squares, strict=True)
+    ]
+
+
+def _square(x: jax.Array, counts: jax.Array) -> jax.Array:
+    """The sum of squares that a change of `x` is compared with."""
+    plain = jnp.square(jnp.where(counts, x, 0.0)).sum()
+    spread = jnp.square(_centred(x, counts, -1 if x.shape[-1] >= _ROW else None)).sum()
+    return jnp.where(spread > _CONSTANT * plain, spread, plain) if x.size >= _ROW else plain

@@ -11,13 +11,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jdnn.compiler.accelerate import compiled_call
+from jdnn.compiler.accelerate import compiled_call, is_array
 from jdnn.compiler.compiler import Compiler
 from jdnn.compiler.graph import Node
 from jdnn.compiler.observing import Use
 from jdnn.compiler.pipeline import PASSES
 from jdnn.compiler.storage import Storage
-from jdnn.conversion import harm, measure, stand_ins
+from jdnn.conversion import harm, masks, measure, stand_ins
 from jdnn.conversion.calls import Call
 from jdnn.conversion.decisions import Program
 from jdnn.conversion.harm import Narrowing
@@ -33,13 +33,17 @@ class UnmeasurableError(Exception):
     """Says why the error of a function cannot be measured."""
 
 
+class NoValuesError(UnmeasurableError):
+    """The caller gave only shapes, and so expects no check."""
+
+
 class Meter:
     """Arrays go by their identity. It holds a gradient for each, in 16 bits."""
 
     def __init__(self, call: Call, roles: Mapping[int, Use], recipes: Mapping[int, Sequence[Recipe]]) -> None:
         """`recipes` are all that may be priced, for each array that is rounded."""
         if obstacle := call.obstacle():
-            raise UnmeasurableError(obstacle)
+            raise NoValuesError(obstacle)
         arrays = {id(x): x for x in call.params}
         self._roles, self._weights = roles, {key: arrays[key] for key in recipes}
         self._narrowings = {
@@ -51,16 +55,23 @@ class Meter:
         self._replay = Replay((functools.partial(stand_ins.varied, stand_ins.needed(call.example)),))
         weights = list(self._weights.values())
         sources = [np.zeros(len(own), np.float32) for own in self._narrowings.values()]
+        backward = functools.partial(jax.jit(self._backward), weights, sources, self._others)
         try:
-            gradients, harms, self._references = jax.jit(self._backward)(weights, sources, self._others)
+            (gradients, harms, self._references), has_gradient = backward({}), True
         except Exception:  # JAX has no one error for what it cannot differentiate. A fault of `fn` comes again
             self._references = jax.jit(functools.partial(self._replay, self._program))([*weights, *self._others])
-            gradients, harms = list(map(_uninformed, weights)), sources
+            gradients, harms, has_gradient = list(map(_uninformed, weights)), sources, False
+        found = jax.tree.leaves(self._references)
+        masked = masks.find(found, lambda: jax.jit(self._bare)(weights, 0.0, self._others, self._references[0]))
+        if masked and has_gradient:
+            del gradients
+            gradients, harms, _ = backward(masked)
+        self._call, self._compared = call, masks.applied(masked, found)
         self._gradients = dict(zip(recipes, gradients, strict=True))
         self._harms = dict(zip(recipes, jax.device_get(harms), strict=True))
         self._converted = jax.jit(self._forward)
 
-    def _backward(self, weights: list[Any], sources: list[Any], others: list[Any]) -> Any:
+    def _backward(self, weights: list[Any], sources: list[Any], others: list[Any], masked: dict[int, Any]) -> Any:
         def probed(weights: list[Any], sources: list[Any]) -> Any:
             def tap(program: Program, node: Node, arguments: list[Any]) -> list[Any]:
                 sides = [i for i, value in enumerate(node.inputs) if value in program.views]
@@ -70,10 +81,15 @@ class Meter:
 
             by_key = dict(zip(self._weights, sources, strict=True))
             found = Replay((*self._replay.edits, tap), is_differentiated=True)(self._program, [*weights, *others])
-            return _LOSS_SCALE * measure.probe(jax.tree.leaves(found)), found
+            return _LOSS_SCALE * measure.probe(masks.applied(masked, jax.tree.leaves(found))), found
 
         (gradients, harms), found = jax.grad(probed, (0, 1), has_aux=True)(weights, sources)
         return [g.astype(jnp.bfloat16) for g in gradients], harms, found
+
+    def _bare(self, weights: list[Any], zero: Any, others: list[Any], forced: Any) -> list[Any]:
+        """The results with weights of `zero`, which is an argument so that XLA folds no constants."""
+        zeros = [jnp.full_like(w, zero) for w in weights]
+        return jax.tree.leaves(self._replay(self._program, [*zeros, *others], forced))
 
     def _forward(self, tensors: list[Tensor], others: list[Any], forced: Any) -> Any:
         def run(leaves: Sequence[Any]) -> Any:
@@ -95,9 +111,19 @@ class Meter:
     def error(self, tensors: Mapping[int, Tensor]) -> float:
         """That of the function under `accelerate`."""
         found = self._converted([tensors[key] for key in self._weights], self._others, self._references[0])
-        if math.isnan(error := float(measure.error(*map(jax.tree.leaves, (self._references, found))))):
-            raise UnmeasurableError("no result depends on the weights, or all are zero or not finite")
+        if math.isnan(error := float(measure.error(self._compared, jax.tree.leaves(found)))):
+            raise UnmeasurableError(_why_no_results(self._call))
         return error
+
+
+def _why_no_results(call: Call) -> str:
+    for name, leaves in (("the example", call.example), ("params", call.params)):
+        floats = (x for x in leaves if is_array(x) and jnp.issubdtype(x.dtype, jnp.inexact))
+        if any(jnp.isnan(x).any() for x in floats):
+            return f"there is a NaN in {name}, and no result is finite and other than zero"
+    if any(is_array(x) and x.size == 0 for x in call.example):
+        return "the example is empty"
+    return "no result depends on the weights, or all are zero or not finite"
 
 
 def _uninformed(w: Any) -> np.ndarray:

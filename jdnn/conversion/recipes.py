@@ -93,7 +93,7 @@ def recipes(
     paths = list(dict.fromkeys(use.path for use in uses if use.kind != "other"))
     for pattern in rules:
         if not any(fnmatchcase(path, pattern) for path in paths):
-            raise ValueError(f"each pattern in overrides must match a layer's path ({_listed(paths)}), got {pattern!r}")
+            raise ValueError(f"each pattern in overrides must match a path among {_listed(paths)}, got {pattern!r}")
     if not paths:
         raise ValueError("model must have a linear layer that is not yet converted, got none")
 

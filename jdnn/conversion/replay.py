@@ -22,7 +22,7 @@ from jdnn.conversion.decisions import Program
 from jdnn.conversion.parts import parts, recomputed
 
 DECIDING_STEPS = 8
-"""A loop that makes decisions with the same weights at each step, as a decoder does, is followed for so many."""
+"""A loop that feeds its decisions back to the same weights at each step, as a decoder does, is followed for so many."""
 OTHER_STEPS = 64
 """The same for any other `while_loop`, which as such has no gradient."""
 
@@ -104,7 +104,8 @@ class Replay:
     def _scan(self, program: Program, node: Node, arguments: list[Any], forced: Any) -> tuple[Any, Sequence[Any]]:
         (body,), (fixed, carried) = program.bodies[node], scan_counts(node)
         end, length, reverse = fixed + carried, node.params["length"], node.params["reverse"]
-        is_cut = body.decides and not self.is_exact and not any(value in program.views for value in node.inputs[end:])
+        has_layers = any(value in program.views for value in node.inputs[end:])
+        is_cut = not self.is_exact and not has_layers and program.is_decoder(node)
         steps = min(length, DECIDING_STEPS) if is_cut else length
         start = length - steps if reverse else 0
 
@@ -142,7 +143,7 @@ class Replay:
             jax.checkpoint(step) if self.is_differentiated else step,
             arguments[second:],
             forced,
-            DECIDING_STEPS if body.decides else OTHER_STEPS,
+            DECIDING_STEPS if program.is_decoder(node) else OTHER_STEPS,
         )
         return seen, carry
 

@@ -37,13 +37,15 @@ class Report(tuple[Leaf, ...]):
 
     Attributes:
         error: That of the converted function's results on the example, as `max_error` means it; None if unmeasured.
+        unchecked: Why the check could not be made; else empty.
     """
 
     error: float | None = None
+    unchecked: str = ""
 
-    def __new__(cls, leaves: Iterable[Leaf] = (), error: float | None = None) -> Report:
+    def __new__(cls, leaves: Iterable[Leaf] = (), error: float | None = None, unchecked: str = "") -> Report:
         report = super().__new__(cls, leaves)
-        report.error = error
+        report.error, report.unchecked = error, unchecked
         return report
 
     def __repr__(self) -> str:
@@ -58,6 +60,7 @@ class Report(tuple[Leaf, ...]):
         before, after = sum(leaf.before for leaf in self), sum(leaf.after for leaf in self)
         converted, promoted = sum(leaf.converted for leaf in self), sum(bool(leaf.promoted) for leaf in self)
         verdict = "error not measured" if self.error is None else f"error {self.error:.3g}, {promoted} promoted"
+        verdict += f": {self.unchecked}" * bool(self.unchecked)
         rows.append((f"{converted} of {len(self)} converted", "", f"{before:,}", f"{after:,}", "", verdict))
         a, b, c, d, e = (max(len(row[column]) for row in rows) for column in range(5))
         lines = (

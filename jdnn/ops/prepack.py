@@ -155,7 +155,7 @@ def as_group_size(group_size: Any) -> int:
     if isinstance(group_size, bool) or not hasattr(group_size, "__index__") or getattr(group_size, "ndim", 0) > 0:
         raise TypeError(f"group_size must be an integer or None, got {group_size!r}")
     if group_size < 1 and group_size != -1:
-        raise ValueError(f"group_size must be positive, or None for the whole axis, got {group_size}")
+        raise ValueError(f"group_size must be positive, or -1 for the whole axis, got {group_size}")
     return operator.index(group_size)
 
 

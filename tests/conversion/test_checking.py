@@ -12,7 +12,8 @@ import pytest
 from jax import lax
 
 import jdnn
-from jdnn.conversion import measure
+from jdnn.conversion import masks, measure
+from jdnn.conversion.calls import Call
 from jdnn.core import progress
 from tests.support.programs import is_tensor, normal, on_cpu, partly_slow
 
@@ -231,7 +232,8 @@ def test_a_long_model_is_differentiated_in_parts(monkeypatch):
 
 def test_without_values_nothing_runs_and_the_report_says_so():
     _, report = jdnn.convert(logits, PARAMS, jax.ShapeDtypeStruct(X.shape, X.dtype), dtype="int4", return_report=True)
-    assert report.error is None and report[0].share is None and repr(report).endswith("error not measured")
+    assert report.error is None and report[0].share is None
+    assert repr(report).endswith("error not measured: an argument is a ShapeDtypeStruct")
     assert jax.jit(lambda: jdnn.convert(logits, PARAMS, X, dtype="int4"))()["head"].groups[0] == (32, 1)
 
 
@@ -250,8 +252,82 @@ def test_a_reference_is_not_written():
         count[...] += 1
         return x @ w
 
-    assert jdnn.convert(fn, A, X, dtype="int8", return_report=True)[1].error is None
+    with pytest.warns(UserWarning, match="has not checked its result: fn holds a reference"):
+        assert jdnn.convert(fn, A, X, dtype="int8", return_report=True)[1].error is None
     assert count[...] == 0
+
+
+@pytest.mark.parametrize(
+    "w, x, reason",
+    [
+        (A, X[:0], "the example is empty"),
+        (A, X * np.nan, "there is a NaN in the example"),
+        (np.where(np.eye(K), np.nan, A), X, "there is a NaN in params"),
+    ],
+    ids=["empty", "example", "weights"],
+)
+def test_a_check_that_cannot_be_made_says_why(w, x, reason):
+    with pytest.warns(UserWarning, match=f"has not checked its result: {reason}"):
+        packed, report = jdnn.convert(lambda w, x: x @ w, w, x, dtype="int8", return_report=True)
+    assert packed.dtype == np.int8 and report.error is None and reason in report.unchecked and reason in repr(report)
+
+
+ROWS, COLUMNS = np.arange(32)[:, None] < 24, np.arange(K) < 60
+MASKS = {
+    "rows": (ROWS, lambda y: jnp.where(ROWS, y, np.finfo(np.float32).min)),
+    "columns": (COLUMNS, lambda y: jnp.where(COLUMNS, y, -30)),
+    "bfloat16": (COLUMNS, lambda y: jnp.where(COLUMNS, y.astype(jnp.bfloat16), -1e4)),
+    "positive": (COLUMNS, lambda y: jnp.where(COLUMNS, y, 1e9)),
+    "zeros": (COLUMNS, lambda y: jnp.where(COLUMNS, y - 100, 0)),
+    "added rows": (ROWS, lambda y: y + jnp.where(ROWS, 0, -1e9)),
+    "two added": (ROWS & COLUMNS, lambda y: y + jnp.where(COLUMNS, 0, -1e3) + jnp.where(ROWS, 0, -1e9)),
+}
+
+
+@pytest.mark.parametrize("name", MASKS)
+def test_masks_are_found(name):
+    kept, mask = MASKS[name]
+    found = masks.find([mask(X)], lambda: [mask(0 * X)])
+    np.testing.assert_array_equal(found[0], np.broadcast_to(~kept, X.shape))
+
+
+def test_outliers_and_offsets_are_no_masks():
+    columns = 100 * np.arange(K)
+    assert not masks.find([X - 50 * OUTLIER, X + columns, X - columns], lambda: [0 * X, columns, -columns])
+    assert not masks.find([X, X - 100, np.maximum(X, 0)], lambda: pytest.fail("fn ran again"))
+
+
+@pytest.mark.parametrize("name", partly_slow(["rows", "two added", "bfloat16"], ["two added"]))
+def test_a_mask_changes_neither_the_error_nor_the_promotions(name):
+    kept, mask = MASKS[name]
+    rows, columns = np.broadcast_to(kept, X.shape).sum(0).max(), np.broadcast_to(kept, X.shape).sum(1).max()
+
+    def fn(p, x):
+        return logits(p, x) + 1000
+
+    packed, report = jdnn.convert(lambda p, x: mask(fn(p, x)), PARAMS, X, dtype="int4", return_report=True)
+    right = true_error(lambda p, x: fn(p, x)[:rows, :columns], PARAMS, packed, X)
+    assert promoted(report) == ["head"] and report.error == pytest.approx(right, rel=0.05)
+
+
+def test_a_scan_whose_decisions_do_not_reach_the_weights_runs_to_its_end():
+    def fn(w, xs):
+        def tag(hits, x):
+            y = x @ w
+            return hits + (y.argmax() == 0), (y, y.argmax())
+
+        return lax.scan(tag, 0, xs)
+
+    xs = X * (np.arange(32) >= 10)[:, None]
+    packed, report = jdnn.convert(fn, A, xs, dtype="int4", return_report=True)
+    assert report.error == pytest.approx(true_error(lambda w, x: x @ w, A, packed, xs), rel=0.01)
+
+
+@pytest.mark.parametrize("name", ["scan", "while", "mapped"])
+def test_decoders_are_known(name):
+    call = Call.of(WITHOUT_GRADIENTS[name], PARAMS, [np.arange(4)], {})
+    program, _ = call.program([id(w) for w in PARAMS.values()])
+    assert [program.is_decoder(loop) for loop in program.bodies] == [True]
 
 
 def test_the_measure():
@@ -266,6 +342,7 @@ def test_the_measure():
     )
     assert error([X, *[A] * 20], [X + noise, *[A] * 20]) == pytest.approx(expected / np.sqrt(2), rel=1e-3)
     assert error([X[:, :1] + 100], [X[:, :1] + 101]) == pytest.approx(1 / X[:, 0].std(), rel=1e-3)
+    assert error([X, 1000 * X], [X + noise, 1000 * X]) == pytest.approx(expected / np.sqrt(2), rel=1e-3)
     assert error([[3, -4]], [[3, -3]]) == pytest.approx(0.2)
     assert error([X], [X * np.nan]) == np.inf and np.isnan(error([0 * X], [X]))
 

@@ -155,7 +155,7 @@ def test_converting_again_leaves_tensors_alone():
         ({"group_size": 8}, ValueError, "dtype must be int8, .* for group_size"),
         ({"dtype": "int4", "group_size": 0}, ValueError, "group_size must be positive"),
         ({"activations": "int8"}, ValueError, "activations='int8' needs weights of int8"),
-        ({"overrides": {"v": None}}, ValueError, r"must match a layer's path \('w'\), got 'v'"),
+        ({"overrides": {"v": None}}, ValueError, r"must match a path among 'w', got 'v'"),
         ({"overrides": ["w"]}, TypeError, "overrides must map patterns"),
         ({"platform": "x86"}, ValueError, "platform must be None or one of"),
         ({"return_report": "yes"}, TypeError, "return_report must be True or False"),
