@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import inspect
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -55,6 +57,7 @@ def convert(model: Any, *example_args: Any, **options: Any) -> Any:
     if held := converted_weights(model):
         raise ValueError(f"model must have float weights, got {held[0].path!r}, which is converted already")
     example_args = example_args or (_declared_inputs(model),)
+    _check_example(model, example_args)
     copy, variables = copy_for_inference(model)
     result = convert_weights(keras_models.forward(copy), keras_models.named_weights(copy), *example_args, **options)
     weights, report = result if isinstance(result, tuple) else (result, None)
@@ -101,6 +104,23 @@ def _checked(model: Any) -> Any:
     if not isinstance(model, keras.Model):
         raise TypeError(f"model must be a keras.Model, got {type(model).__name__}")
     return model
+
+
+def _check_example(model: Any, args: Sequence[Any]) -> None:
+    if isinstance(args[0], str | type | np.dtype):
+        raise TypeError(f"example_args must be a batch of inputs, got {args[0]!r}: pass a type as dtype={args[0]!r}")
+    if not any(hasattr(x, "shape") for x in jax.tree.leaves(args)):
+        raise TypeError(f"example_args must hold arrays, got {args[0]!r:.60}: pass one batch as a NumPy array")
+    parameters = inspect.signature(model.call).parameters.values()
+    if any(p.kind == p.VAR_POSITIONAL for p in parameters):
+        return
+    positional = (p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD))
+    names = list(itertools.takewhile(lambda name: name != "training", positional))
+    if len(args) > len(names):
+        raise TypeError(
+            f"example_args must be the model's {', '.join(names)}, got {len(args)} arguments: pass no targets, "
+            "several inputs as one list or dict, and options such as dtype by keyword"
+        )
 
 
 def _declared_inputs(model: Any) -> Any:

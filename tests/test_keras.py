@@ -355,6 +355,33 @@ def test_a_converted_model_is_a_frozen_layer_of_one_that_trains(tmp_path):
     assert_close(loaded.get_weights(), model.get_weights(), 0)
 
 
+@pytest.mark.parametrize("build", [mlp, pytest.param(tied, marks=pytest.mark.thorough)])
+def test_a_model_that_holds_a_converted_one_resumes_training_and_leaves_it_alone(build, tmp_path):
+    converted = jdnn.keras.convert(build(), X, dtype="int8", max_error=np.inf)
+    before, model = converted.get_weights(), keras.Sequential([keras.Input((32,)), converted, layers.Dense(16)])
+    model.trainable = True
+    jdnn.keras.accelerate(model).compile("adam", "mse")
+    model.train_on_batch(X, Y)
+    model.save(tmp_path / "model.keras")
+    loaded = jdnn.keras.accelerate(keras.saving.load_model(tmp_path / "model.keras"))
+    assert_close(values(loaded.optimizer), values(model.optimizer), 0)
+    loaded.train_on_batch(X, Y)
+    assert int(loaded.optimizer.iterations) == 2 and len(loaded.trainable_weights) == 2
+    assert_close([converted.get_weights(), loaded.layers[0].get_weights()], [before, before], 0)
+
+
+def test_a_converted_model_pickles_and_refuses_the_legacy_format(tmp_path):
+    converted = jdnn.keras.convert(mlp(), dtype="int8")
+    loaded = pickle.loads(pickle.dumps(converted))
+    assert len(tensors(loaded)) == 2
+    assert_close(loaded.get_weights(), converted.get_weights(), 0)
+    with pytest.raises(ValueError, match=r"must end in '\.keras'.*model\.h5"):
+        converted.save(tmp_path / "model.h5")
+    assert not (tmp_path / "model.h5").exists()
+    with pytest.raises(ValueError, match=r"must end in '\.keras'.*legacy"):
+        keras.Sequential([keras.Input((32,)), converted]).save(tmp_path / "outer.h5")
+
+
 def test_weights_load_into_a_model_that_was_converted_alike(tmp_path):
     other = mlp()
     other.set_weights([w + 0.5 for w in other.get_weights()])
@@ -443,6 +470,9 @@ def test_mistakes_name_their_cure():
         (ValueError, "build it, or call it once", lambda: jdnn.keras.convert(Tied(), X)),
         (ValueError, "example_args must be given", lambda: jdnn.keras.convert(tied())),
         (ValueError, "example_args must be given", lambda: jdnn.keras.convert(varying)),
+        (TypeError, "pass a type as dtype='int8'", lambda: jdnn.keras.convert(varying, "int8")),
+        (TypeError, "got 2 arguments: pass no targets", lambda: jdnn.keras.convert(varying, X, Y)),
+        (TypeError, "must hold arrays", lambda: jdnn.keras.convert(varying, X.tolist())),
         (ValueError, "kind must be one of", lambda: jdnn.keras.step(converted, X, kind="fit")),
         (ValueError, "must be compiled", lambda: jdnn.keras.step(varying, X, kind="test")),
         (ValueError, "must be built", lambda: jdnn.keras.step(Tied(), X)),

@@ -165,6 +165,13 @@ def build_keras_state(model: Any, batch: Any) -> None:
     model._symbolic_build(data_batch=batch)
 
 
+def is_saving_keras_hdf5() -> bool:
+    """Whether Keras asks for configurations in order to write a model in its legacy format."""
+    from keras.src.backend.common import global_state
+
+    return bool(global_state.get_global_attribute("use_legacy_config"))
+
+
 def compute_keras_values(cls: type, values: Callable[[Any], Any]) -> None:
     """Has the Keras variables of class `cls` hold no array, and read ``values(variable)`` in its place."""
     cls._value = property(values, lambda variable, _: None)  # type: ignore[attr-defined]

@@ -21,12 +21,19 @@ import numpy as np
 from jdnn.checkpoints.serialization import load, save
 from jdnn.conversion.convert import convert
 from jdnn.core import private
-from jdnn.frameworks.keras_variables import ConvertedVariable, accelerated_step, converted_weights, stored_variables
+from jdnn.frameworks.keras_variables import (
+    ConvertedVariable,
+    accelerated_step,
+    converted_weights,
+    freeze,
+    stored_variables,
+)
 from jdnn.tensor import Tensor, pack
 
 KINDS = ("predict", "test", "train")
 _FORMAT = 1
 _PREFIX = "jdnn."
+_NO_HDF5 = "filepath must end in '.keras' for a converted model, or one that holds it"
 _register = keras.saving.register_keras_serializable("jdnn", "ConvertedModel")
 
 
@@ -101,7 +108,37 @@ class ConvertedModel:
         object.__setattr__(plain, "__dict__", vars(model))
         vars(model)["jdnn"] = types.SimpleNamespace(example=example, dtypes=list(dtypes), plain=plain)
         object.__setattr__(model, "__class__", _subclass(base))
+        freeze(model)
         accelerate_steps(model)
+
+    def build_from_config(self, config: Any) -> None:
+        """Keras builds the optimizer of a model that it loads after this, and before it reads any weights."""
+        super().build_from_config(config)  # type: ignore[misc]
+        freeze(self)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Batch normalization keeps and uses its moving statistics, also in a model that trains."""
+        norms = [
+            x for x in private.keras_layers(self) if isinstance(x, keras.layers.BatchNormalization) and x.trainable
+        ]
+        for layer in norms:
+            layer.trainable = False
+        try:
+            return super().__call__(*args, **kwargs)  # type: ignore[misc]
+        finally:
+            for layer in norms:  # `evaluate` adds the regularizers of trainable layers only
+                layer.trainable = True
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Keras's loader is a method of the class, and `pickle` cannot find a class that `adopt` has made."""
+        loader: Any
+        loader, arguments = super().__reduce__()[:2]
+        return _unpickled, (getattr(keras.Model, loader.__name__), *arguments)
+
+    def save(self, filepath: Any, *args: Any, **kwargs: Any) -> Any:
+        if str(filepath).endswith((".h5", ".hdf5")):  # before Keras empties the file
+            raise ValueError(f"{_NO_HDF5}, got {str(filepath)!r}")
+        return super().save(filepath, *args, **kwargs)  # type: ignore[misc]
 
     @property
     def variables(self) -> list[Any]:
@@ -116,6 +153,8 @@ class ConvertedModel:
     train_on_batch = fit
 
     def get_config(self) -> dict[str, Any]:
+        if private.is_saving_keras_hdf5():
+            raise ValueError(f"{_NO_HDF5}, got one of the legacy HDF5 format")
         model, example = keras.saving.serialize_keras_object([self.jdnn.plain, self.jdnn.example])
         model.pop("compile_config", None)  # Keras stores it beside this configuration
         return {"format": _FORMAT, "model": model, "example": example, "dtypes": self.jdnn.dtypes}
@@ -137,9 +176,15 @@ class ConvertedModel:
         _intercept(self, "save_own_variables", _save_layer, store)
 
     def load_own_variables(self, store: Any) -> None:
+        freeze(self)
         is_new = not converted_weights(self)
         outlines = {dtype: _outlines(self, dtype) for dtype in self.jdnn.dtypes} if is_new else {}
         _intercept(self, "load_own_variables", functools.partial(_load_layer, outlines), store)
+
+
+def _unpickled(loader: Callable[..., Any], *arguments: Any) -> Any:
+    """To find this, `pickle` imports the module, which registers `ConvertedModel`."""
+    return loader(*arguments)
 
 
 @functools.cache

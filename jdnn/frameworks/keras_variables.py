@@ -25,7 +25,26 @@ _EXPOSED: contextvars.ContextVar[Mapping[int, bool]] = contextvars.ContextVar("e
 """By the `id` of each variable that is exposed, whether it may count as trainable."""
 
 
-class ConvertedVariable(keras.Variable):
+class FrozenVariable(keras.Variable):
+    """A weight of a converted model. No optimizer sees it, whatever a model that holds it sets `trainable` to."""
+
+    @property
+    def trainable(self) -> bool:
+        """Keras adds the regularizers of trainable weights to the loss, so `evaluate` must see it as it was."""
+        return super().trainable and _EXPOSED.get({}).get(id(self), False)
+
+    @trainable.setter
+    def trainable(self, value: bool) -> None:
+        keras.Variable.trainable.fset(self, value)
+
+
+def freeze(model: Any) -> None:
+    for variable in model.weights:
+        if not isinstance(variable, FrozenVariable):
+            variable.__class__ = FrozenVariable
+
+
+class ConvertedVariable(FrozenVariable):
     """Weights that are stored as a `Tensor`. Whatever reads them outside an accelerated step gets their values."""
 
     @staticmethod
@@ -59,15 +78,6 @@ class ConvertedVariable(keras.Variable):
     @property
     def is_exposed(self) -> bool:
         return id(self) in _EXPOSED.get({})
-
-    @property
-    def trainable(self) -> bool:
-        """Keras adds the regularizers of trainable weights to the loss, so `evaluate` must see it as it was."""
-        return super().trainable and _EXPOSED.get({}).get(id(self), False)
-
-    @trainable.setter
-    def trainable(self, value: bool) -> None:
-        keras.Variable.trainable.fset(self, value)
 
     def assign(self, value: Any) -> Any:
         """Takes only the values that it has, which a part of the model hands back after each `predict`."""
@@ -110,7 +120,7 @@ def stored_variables(variables: Sequence[Any]) -> list[Any]:
 
 
 @contextlib.contextmanager
-def _exposing(variables: Sequence[ConvertedVariable], are_trainable: bool) -> Iterator[None]:
+def _exposing(variables: Sequence[FrozenVariable], are_trainable: bool) -> Iterator[None]:
     token = _EXPOSED.set({**_EXPOSED.get({}), **dict.fromkeys(map(id, variables), are_trainable)})
     try:
         yield
@@ -130,17 +140,18 @@ def accelerated_step(model: Any, kind: str, step: Callable[..., Any], state: Any
     outer = _keys(model)
     listed = {*outer[0], *outer[1]}
     converted = [v for v in converted_weights(model) if id(v.leaves[0]) in listed]
-    if not converted:
+    all_frozen = [*converted, *(v for v in model.weights if type(v) is FrozenVariable)]
+    if not all_frozen:
         return accelerate(step)(state, data)
 
     given = {key: x for keys, own in zip(outer, state, strict=False) for key, x in zip(keys, own, strict=True)}
     tensors = [v.tensor_of([given[id(leaf)] for leaf in v.leaves]) for v in converted]
-    frozen = {id(x) for v in converted for x in (v, *v.leaves)}
-    others = [key for key in given if key not in frozen]
+    stored = {id(x) for v in converted for x in (v, *v.leaves)}
+    others = [key for key in given if key not in stored]
 
     def exposed(weights: Sequence[Any], arrays: Sequence[Any], rest: Any, data: Any) -> Any:
         values = dict(zip(map(id, converted), weights, strict=True)) | dict(zip(others, arrays, strict=True))
-        with _exposing(converted, are_trainable=kind == "test"):
+        with _exposing(all_frozen, are_trainable=kind == "test"):
             inner = _keys(model)
             results, new = step((*([values[key] for key in keys] for keys in inner), *rest), data)
         new = ([values[key] for key in inner[0]], new) if kind == "predict" else new
