@@ -208,7 +208,7 @@ def _survey(call: Call) -> tuple[dict[int, list[Use]], dict[int, Use]]:
         grown = {i: jax.ShapeDtypeStruct([size or 1 for size in x.shape], _dtype(x)) for i, x in empty.items()}
         first, observer = observer, Observer()
         try:
-            jax.eval_shape(lambda traced: trace(traced), traced | grown)
+            jax.eval_shape(trace, traced | grown)
         except Exception:
             observer = first
     uses = defaultdict(list)

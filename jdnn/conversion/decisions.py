@@ -112,7 +112,7 @@ def _analysed(graph: Graph, keys: Sequence[int | None], moves: Sequence[bool], w
     moved = _moved(graph, sources, decisions)
     behind = {value for value, is_wanted in zip(graph.results, wanted, strict=True) if is_wanted} - moved
     for node in reversed(graph.nodes):
-        if not behind.isdisjoint(node.outputs):
+        if any(value in behind and not (value.is_array and value.size == 0) for value in node.outputs):
             behind.update(set(node.inputs) - moved)
             if not _has_bodies(node, views):
                 decisions.add(node)
