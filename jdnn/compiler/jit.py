@@ -138,7 +138,7 @@ class Jitted(accelerate.Accelerated):
 
     def _run(self, method: str, args: Any, kwargs: Any, hides_numbers: bool) -> tuple[Any, _Mode]:
         own, named, has_statics = self._hidden(args, kwargs, hides_numbers)
-        objects = statics.nnx_objects((own, named))
+        objects = statics.nnx_objects([*own, *named.values()])
         needed = _Mode.NNX if objects else _Mode.STATICS if has_statics else _PLAIN
         self._mode = max(self._mode, needed)
         are_foreign = bool(objects) and not any(map(private.can_update, objects))  # made outside a `vmap` or the like

@@ -2,32 +2,42 @@
 
 from __future__ import annotations
 
+import operator
 import sys
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 _NUMBERS = (int, float, complex)
+_ARRAYS: set[type] = set()
+"""The classes that have been found to be arrays. A look-up here is several times quicker than `isinstance`."""
 
 
-@jax.tree_util.register_static
-@dataclass(frozen=True)
-class _Static:
-    """The type tells 1 from 1.0 and from True."""
+@jax.tree_util.register_pytree_node_class
+class _Hidden:
+    """A leaf or an Equinox module, taken apart.
 
-    value: Any
-    kind: type
+    Attributes:
+        rest: Its structure, and for each leaf None or its value and its type, which tells 1 from 1.0 and from True.
+    """
 
+    __slots__ = ("arrays", "rest")
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class _Flat:
-    """An Equinox module, taken apart."""
+    def __init__(self, arrays: Sequence[Any], rest: tuple[Any, tuple[Any, ...]]) -> None:
+        self.arrays, self.rest = arrays, rest
 
-    leaves: list[Any]
-    tree: Any = field(metadata={"static": True})
+    def tree_flatten(self) -> tuple[Any, Any]:
+        return self.arrays, self.rest
+
+    @classmethod
+    def tree_unflatten(cls, rest: Any, arrays: Any) -> _Hidden:
+        return cls(arrays, rest)
+
+    def shown(self) -> Any:
+        (structure, others), arrays = self.rest, iter(self.arrays)
+        return structure.unflatten([next(arrays) if other is None else other[0] for other in others])
 
 
 def nnx_kinds() -> tuple[type, ...]:
@@ -50,7 +60,7 @@ def found_in(tree: Any, kinds: tuple[type, ...], opaque: tuple[type, ...] = ()) 
 def nnx_objects(tree: Any) -> list[Any]:
     """A `State` is none, nor is what it holds: it is how a model goes through `jax.jit` and stays as it was."""
     nnx = sys.modules.get("flax.nnx")
-    return found_in(tree, nnx_kinds(), (nnx.State,)) if nnx else []
+    return found_in(tree, nnx_kinds(), (nnx.State, _Hidden)) if nnx else []
 
 
 def equinox_modules(tree: Any) -> list[Any]:
@@ -73,45 +83,44 @@ def hidden(tree: Any, name: str, hides_numbers: bool = False) -> Any:
 
     An Equinox module's numbers, such as a dropout's rate, are hidden in any case, as its code branches on them.
     """
+    if type(tree) in _ARRAYS:
+        return tree
     modules, objects = _equinox_kinds(), nnx_kinds()
-    kept = objects if hides_numbers else (*objects, *_NUMBERS)
+    kept, whole = objects if hides_numbers else (*objects, *_NUMBERS), (*modules, *objects)
 
     def hide(x: Any) -> Any:
-        if isinstance(x, modules):
-            leaves, structure = jax.tree.flatten(x)
-            is_plain = all(map(_is_array, leaves))
-            return x if is_plain else _Flat([y if _is_array(y) else _static(y, name) for y in leaves], structure)
-        return x if _is_array(x) or isinstance(x, kept) else _static(x, name)
+        return x if type(x) in _ARRAYS or isinstance(x, kept) else _taken_apart(x, name)
 
-    whole = (*modules, *objects)
+    if isinstance(tree, whole):
+        return hide(tree)
     leaves, structure = jax.tree.flatten(tree, (lambda x: isinstance(x, whole)) if whole else None)
     new = list(map(hide, leaves))
-    return tree if all(x is y for x, y in zip(new, leaves, strict=True)) else jax.tree.unflatten(structure, new)
+    return tree if all(map(operator.is_, new, leaves)) else jax.tree.unflatten(structure, new)
+
+
+def _taken_apart(x: Any, name: str) -> Any:
+    leaves, structure = jax.tree.flatten(x)
+    others = tuple([None if type(y) in _ARRAYS or _is_array(y) else (y, type(y)) for y in leaves])
+    if not any(others):
+        return x
+    try:
+        hash(others)
+    except TypeError as error:
+        raise TypeError(f"each leaf of {name} must be an array, a number or hashable, got an {error}") from None
+    return _Hidden([y for y, other in zip(leaves, others, strict=True) if other is None], (structure, others))
 
 
 def shown(tree: Any) -> Any:
     """The inverse of `hidden`."""
-    whole = (_Flat, _Static, *nnx_kinds())
-
-    def show(x: Any) -> Any:
-        if isinstance(x, _Flat):
-            return x.tree.unflatten(map(show, x.leaves))
-        return x.value if isinstance(x, _Static) else x
-
-    return jax.tree.map(show, tree, is_leaf=lambda x: isinstance(x, whole))
+    if type(tree) in _ARRAYS:
+        return tree
+    whole = (_Hidden, *nnx_kinds())
+    return jax.tree.map(lambda x: x.shown() if type(x) is _Hidden else x, tree, is_leaf=lambda x: isinstance(x, whole))
 
 
 def _is_array(x: Any) -> bool:
     """Outlines and references count. NumPy's strings and scalar types do not."""
-    if isinstance(x, jax.Array):
-        return True
-    return hasattr(x, "shape") and hasattr(x, "dtype") and not isinstance(x, type | np.character)
-
-
-def _static(x: Any, name: str) -> _Static:
-    try:
-        hash(x)
-    except TypeError:
-        needed = "must be an array, a number or hashable, as it is then static"
-        raise TypeError(f"each leaf of {name} {needed}, got a {type(x).__name__}") from None
-    return _Static(x, type(x))
+    is_array = isinstance(x, jax.core.Tracer) or (hasattr(x, "shape") and hasattr(x, "dtype"))
+    if is_array := is_array and not isinstance(x, type | np.character):
+        _ARRAYS.add(type(x))
+    return is_array

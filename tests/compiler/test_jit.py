@@ -72,7 +72,7 @@ def test_errors_are_those_of_jax_jit():
         jdnn.jit(lambda x, flag: x if flag else -x)(X, True)
     with pytest.raises(TypeError, match="no_such_option"):
         jdnn.jit(layer, no_such_option=1)
-    with pytest.raises(TypeError, match=r"each leaf of argument 1 must be an array, a number or hashable.*got a set"):
+    with pytest.raises(TypeError, match=r"each leaf of argument 1 must be an array, a number or hashable.*'set'"):
         jdnn.jit(layer)(X, {1})
     with pytest.raises(TypeError, match="fn must be a function, got int"):
         jdnn.jit(3)
