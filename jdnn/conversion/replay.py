@@ -125,7 +125,7 @@ class Replay:
         (body,), first = program.bodies[node], node.params["cond_nconsts"]
         second, condition = first + node.params["body_nconsts"], graph_of(node.params["cond_jaxpr"])
 
-        def step(carry: list[Any], forced: Any) -> tuple[Sequence[Any], Any]:
+        def step(carry: list[Any], forced: Any) -> tuple[list[Any], Any]:
             (going,) = emit(condition, lax.stop_gradient([*arguments[:first], *carry]))
 
             def advance(carry: list[Any]) -> tuple[Seen, list[Any]]:

@@ -131,8 +131,8 @@ class ConvertedModel:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Keras's loader is a method of the class, and `pickle` cannot find a class that `adopt` has made."""
-        loader: Any
-        loader, arguments = super().__reduce__()[:2]
+        reduced: Any = super().__reduce__()
+        loader, arguments = reduced
         return _unpickled, (getattr(keras.Model, loader.__name__), *arguments)
 
     def save(self, filepath: Any, *args: Any, **kwargs: Any) -> Any:
