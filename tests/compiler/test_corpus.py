@@ -29,7 +29,7 @@ def in_float32():
 def quick_compilation(_quick_compilation, name):
     """Leaves out XLA's optimizations under `-m corpus` too: compiling is nearly all of the time."""
     before = jax.config.read("jax_disable_most_optimizations")
-    # Without them, plain JAX's own gradient through PointNet's first maximum is not what it is with them.
+    # Unoptimized, XLA rounds two copies of a value differently, and plain JAX's gradient of a maximum then goes astray.
     jax.config.update("jax_disable_most_optimizations", name != "pointnet")
     yield
     jax.config.update("jax_disable_most_optimizations", before)

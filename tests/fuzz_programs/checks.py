@@ -144,14 +144,17 @@ def _configured(setting):
 def check(program, setting, *, runs):
     """Raises if jdnn differs from plain JAX. Returns jdnn's operations in it, or None if JAX refuses."""
     try:
-        return _check(program, setting, runs)
+        try:
+            return _check(program, setting, runs, _QUICK_BUILD)
+        except Mismatch:  # unoptimized, XLA itself rounds two copies of one expression differently
+            return _check(program, setting, runs, None)
     except NotImplementedError as error:
         if setting.is_forced and "cannot run" in str(error):
-            return _check(program, setting._replace(is_forced=False), runs)
+            return check(program, setting._replace(is_forced=False), runs=runs)
         raise
 
 
-def _check(program, setting, runs):
+def _check(program, setting, runs, options):
     ours, theirs, f = _functions(program, setting)
     outlines = {x.name: jax.ShapeDtypeStruct(x.shape, x.dtype) for x in program.inputs}
     try:
@@ -171,12 +174,12 @@ def _check(program, setting, runs):
             repr(jdnn.explain(jitted, packed))
     if runs:
         try:
-            plain = wanted.lower().compile(_QUICK_BUILD)
+            plain = wanted.lower().compile(options)
         except Exception:  # such as a precision that this CPU lacks
             return None
         with _configured(setting):
             arguments = _converted(f, program.arguments(), setting)
-            results = jitted.lower(arguments).compile(_QUICK_BUILD)(arguments)
+            results = jitted.lower(arguments).compile(options)(arguments)
         values = {name: _values(x) for name, x in arguments.items()}
         narrows = setting.mode.startswith("packed") and "activations" in setting.storage  # as coarsely as bfloat16
         _compare(results, plain, values, "bfloat16" if narrows else _narrowest(program), ".max(" in program.source())
