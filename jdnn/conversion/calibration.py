@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -23,7 +22,7 @@ from jdnn.conversion.measure import random_signs
 from jdnn.conversion.moments import Moments, RowCounts
 from jdnn.conversion.replay import Replay
 from jdnn.conversion.rounding import Grid, rounded
-from jdnn.core import buffers, dtypes, storage, threads
+from jdnn.core import buffers, dtypes, storage
 from jdnn.core.progress import progress
 from jdnn.tensor import Tensor, logical_values
 
@@ -31,8 +30,6 @@ _FIRST_BATCHES, _FIRST_ROWS, _GRADIENT_PERIOD = 8, 4096, 4
 """After so many batches and rows, only one batch in so many runs backward. The rows of the others count alike."""
 _MOST_IDLE = 0.1
 """If a greater share of the rows has no effect on the results, as padding has none, every batch runs backward."""
-_ROUNDING_BYTES = 1 << 28
-"""What the matrices that are rounded at one time may take, at eight copies of `H` each."""
 
 
 def check_batches(batches: Any, params: Sequence[Any]) -> None:
@@ -189,24 +186,15 @@ def refined(x: Any, t: Tensor, moments: Moments, symmetric: bool, advance: Calla
     if len(moments.inputs.strips) < math.prod(stack):
         codes[...] = logical_values(t)
     source, results = np.asarray(x), (codes, *jax.tree.map(np.array, (t.scale, t.zero_point)))
-    device = jax.config.values["jax_default_device"]
-
-    def requantize(number: int) -> None:
+    for number in list(moments.inputs.strips):
         inputs, outputs = moments.take(number)
         index = np.unravel_index(number, stack)
         matrix = source.transpose(order)[index].reshape(math.prod(k), math.prod(n))
-        with jax.default_device(device):  # JAX's settings belong to a thread
-            parts = rounded(matrix, inputs, numbers, grid, outputs)
+        parts = rounded(matrix, inputs, numbers, grid, outputs)
         for result, part in zip(*map(jax.tree.leaves, (results, parts)), strict=True):
             place = result.transpose(order)[index]
             place[...] = part.reshape(place.shape)
         advance(matrix.size)
-
-    # XLA runs a loop of small steps on one core. The first matrix compiles it.
-    waiting, room = list(moments.inputs.strips), _ROUNDING_BYTES // (32 * math.prod(k) ** 2)
-    for number in waiting[:1]:
-        requantize(number)
-    threads.Pool(max(1, min(os.cpu_count() or 1, room)), "jdnn-round").each(requantize, waiting[1:])
     return jax.tree.map(
         lambda new, old: jax.device_put(new, old.sharding) if old.committed else new, _like(t, results), t
     )

@@ -103,9 +103,11 @@ def _factors(moments: jax.Array, size: int) -> _Factors:
     """For blocks of this `size`. Cholesky's factor has the other triangle, so it is taken of `H` reversed."""
     root = lax.linalg.cholesky(moments[::-1, ::-1], symmetrize_input=False).T[::-1, ::-1]
     feedback = root / root.diagonal()[:, None]
-    blocks = _diagonal_blocks(feedback, size)
-    ones = jnp.broadcast_to(jnp.eye(size, dtype=blocks.dtype), blocks.shape)
-    inverses = lax.linalg.triangular_solve(blocks, ones, left_side=True, lower=True)
+    # One at a time: a batch of solves waits for XLA's pool of threads, of which it may hold the last itself.
+    solve = functools.partial(
+        lax.linalg.triangular_solve, b=jnp.eye(size, dtype=root.dtype), left_side=True, lower=True
+    )
+    inverses = lax.map(solve, _diagonal_blocks(feedback, size))
     return _Factors(feedback, jnp.square(root.diagonal()), inverses)
 
 

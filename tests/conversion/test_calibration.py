@@ -214,6 +214,19 @@ jdnn.convert(lambda w, x: x @ w, x[:128], x, dtype="int8", calibration=[(x,)] * 
     subprocess.run([sys.executable, "-c", script], check=True, timeout=300, env=os.environ | {"XLA_FLAGS": ""})
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs Linux's affinities")
+def test_a_stack_of_large_matrices_does_not_hang_on_two_cores():
+    script = """
+import os
+os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
+import jdnn, numpy as np
+w = np.random.default_rng(0).standard_normal((8, 1536, 576), "f")
+jdnn.convert(lambda w, x: x @ w, w, w[:, :, :64].mT, dtype="int4", max_error=np.inf, calibration=[(w[:, :, :64].mT,)])
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=300, env=os.environ | {"XLA_FLAGS": ""})
+
+
 def test_a_filter_is_measured_on_its_windows(measured):
     image, filters = normal((2, 9, 4), (3, 2, 6))  # two groups
 
