@@ -65,7 +65,11 @@ class Drawer:
     def weights(self, shape, terms):
         """Weights for a sum of so many `terms`, now and then tied to others."""
         tied = [v for v in self.values if v[0] == "w" and v.shape == tuple(shape)]
-        return self.pick(*tied) if tied and self.chance(0.2) else self.input(shape, scale=max(terms, 1) ** -0.5, prefix="w")
+        return (
+            self.pick(*tied)
+            if tied and self.chance(0.2)
+            else self.input(shape, scale=max(terms, 1) ** -0.5, prefix="w")
+        )
 
     def mask(self, shape):
         return self.input(shape, "bool", self.pick(0.8, 0.8, 0.05))
