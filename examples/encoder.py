@@ -80,7 +80,7 @@ def main(argv=None):
 
     steps, state = {"jax.jit": jax.jit(step), "jdnn.jit": jdnn.jit(step)}, jax.jit(optimizer.init)(params)
     calls = {name: functools.partial(fn, params, state) for name, fn in steps.items()}
-    compare(calls, dict.fromkeys(calls, params), args.rounds, lambda result: result[1][0].mu["Embed_0"]["embedding"])
+    compare(calls, dict.fromkeys(calls, params), args.rounds, lambda result: jax.tree.leaves(result[1][0].mu)[1])
 
     print(
         "\nInference, with the weights in float32 and in int8...\n"

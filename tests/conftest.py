@@ -69,8 +69,9 @@ def _sampled_one_in(item):
         return 16
     if name not in ("", f"llvm-{next(iter(_instruction_sets()), '')}", "triton"):
         return 8
-    is_whole = {"compiler", "conversion", "test_docs.py"}.intersection(item.path.parts[-3:])
-    return 1 if is_whole else 3
+    if item.name.startswith(("test_random_programs", "test_tracing_keeps")):  # the fuzzer's minute, and the corpus
+        return 1
+    return 2 if {"compiler", "conversion"}.intersection(item.path.parts[-3:]) else 4
 
 
 def _of_the_other_cases(config, items):

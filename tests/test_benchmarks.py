@@ -97,6 +97,7 @@ def test_a_language_models_unlikely_tokens_are_refused(folder):  # noqa: F811
         tiny_model("decoding", folder).check(np.arange(9))
 
 
+@pytest.mark.thorough
 def test_a_peers_fault_costs_only_its_own_row():
     """The peer is wrong, raises, declines, dies and hangs, each on one workload, and is right in between."""
     ours, peer = Scripted(CALM * 9), Remote(faulty_peer.__name__, one_call, lives=1)

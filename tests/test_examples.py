@@ -300,7 +300,7 @@ def test_smollm_keeps_its_perplexity_when_quantized():
     assert int4 == pytest.approx(f32, rel=0.06)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_the_encoder_keeps_its_values(capsys):
     encoder.main(["--texts=1", "--layers=1", "--heads=1", "--rounds=1"])
     rows = re.findall(r"^(plain JAX|jdnn \w+|\w+\.jit) .*x +(\S+) +(\S+)$", capsys.readouterr().out, re.MULTILINE)

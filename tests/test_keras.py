@@ -196,6 +196,7 @@ def test_mixed_precision(kernel_calls):
 
 
 @on_cpu
+@pytest.mark.thorough
 def test_a_distribution_keeps_its_shardings():
     def run(wrap):
         model = wrap(mlp())
@@ -481,6 +482,7 @@ def test_mistakes_name_their_cure():
             call()
 
 
+@pytest.mark.thorough
 def test_another_back_end_is_refused():
     program = "import keras, jdnn; jdnn.keras.accelerate(keras.Sequential())"
     environment = os.environ | {"KERAS_BACKEND": "numpy"}

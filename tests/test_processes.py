@@ -142,6 +142,7 @@ print(events.count("cache_hits"), events.count("cache_misses"))
 
 @on_cpu
 @pytest.mark.quick
+@pytest.mark.thorough
 def test_persistent_cache_across_processes(tmp_path):
     """The second process meets the kernels in the other order, which would show a name that is a mere counter."""
     assert outputs(start(COMPILE_WITH_CACHE, tmp_path, "relu", "abs")) == ["0 2"]
@@ -258,5 +259,6 @@ threading.Thread(target=lambda: (threading.main_thread().join(), work("thread", 
 
 @on_cpu
 @pytest.mark.quick
+@pytest.mark.thorough
 def test_new_shapes_in_a_forked_child_after_the_main_thread_and_at_exit():
     assert outputs(start(TO_THE_END)) == ["child 40.0\nthread 40.0\n127\natexit 40.0\n127"]

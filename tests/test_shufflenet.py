@@ -14,6 +14,7 @@ from tests.support.programs import on_cpu
 pytestmark = on_cpu
 
 
+@pytest.mark.thorough
 def test_the_losses_are_those_of_plain_jax():
     training, params = shufflenet.load_data()[0], shufflenet.initial_params(units=1)
     _, losses, _ = shufflenet.train(shufflenet.model, shufflenet.blocked(params), *training, steps=5, batch=4)

@@ -145,6 +145,7 @@ def test_a_sample_finds_a_faulty_kernel(monkeypatch, damage, fault):
 
 
 @needs_kernels
+@pytest.mark.thorough
 def test_the_real_child():
     assert llvm.trial().run(["copy"]) == {"copy": None}
 

@@ -170,6 +170,7 @@ def test_a_broken_installation_warns_once_and_uses_xla(fault):
 
 
 @pytest.mark.skipif(host.arch() != "x86_64", reason="AVX2 is an x86 instruction set")
+@pytest.mark.thorough
 def test_the_environment_caps_the_instruction_set():
     assert "runs on llvm: avx2 fma" in in_subprocess(_PRODUCT, JDNN_MAX_ISA="avx2").stdout
     with pytest.raises(AssertionError, match=r"JDNN_MAX_ISA must be one of avx2, .* got 'sse'"):
