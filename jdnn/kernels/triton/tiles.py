@@ -201,7 +201,8 @@ def choose(problem: Product, target: Target) -> TritonTiles:
 
     tile_m, tile_n = (columns, rows) if swapped else (rows, columns)
     warps = 8 if rows * columns >= 128 * 128 else 4
-    if warps == 8 and target.capability < 90 and all(direct) and area > rows * columns:
+    has_two_scales = problem.src.scale and problem.weights.scale  # for which the epilogue needs the registers
+    if warps == 8 and target.capability < 90 and all(direct) and area > rows * columns and not has_two_scales:
         warps = 4  # mma reads its operands from registers, so larger shares of the tile save traffic
     persistent = (
         not few_rows and programs >= target.processors and k > step and _has_tma(problem, arithmetic, axes, target)
