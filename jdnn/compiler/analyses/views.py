@@ -85,10 +85,16 @@ def _adds_zeros(node: Node, rewriter: Rewriter) -> bool:
     """That is how an optimizer updates the weights that it leaves alone."""
     if node.name != "add" or node.inputs[0].aval != node.output.aval:
         return False
-    term = node.inputs[1]
-    while (producer := rewriter.producer(term)) and producer.name in ("broadcast_in_dim", "convert_element_type"):
-        term = producer.inputs[0]
+    term = fill_sources(node.inputs[1], rewriter)[-1]
     return isinstance(term, Literal) and term.val == 0
+
+
+def fill_sources(value: Value, rewriter: Rewriter) -> list[Value]:
+    """`value`, and in turn what it is a broadcast or a cast of. An array of one known number ends in a `Literal`."""
+    found = [value]
+    while (producer := rewriter.producer(found[-1])) and producer.name in ("broadcast_in_dim", "convert_element_type"):
+        found.append(producer.inputs[0])
+    return found
 
 
 def _start(node: Node) -> Storage | None:

@@ -69,11 +69,10 @@ def _repeated_calls(rewriter: Rewriter) -> set[Any]:
 
 
 def _filled(value: Value, rewriter: Rewriter) -> Filled | None:
-    number = value
-    while (producer := rewriter.producer(number)) and producer.name in ("broadcast_in_dim", "convert_element_type"):
-        if (number := producer.inputs[0]).dtype not in (value.dtype, dtypes.F32):
-            return None
-    if not isinstance(number, Literal) or value.dtype not in dtypes.FLOATS or not value.ndim:
+    sources = views.fill_sources(value, rewriter)
+    if not isinstance(number := sources[-1], Literal) or value.dtype not in dtypes.FLOATS or not value.ndim:
+        return None
+    if any(source.dtype not in (value.dtype, dtypes.F32) for source in sources):
         return None
     is_plain = value.aval == jax.core.ShapedArray(value.shape, value.dtype)  # neither weak nor on a mesh
     return Filled(repr(float(number.val)), value.shape, value.dtype) if is_plain else None
