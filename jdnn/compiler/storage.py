@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,7 +12,7 @@ from jax import lax
 
 from jdnn.compiler.arrangements import Arrangement
 from jdnn.compiler.graph import Value
-from jdnn.core import dtypes
+from jdnn.core import dtypes, storage
 from jdnn.core.dtypes import DType
 from jdnn.core.meshes import Split
 from jdnn.layouts import Shape
@@ -102,6 +103,20 @@ class Storage:
         else:
             values = dequantize(t, self.dtype) if t.is_quantized else t.codes()
         return self.arrangement.of_base(values if values.dtype == self.dtype else values.astype(self.dtype))
+
+    def can_flip(self, axis: int) -> bool:
+        """Whether an axis of the value is a whole axis of the data, of whole bytes, along which no scale varies."""
+        t, own = self.tensor, self.arrangement.whole(axis)
+        if own is None or t.format.coding or t.layout.block(own) > 1:
+            return False
+        shares_bytes = t.dtype in dtypes.PACKED and t.layout.digits(t.shape)[-1].axis == own
+        return not shares_bytes and all(storage.group_counts(t.shape, g)[own] == 1 for g in t.groups if g)
+
+    def flipped(self, axes: Sequence[int]) -> Storage:
+        """The value reversed along `axes` that it `can_flip`: a copy of the data, in the same format."""
+        t = self.sliced
+        data = lax.rev(t.data, [t.layout.outer.index(self.arrangement.axes[axis][0].axis) for axis in axes])
+        return replace(self, stored=Tensor(data, *t.leaves[1:], format=t.format), position=None, twin=None)
 
     def as_stack(self, axis: int) -> Storage | None:
         """The same value with its `axis` as the first of `stored`, if each index there is a matrix to read in place."""

@@ -47,8 +47,43 @@ def packed(value: Value, rewriter: Rewriter) -> Storage | None:
     return view if view is not None and view.is_packed else None
 
 
+def packed_filter(node: Node, rewriter: Rewriter) -> tuple[Storage | None, tuple[int, ...]]:
+    """The packed weights of a convolution, and the axes of its window along which the function has flipped them.
+
+    A backward pass flips too, but sums over the outputs, for which the weights are not laid out. It unpacks them.
+    """
+    if (view := packed(node.inputs[1], rewriter)) or node.is_differentiated:
+        return view, ()
+    view, flipped = _before_flips(node.inputs[1], rewriter)
+    if view is None or not view.arrangement.is_permutation:
+        return None, ()
+    window = node.params["dimension_numbers"].rhs_spec[2:]
+    axes = tuple(axis for axis in window if view.arrangement.whole(axis) in flipped)
+    return (view, axes) if len(axes) == len(flipped) and all(map(view.can_flip, axes)) else (None, ())
+
+
+def _before_flips(value: Value, rewriter: Rewriter) -> tuple[Storage | None, set[int | None]]:
+    """The packed view that `value` would be without its `rev`s, and the axes of the tensor that those flip."""
+    view, node = packed(value, rewriter), rewriter.producer(value)
+    if view or node is None or node.name not in ("rev", "convert_element_type", *REARRANGING):
+        return view, set()
+    view, flipped = _before_flips(node.inputs[0], rewriter)
+    if view is None:
+        return None, set()
+    if node.name == "rev":
+        axes = {view.arrangement.whole(axis) for axis in node.params["dimensions"] if view.shape[axis] != 1}
+        return None if None in axes else view, flipped ^ axes
+    after = _STEPS[node.name](node, view, rewriter)
+    return None if isinstance(after, str) else after[0], flipped
+
+
 def obstacle(node: Node, rewriter: Rewriter) -> str:
-    """Why the results of `node` are no views, if one might have thought so."""
+    """Why `node` neither makes views nor reads one in place, if one might have thought so."""
+    w = packed(node.inputs[1], rewriter) if node.name == "conv_general_dilated" else None
+    if w and not w.arrangement.is_permutation:
+        if node.params["feature_group_count"] > 1 and w.shape[node.params["dimension_numbers"].rhs_spec[1]] == 1:
+            return "a depthwise filter that is reshaped, as for a depth multiplier, would gain little"
+        return "a reshape merges or splits the axes of the filter"
     return views if isinstance(views := _views(node, rewriter), str) else ""
 
 

@@ -45,6 +45,8 @@ def _roundings(rewriter: Rewriter) -> Roundings:
         if node.name not in ("conv_general_dilated", "dot_general") or node.is_differentiated:
             continue
         factors = [views.packed(value, rewriter) for value in node.inputs]
+        if node.name == "conv_general_dilated":
+            factors[1], _ = views.packed_filter(node, rewriter)
         side = int(factors[1] is not None)
         w, src = factors[side], node.inputs[1 - side]
         if w is None or factors[1 - side] or not (ranges := w.stored.format.ranges) or not _is_forward(node, side, w):

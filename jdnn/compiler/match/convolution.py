@@ -2,6 +2,9 @@
 
 The result is computed with its channels last, whatever order the function asks for, and then transposed. The next
 convolution reads through that, so a model's transposes happen only where something else needs the values.
+
+A packed filter that the function flips, as a transposed convolution does, is flipped as it is stored. It keeps its
+layout and its scales, so the forward kernels read it, whatever the activations are.
 """
 
 from __future__ import annotations
@@ -69,7 +72,7 @@ class _Convolution:
 
 def _match(node: Node, rewriter: Rewriter) -> Iterator[Candidate | Miss]:
     lhs, rhs = node.inputs
-    packed = views.packed(rhs, rewriter)
+    packed, flips = views.packed_filter(node, rewriter)
     if reason := _refusal(node, packed, rewriter.compiler.observer):
         yield Miss(reason)
         return
@@ -86,7 +89,7 @@ def _match(node: Node, rewriter: Rewriter) -> Iterator[Candidate | Miss]:
         chain = Chain.empty(node, "a reshape across the axes of its result")
     are_images = [value in rewriter.analysis(from_convolutions) for value in node.inputs]
     lhs, decoding = epilogue.codes_behind(lhs, rewriter) if packed else (lhs, None)
-    arguments = Subgraph.of_node(node), is_gradient, are_images, plain_storage(lhs, rewriter), decoding
+    arguments = Subgraph.of_node(node), is_gradient, are_images, flips, plain_storage(lhs, rewriter), decoding
     yield epilogue.candidate(node, chain, packed or plain_storage(rhs, rewriter), rewriter, _convolve, *arguments)
 
 
@@ -126,6 +129,7 @@ def _convolve(
     root: Subgraph,
     is_gradient: bool,
     are_images: Sequence[bool],
+    flips: Sequence[int],
     x: Storage,
     decoding: epilogue.Decoding | None,
     w: Storage,
@@ -144,23 +148,25 @@ def _convolve(
     split = tuple(meshes.split_of(aval)[a] for a in specs[2]) if aval.sharding.mesh.explicit_axes else None
     assert stages is not None
     described = _Convolution((_backward_weights if is_gradient else _forward)(node, *shapes), orders, stages, split)
-    result = epilogue.with_chain(described, chain, epilogue.as_src(x.sliced, decoding), w, operands)
+    filters = w.flipped(flips) if flips else w
+    result = epilogue.with_chain(described, chain, epilogue.as_src(x.sliced, decoding), filters, operands)
 
     (outputs, channels, *taps), groups = orders[1], node.params["feature_group_count"]
     work = node.output.size * math.prod(shapes[1][1:])
     observing.record(observer, w, "product", [channels, *taps], [outputs], work, channels, groups)
-    src = lambda: _patches(node, x.array(), shapes[1]), (-1, -2, channels, *taps, -3)
+    src = lambda: _patches(node, x.array(), shapes[1], flips), (-1, -2, channels, *taps, -3)
     dst = lambda y: y.reshape(len(y), -1, groups, y.shape[-1] // groups), (-1, -3, -2, outputs)
     return stages[-1].of_base(observing.tapped(observer, result, ProductInputs(w, *src, *dst)))
 
 
-def _patches(node: Node, image: jax.Array, filters: Shape) -> jax.Array:
-    """What the filters are multiplied by, as ``[images, groups, channels, *window, positions]``."""
+def _patches(node: Node, image: jax.Array, filters: Shape, flips: Sequence[int]) -> jax.Array:
+    """What the stored filters are multiplied by, as ``[images, groups, channels, *window, positions]``."""
     names = ("window_strides", "padding", "lhs_dilation", "rhs_dilation")
     image = image.transpose(node.params["dimension_numbers"].lhs_spec)
     placing = {name: node.params[name] for name in names}
     patches = jax.lax.conv_general_dilated_patches(image, filters[2:], **placing)
-    return patches.reshape(len(image), node.params["feature_group_count"], *filters[1:], -1)
+    patches = patches.reshape(len(image), node.params["feature_group_count"], *filters[1:], -1)
+    return jax.lax.rev(patches, [1 + node.params["dimension_numbers"].rhs_spec.index(axis) for axis in flips])
 
 
 def _windows(node: Node, sizes: Shape, strides: str, dilation: str) -> list[Window]:
