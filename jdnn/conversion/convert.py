@@ -205,7 +205,11 @@ def _with_ranges(
     named = {id(x): path for path, x in zip(paths[::-1], call.params[::-1], strict=True) if id(x) in asked}
     keys = [key for key, recipe in asked.items() if recipe.activations == STATIC]
     sites, histograms = ranges.counted(call, keys, named, kept or itertools.chain(first, batches))
-    return call, *static.calibrated(asked, uses, sites, histograms, ranges.useful_bits(platform)), kept
+    found, reasons = static.calibrated(asked, uses, sites, histograms, ranges.useful_bits(platform))
+    if reasons and not any(isinstance(recipe, static.Static) for recipe in found.values()):
+        key, why = next(iter(reasons.items()))
+        warnings.warn(f"no layer gets activations={STATIC!r}: {named[key] or 'params'!r} is {why}", stacklevel=3)
+    return call, found, reasons, kept
 
 
 def _is_shared(uses: Sequence[Use], role: Use) -> bool:

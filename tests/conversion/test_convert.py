@@ -201,6 +201,14 @@ def test_overrides_choose_among_tensors_of_floats(loaded):
     assert report.error == pytest.approx(np.sqrt((got - right).var(-1).sum() / right.var(-1).sum()), rel=0.01)
 
 
+def test_static_int8_warns_once_if_calibration_leaves_no_layer_static():
+    params, options = {"a": W, "b": W.T.copy()}, {"dtype": "int8", "activations": "static_int8", "max_error": np.inf}
+    with pytest.warns(UserWarning, match="no layer gets activations='static_int8': 'a' .* nothing but zeros") as caught:
+        packed = jdnn.convert(lambda p, x: x @ p["a"] @ p["b"], params, X, calibration=[(0 * X,)], **options)
+    assert [warning.filename for warning in caught] == [__file__]
+    assert {t.activations for t in packed.values()} == {"int8"}
+
+
 @pytest.mark.parametrize(
     "options, error, message",
     [
