@@ -167,6 +167,7 @@ def convert(  # type: ignore[misc]
     scale_dtype: Any = None,
     activations: Any = None,
     max_error: float | None = None,
+    calibration: None = None,
     platform: str | None = None,
     return_report: bool = False,
 ) -> Any:
@@ -179,6 +180,7 @@ def convert(  # type: ignore[misc]
 
     The arguments are those of `jdnn.nnx.convert`.
     """
+    models.refuse_calibration(calibration)
     options = {"group_size": group_size, "symmetric": symmetric, "scale_dtype": scale_dtype, "activations": activations}
     return models.convert(
         _EQUINOX, model, example_args, overrides, platform, max_error, return_report, dtype=dtype, **options

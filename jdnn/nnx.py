@@ -193,6 +193,7 @@ def convert(  # type: ignore[misc]
     scale_dtype: Any = None,
     activations: Any = None,
     max_error: float | None = None,
+    calibration: None = None,
     platform: str | None = None,
     return_report: bool = False,
 ) -> Any:
@@ -214,9 +215,11 @@ def convert(  # type: ignore[misc]
         scale_dtype: As in `prepack`.
         activations: As in `prepack`.
         max_error: As in `jdnn.convert`, for the call with `example_args`.
+        calibration: Must be None. To calibrate, give the model to `jdnn.convert` as its `params`.
         platform: As in `prepack`.
         return_report: Whether to return ``(model, report)``, with the error and a row for each layer's weights.
     """
+    models.refuse_calibration(calibration)
     options = {"group_size": group_size, "symmetric": symmetric, "scale_dtype": scale_dtype, "activations": activations}
     return models.convert(
         _NNX, _checked(model), example_args, overrides, platform, max_error, return_report, dtype=dtype, **options

@@ -70,6 +70,14 @@ def convert(
     return (result, _report(uses, tracer.arrays, weights, asked, outcome)) if return_report else result
 
 
+def refuse_calibration(calibration: Any) -> None:
+    if calibration is not None:
+        raise TypeError(
+            f"calibration must be None here, got {type(calibration).__name__}: call `jdnn.convert(fn, model, x, "
+            "dtype=..., calibration=...)` with `fn = lambda model, x: model(x)`, and run the result with `jdnn.jit(fn)`"
+        )
+
+
 def _with_plain_layers(framework: Framework, model: Any) -> Any:
     """With arrays for the `Tensor`s of floats that `load_pretrained` puts into the framework's layers. Ties stay."""
     converted, arrays, values = framework.tensors(model), dict[Any, Any](), {}

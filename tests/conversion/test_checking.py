@@ -456,6 +456,8 @@ def test_the_frameworks_check_with_an_example_and_restore_what_was_promoted(modu
     np.testing.assert_allclose(restored(X), model(X), atol=1e-3)
     with pytest.raises(ValueError, match="max_error needs example_args"):
         module.convert(build(), "int4", max_error=0.05)
+    with pytest.raises(TypeError, match=r"calibration must be None here, got list: call `jdnn.convert\(fn, model"):
+        module.convert(build(), "int4", calibration=[(X,)])
 
 
 def test_the_frameworks_have_the_safe_defaults_and_open_states_without_groups():
