@@ -79,15 +79,10 @@ def multiply_adds(isa):
         steps["int8"] = MultiplyAdd(4, "i32", dot)
     else:
         pairs = viewed(octets) + f"%m# = call {shorts} {x86('pmadd.ub.sw', 'pmaddubs.w')}({octets} %x#, {octets} %y#)\n"
-        widened = (
-            f"%o# = bitcast VECTOR %v1 to {shorts}\n"
-            f"%w# = call {words} {x86('pmadd.wd', 'pmaddw.d')}({shorts} %m#, {shorts} %o#)\nNEXT = add VECTOR ACC, %w#"
-        )
-        steps["int7"] = MultiplyAdd(4, "i32", pairs + widened)
-        pending = (  # sums of 4-bit products stay in 16 bits for a while, and widening them is not counted
+        pending = (  # sums stay in 16 bits for a while, and widening them is not counted
             f"%h# = bitcast VECTOR ACC to {shorts}\n%a# = add {shorts} %h#, %m#\nNEXT = bitcast {shorts} %a# to VECTOR"
         )
-        steps["int4"] = MultiplyAdd(4, "i32", pairs + pending)
+        steps["int4"] = steps["pairs"] = MultiplyAdd(4, "i32", pairs + pending)
     if isa.bf16_dot:
         dot = f"NEXT = call VECTOR @llvm.x86.avx512bf16.dpbf16ps.512(VECTOR ACC, {bfloats} %y#, {bfloats} %y#)"
         steps["bf16"] = MultiplyAdd(2, "float", viewed(bfloats) + dot)

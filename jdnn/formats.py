@@ -10,7 +10,7 @@ import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, fields, replace
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
@@ -196,24 +196,17 @@ def _nests(fine: int, coarse: int) -> bool:
 
 @dataclass(frozen=True)
 class Range:
-    """Fixed codes for activations. ``x`` becomes ``round(x * (1 / scale) + zero_point)`` in float32, from 0 to `top`.
-
-    Attributes:
-        bits: 8, or 7 so that a CPU without byte dot products can sum pairs of products in 16 bits.
-    """
+    """Fixed codes for activations. ``x`` becomes ``round(x * (1 / scale) + zero_point)``, from 0 to `top`."""
 
     scale: float
     zero_point: int = 0
-    bits: int = 8
+
+    top: ClassVar[int] = 255
 
     def __post_init__(self) -> None:
-        if self.bits not in (7, 8) or not 0 <= self.zero_point <= self.top or not 2.0**-126 <= self.scale <= 2.0**126:
-            needed = "7 or 8 bits, one of its codes as the zero point, and a scale from 2**-126 to 2**126"
+        if not 0 <= self.zero_point <= self.top or not 2.0**-126 <= self.scale <= 2.0**126:
+            needed = "one of its codes as the zero point, and a scale from 2**-126 to 2**126"
             raise ValueError(f"a range must have {needed}, got {self}")
-
-    @property
-    def top(self) -> int:
-        return 2**self.bits - 1
 
     @property
     def is_shifted(self) -> bool:
@@ -258,7 +251,8 @@ class Format:
             A `Tensor` fills them in if it is quantized or has a `logical` type. Without them a format equals any
             that differs in them alone, as that of an exported function may.
         ranges: Beside "int8" activations, what makes them static.
-        has_seven_bits: Whether these uint8 codes are known to be below 128. Only a product's own src is so marked.
+        headroom: The length of the runs of words that were rounded to have that: see `codes.HEADROOM_SUM`. It is
+            only a hint, which a kernel checks.
     """
 
     layout: Layout = _PLAIN
@@ -271,7 +265,7 @@ class Format:
     coding: Coding | None = None
     types: tuple[DType, ...] = field(default=(), compare=False)
     ranges: Ranges | None = None
-    has_seven_bits: bool = False
+    headroom: int = 0
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Format):
@@ -348,7 +342,7 @@ class Format:
     def for_data(self, shape: Shape, layout: Layout, dtype: DType) -> Format:
         """This quantization and these activations, over other data."""
         format = Format.of(shape, layout, dtype, self.scale, self.zero_point, self.activations, self.coding)
-        return replace(format, logical=self.logical, ranges=self.ranges, has_seven_bits=self.has_seven_bits)
+        return replace(format, logical=self.logical, ranges=self.ranges, headroom=self.headroom)
 
     def full_layout(self, data: Any) -> Layout:
         """The layout of the tensor that `data` holds."""

@@ -470,6 +470,10 @@ def with_ranges(t: Tensor, ranges: Ranges | None) -> Tensor:
     return Tensor(*t.held, format=replace(t.format, activations=activations, ranges=ranges))
 
 
+def with_headroom(t: Tensor, words: int) -> Tensor:
+    return Tensor(*t.held, format=replace(t.format, headroom=words))
+
+
 def codes_of(t: Tensor) -> Tensor:
     """`t` without its scale and zero point."""
     return Tensor(t.data, format=Format.of(t.shape, t.layout, t.dtype))

@@ -192,7 +192,7 @@ def test_only_long_waits_for_a_core_are_stalls():
 
 INSTRUCTIONS = {
     "x86_64": {"fma": "vfmadd", "bf16": "vdpbf16ps", "int16": "vpmaddwd|vpdpwssd", "int8": "vpdpbusd",
-               "int7": "vpmaddubsw", "int4": "vpmaddubsw"},
+               "pairs": "vpmaddubsw", "int4": "vpmaddubsw"},
     "aarch64": {"fma": "fmla", "bf16": "bfmmla", "int16": "smlal", "int8": "sdot|smmla"},
 }  # fmt: skip
 

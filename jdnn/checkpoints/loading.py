@@ -18,7 +18,7 @@ from jdnn.formats import GROUPED, Format
 from jdnn.holders.folding import FOLDING
 from jdnn.holders.wrappers import Packed, Wrapper
 from jdnn.ops.prepack import in_format
-from jdnn.tensor import Tensor, unpack, with_ranges
+from jdnn.tensor import Tensor, unpack, with_headroom, with_ranges
 
 _NUMBERS = (bool, int, float)
 
@@ -124,6 +124,7 @@ class Loader:
         if isinstance(saved, Tensor):
             shardings = tuple(map(wanted_sharding, like.leaves))
             like = with_ranges(like, saved.format.ranges)  # they are values, as the scales are
+            like = with_headroom(like, saved.format.headroom)
             if saved.format != like.format:
                 return self._converted(saved.leaves, saved.format, like.format, shardings)
             t = Tensor(*map(self._array, saved.leaves, shardings), format=saved.format)

@@ -17,6 +17,7 @@ from jdnn.checkpoints import entries, trees
 from jdnn.checkpoints.entries import TYPES, Archive, Entry, Unpacked
 from jdnn.checkpoints.trees import Keys, place
 from jdnn.core import buffers, dtypes, storage
+from jdnn.core.codes import HEADROOMS
 from jdnn.formats import GROUPED, STATIC, Coding, Format, Grouping, Range, Ranges, as_activations
 from jdnn.holders.wrappers import Wrapper
 from jdnn.layouts import Layout, as_layout, as_shape
@@ -122,6 +123,8 @@ class _Writer:
             node["ranges"] = {"src": _described(ranges.src)}
             if ranges.residual is not None:
                 node["ranges"]["residual"] = _described(ranges.residual) | {"earlier": ranges.earlier}
+        if t.format.headroom:
+            node["headroom"] = t.format.headroom
         if (logical := settled_format(t).logical) is not None:
             node["logical_dtype"] = logical
         if t.format.packed == dtypes.U2.name or (coding and coding.is_paired) or ranges:
@@ -164,7 +167,7 @@ class _Writer:
 
 
 def _described(own: Range) -> dict[str, Any]:
-    return {"scale": own.scale, "zero_point": own.zero_point, "bits": own.bits}
+    return {"scale": own.scale, "zero_point": own.zero_point}
 
 
 def _description(metadata: dict[str, str]) -> Any:
@@ -270,7 +273,7 @@ def _coding(node: Any, groupings: list[Grouping | None]) -> Coding:
 
 
 def _range(node: Any) -> Range:
-    return Range(_field(node, "scale", float), _field(node, "zero_point", int), _field(node, "bits", int))
+    return Range(_field(node, "scale", float), _field(node, "zero_point", int))
 
 
 def _ranges(node: Any) -> Ranges:
@@ -295,7 +298,9 @@ def _as_tensor(node: Any, data: Any, scale: Any, zero_point: Any, *coded: Any) -
     if (logical := node.get("logical_dtype")) not in (None, *(float_type.name for float_type in dtypes.FLOATS)):
         raise ValueError(f"logical_dtype must be {dtypes.names(dtypes.FLOATS)}, got {logical!r:.80}")
     format = Format.of(shape, layout, dtype, scales, zero_points, activations, coding)
-    format = replace(format, logical=logical, ranges=ranges)
+    if (headroom := _field(node, "headroom", int) if "headroom" in node else 0) not in (0, *HEADROOMS):
+        raise ValueError(f"headroom must be one of {HEADROOMS}, got {headroom}")
+    format = replace(format, logical=logical, ranges=ranges, headroom=headroom)
     t = Tensor(data, scale, zero_point, *coded, format=format)
     needed = storage.stored_dtype(dtype), storage.stored_shape(shape, layout, dtype)
     if (data.dtype, data.shape) != needed:

@@ -31,6 +31,11 @@ class Use(NamedTuple):
     channels: int | None = None
     groups: int = 1
 
+    @property
+    def word_axis(self) -> int:
+        """The contracted axis along which packed words and groups of scales run."""
+        return self.contracted[-1] if self.channels is None else self.channels
+
 
 class ProductInputs(NamedTuple):
     """What a product multiplies a `Tensor` argument by, for calibration.

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from jdnn.compiler.observing import Use
-from jdnn.conversion import promotion, smoothing, static
+from jdnn.conversion import headroom, promotion, smoothing, static
 from jdnn.conversion.calls import Call
 from jdnn.conversion.meter import Meter, NoValuesError, UnmeasurableError
 from jdnn.conversion.promotion import Choice, Limits, Option
@@ -31,8 +31,8 @@ _ROUNDS = 4
 """Choices that are tried. A second is needed only where the measured error belies the estimate."""
 _MARGIN = 0.97
 """The share of `max_error` that an estimate may fill."""
-_SEVEN_BITS_MAY_ADD = 1.1
-"""The factor by which codes of 7 bits may raise an error that is not within the aim."""
+_HEADROOM_MAY_ADD = 1.1
+"""The factor by which headroom may raise an error that is not within the aim."""
 
 
 @dataclass(frozen=True)
@@ -76,8 +76,9 @@ def checked(
     max_error: float | None,
     wants_error: bool,
     smoothable: Collection[int] = (),
+    roomy: Collection[int] = (),
 ) -> Outcome:
-    """The `recipes` after the check. Those of the arrays that are `fixed` stay.
+    """The `recipes` after the check. Those of the arrays that are `fixed` stay, and the `roomy` may get headroom.
 
     If no promotion can come of it, nothing is run, unless the caller `wants_error`.
     """
@@ -88,7 +89,7 @@ def checked(
         return plain if codes else Outcome(recipes, unchecked=NOTHING_QUANTIZED)
     try:
         with _lenient(), progress(desc="checking", total=3, unit="step") as bar:
-            check = _Check(call, roles, plain, fixed, smoothable, pack, bar.update)
+            check = _Check(call, roles, plain, fixed, smoothable, roomy, pack, bar.update)
             outcome = check.run(max_error)
             check.meter.drop_gradients()
     except UnmeasurableError as error:
@@ -139,12 +140,14 @@ class _Check:
         plain: Outcome,
         fixed: Collection[int],
         smoothable: Collection[int],
+        roomy: Collection[int],
         pack: Pack,
         advance: Callable[[float], Any],
     ) -> None:
         self.arrays = {id(x): x for x in call.params}
         self.roles, self.plain, self.pack, self.advance = roles, plain, pack, advance
         self.free = [key for key in plain.recipes if key not in fixed]
+        self.roomy = [key for key in self.free if key in roomy]
         self.ladders = {
             key: [recipe] if key in fixed else promotion.ladder(recipe, self._dtype(key))
             for key, recipe in plain.recipes.items()
@@ -153,6 +156,7 @@ class _Check:
             self.ladders[key] += smoothing.instead_of(plain.recipes[key])
         self.meter = Meter(call, roles, self.ladders)
         self.options = {key: self._priced(key, own[:1]) for key, own in self.ladders.items()}
+        self.offers: dict[tuple[int, Recipe], dict[int, Option]] = {}
         advance(1)
 
     def _dtype(self, key: int) -> Any:
@@ -184,20 +188,25 @@ class _Check:
         return first | {key: self.options[key][self.ladders[key].index(own.recipe)] for key, own in chosen.items()}
 
     def _settled(self, choice: Choice, max_error: float | None = 0.0, factor: float = 1.0) -> Choice:
-        """With static recipes that agree with each other, and with codes of 7 bits as far as the error allows."""
-
-        def with_recipes(recipes: Mapping[int, Recipe]) -> Choice:
-            changed = {key: own for key, own in recipes.items() if own != choice[key].recipe}
-            return choice | {key: self._priced(key, [own])[0] for key, own in changed.items()}
-
+        """With static recipes that agree with each other, and with headroom as far as the error allows."""
         recipes = static.consistent({key: own.recipe for key, own in choice.items()})
-        error = promotion.error(with_recipes(recipes)) * math.sqrt(factor)
+        changed = {key: own for key, own in recipes.items() if own != choice[key].recipe}
+        settled = choice | {key: self._priced(key, [own])[0] for key, own in changed.items()}
+        error = promotion.error(settled) * math.sqrt(factor)
         if max_error is None:
-            most = max(Limits.of(list(self.plain.recipes.values())).aim, _SEVEN_BITS_MAY_ADD * error)
+            most = max(Limits.of(list(self.plain.recipes.values())).aim, _HEADROOM_MAY_ADD * error)
         else:
             most = _MARGIN * max_error if max_error < math.inf else 0.0
-        work = {key: self.roles[key].work for key in self.free}
-        return with_recipes(static.with_seven_bits(recipes, work, self.meter.of_range, (most**2 - error**2) / factor))
+        offers = {key: self._with_headroom(key, recipes[key]) for key in self.roomy if most > error}
+        harms = {key: {words: option.harm for words, option in own.items()} for key, own in offers.items()}
+        chosen = headroom.chosen(harms, {key: self.roles[key].work for key in offers}, (most**2 - error**2) / factor)
+        return settled | {key: offers[key][words] for key, words in chosen.items()}
+
+    def _with_headroom(self, key: int, recipe: Recipe) -> dict[int, Option]:
+        if (key, recipe) not in self.offers:
+            priced = self._priced(key, headroom.offers(recipe, self.arrays[key].shape, self.roles[key]))
+            self.offers[key, recipe] = {option.recipe.headroom: option for option in priced}
+        return self.offers[key, recipe]
 
     def _packed(self, key: int, recipe: Recipe) -> Tensor:
         return self.pack(key, recipe, self.meter.factors[key] if isinstance(recipe, smoothing.Smoothed) else None)

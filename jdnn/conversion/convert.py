@@ -19,7 +19,7 @@ from jdnn.compiler.compiler import Compiler
 from jdnn.compiler.observing import Observer, Use
 from jdnn.compiler.pipeline import PASSES
 from jdnn.compiler.storage import Storage
-from jdnn.conversion import ranges, recipes, smoothing, stand_ins, static
+from jdnn.conversion import headroom, ranges, recipes, smoothing, stand_ins, static
 from jdnn.conversion.calibration import check_batches, measure, progress, refined, with_batch
 from jdnn.conversion.calls import Call
 from jdnn.conversion.checking import Outcome, Pack, as_max_error, checked
@@ -97,11 +97,13 @@ def convert(
     fixed = {id(x) for path, x in zip(paths, leaves, strict=True) if recipes.is_named(path, overrides)} & asked.keys()
     shortfalls: dict[int, str] = {}
     if any(recipe.activations == STATIC for recipe in asked.values()):
-        call, asked, shortfalls, calibration = _with_ranges(call, paths, asked, uses, calibration, platform)
+        call, asked, shortfalls, calibration = _with_ranges(call, paths, asked, uses, calibration)
     pack = _packer(call, roles, platform)
     tables = [x for x in leaves if id(x) in asked and _is_table(uses[id(x)]) and calibration is None]
     smoothable = {id(x) for x in tables if smoothing.is_possible(x, uses[id(x)], roles[id(x)])}
-    outcome = checked(call, roles, asked, fixed, pack, max_error, return_report, smoothable)
+    roomy = {key for key, own in asked.items() if isinstance(own, static.Static) and own.dtype == dtypes.S8}
+    roomy = {key for key in roomy if headroom.is_useful(platform) and not _is_shared(uses[key], roles[key])}
+    outcome = checked(call, roles, asked, fixed, pack, max_error, return_report, smoothable, roomy)
 
     if calibration is None:
         outcome = replace(outcome, tensors=outcome.tensors or {key: pack(key, own) for key, own in asked.items()})
@@ -110,7 +112,7 @@ def convert(
         moments = {
             key: Moments(named[key][0], named[key][1].shape, roles[key], _is_shared(uses[key], roles[key]))
             for key, recipe in outcome.recipes.items()
-            if recipe.dtype in dtypes.CODES and roles[key].kind == "product"
+            if recipe.dtype in dtypes.CODES and roles[key].kind == "product" and not recipe.headroom
         }
         if not any(asked[key].dtype in dtypes.CODES and roles[key].kind == "product" for key in asked):
             raise ValueError("calibration needs a weight that is quantized, got none: give a dtype of 8 or 4 bits")
@@ -179,6 +181,8 @@ def _packer(call: Call, roles: Mapping[int, Use], platform: str | None) -> Pack:
         use = roles[key]
         if isinstance(recipe, static.Static):
             return with_ranges(pack(key, recipe.dynamic), recipe.ranges)
+        if recipe.headroom:
+            return headroom.rounded_again(pack(key, replace(recipe, headroom=0)), arrays[key], use, recipe.headroom)
         if factors is not None:
             return jax.block_until_ready(smoothing.smoothed(arrays[key], factors, recipe, use, platform))
         return jax.block_until_ready(
@@ -189,7 +193,7 @@ def _packer(call: Call, roles: Mapping[int, Use], platform: str | None) -> Pack:
 
 
 def _with_ranges(
-    call: Call, paths: Sequence[str], asked: dict[int, Recipe], uses: Any, batches: Any, platform: str | None
+    call: Call, paths: Sequence[str], asked: dict[int, Recipe], uses: Any, batches: Any
 ) -> tuple[Call, dict[int, Recipe], dict[int, str], Any]:
     """Calibrates the static recipes, and says why any is not static after all.
 
@@ -205,7 +209,7 @@ def _with_ranges(
     named = {id(x): path for path, x in zip(paths[::-1], call.params[::-1], strict=True) if id(x) in asked}
     keys = [key for key, recipe in asked.items() if recipe.activations == STATIC]
     sites, histograms = ranges.counted(call, keys, named, kept or itertools.chain(first, batches))
-    found, reasons = static.calibrated(asked, uses, sites, histograms, ranges.useful_bits(platform))
+    found, reasons = static.calibrated(asked, uses, sites, histograms)
     if reasons and not any(isinstance(recipe, static.Static) for recipe in found.values()):
         key, why = next(iter(reasons.items()))
         warnings.warn(f"no layer gets activations={STATIC!r}: {named[key] or 'params'!r} is {why}", stacklevel=3)
@@ -356,8 +360,10 @@ def _report(
         if first.setdefault(buffer, path) == path and key in tensors:
             recipe = outcome.recipes[key]
             if isinstance(recipe, static.Static):
-                note = "; ".join(filter(None, ["its inputs have 7 bits" * (recipe.ranges.src.bits == 7), note]))
-                row, recipe = replace(row, note=note, saturated=recipe.saturated), recipe.with_eight_bits
+                row = replace(row, saturated=recipe.saturated)
+            if recipe.headroom:
+                note = "; ".join(filter(None, [f"headroom {recipe.headroom}", note]))
+                row, recipe = replace(row, note=note), replace(recipe, headroom=0)
             row = replace(row, share=outcome.shares.get(key), promoted=str(recipe) * (recipe != asked[key]))
         rows.append(row)
     return Report(rows, outcome.error, outcome.unchecked)

@@ -17,7 +17,7 @@ import numpy as np
 
 from jdnn.compiler.graph import Node
 from jdnn.compiler.observing import Use
-from jdnn.conversion import smoothing
+from jdnn.conversion import headroom, smoothing
 from jdnn.conversion.recipes import Recipe
 from jdnn.conversion.static import Static
 from jdnn.core import dtypes
@@ -44,7 +44,7 @@ def narrowing(recipe: Recipe) -> Narrowing | None:
 
 def of_weights(w: Any, gradient: Any, role: Use, recipes: Sequence[Recipe], factors: Any = None) -> list[float]:
     """For each recipe, with the `factors` if it is smoothed. In NumPy, as XLA would compile each shape anew."""
-    last = role.contracted[-1] if role.channels is None else role.channels
+    last = role.word_axis
     others = [a for a in role.contracted if a != last]
     order = (*(a for a in range(w.ndim) if a not in role.contracted), *others, last)
     shape = (-1, math.prod(w.shape[a] for a in others), w.shape[last])
@@ -78,6 +78,8 @@ def _errors(w: np.ndarray, recipe: Recipe, is_filter: bool) -> np.ndarray:
         scale = np.abs(grouped).max(within, keepdims=True) / np.float32(levels)
     else:
         scale = np.ptp(grouped, within, keepdims=True) / np.float32(most - least)
+    if recipe.headroom:
+        scale = np.maximum(scale, headroom.least_scales(w, recipe.headroom).max(1).reshape(scale.shape))
     smallest = float(jnp.finfo(recipe.scale_dtype or np.float32).smallest_subnormal)
     scale = np.maximum(scale, np.float32(max(smallest, 2.0**-126)))
     steps = grouped / scale

@@ -23,9 +23,7 @@ from jdnn.conversion.decisions import Program
 from jdnn.conversion.harm import Narrowing
 from jdnn.conversion.recipes import Recipe
 from jdnn.conversion.replay import Replay
-from jdnn.conversion.sites import Slot
 from jdnn.conversion.static import RangeMeter, Static
-from jdnn.formats import Range
 from jdnn.tensor import Tensor
 
 _LOSS_SCALE = 256.0
@@ -120,12 +118,8 @@ class Meter:
         of_weights, of_inputs = dict(zip(stored, found, strict=True)), dict[Narrowing | None, float]()
         of_inputs |= zip(self._narrowings[key], np.nan_to_num(self._harms[key], posinf=1e30).tolist(), strict=True)
         totals = (of_weights[own.without_activations()] + of_inputs.get(harm.narrowing(own), 0.0) for own in recipes)
-        of_ranges = (sum(map(self.of_range, x.slots(key), x.rounded)) if isinstance(x, Static) else 0 for x in recipes)
-        return [total / _LOSS_SCALE**2 + more for total, more in zip(totals, of_ranges, strict=True)]
-
-    def of_range(self, slot: Slot, own: Range) -> float:
-        """What rounding there would add to the squared error."""
-        return self._range_harms[slot, own] / _LOSS_SCALE**2
+        of_ranges = (sum(self._range_harms[s] for s in x.slots(key)) if isinstance(x, Static) else 0 for x in recipes)
+        return [(total + more) / _LOSS_SCALE**2 for total, more in zip(totals, of_ranges, strict=True)]
 
     def drop_gradients(self) -> None:
         """Frees their memory. It can still measure an `error`."""

@@ -45,12 +45,12 @@ def packed(
             recipe = replace(recipe, activations=None)
         t = recipe.apply(ordered, "convolution", platform, len(own), groups)
     elif len(contracted) == len(outputs) == 1:
-        t = prepack(ordered, platform=platform, **vars(recipe))
+        t = prepack(ordered, platform=platform, **recipe.options)
     else:
         k, n = (tuple(x.shape[a] for a in axes) for axes in (contracted, outputs))
         stack, sizes = ordered.shape[: -len(k + n)], _groups(k, recipe.group_size)
         rows = (math.prod(k),) if sizes[-1] == WHOLE else (math.prod(k[:-1]), k[-1])
-        matrix = prepack(ordered.reshape(*stack, *rows, math.prod(n)), platform=platform, **vars(recipe))
+        matrix = prepack(ordered.reshape(*stack, *rows, math.prod(n)), platform=platform, **recipe.options)
         t = _parted(matrix, ordered.shape, sizes, len(n))
     t = t if order == sorted(order) else t.transpose(np.argsort(order).tolist())
     logical = np.dtype(jax.dtypes.canonicalize_dtype(x.dtype))

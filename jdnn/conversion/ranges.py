@@ -19,8 +19,6 @@ from jdnn.conversion.replay import Replay
 from jdnn.conversion.sites import Sites, Slot
 from jdnn.conversion.sums import on_host
 from jdnn.formats import Range
-from jdnn.kernels.llvm.runtime import host
-from jdnn.ops.prepack import as_platform
 
 _BINS = 1 << 16
 _ENDS = 2.0 ** (np.arange(64) / -16)
@@ -45,9 +43,9 @@ class Histogram:
     def is_finite(self) -> bool:
         return bool(np.isfinite(self._filled()[0]).all())
 
-    def best_range(self, bits: int) -> Range | None:
+    def best_range(self) -> Range | None:
         """That with the least squared error. It holds zero exactly. None if there is nothing else to hold."""
-        (values, counts), top = self._filled(0x8000), 2**bits - 1
+        (values, counts), top = self._filled(0x8000), Range.top
         values, counts = values[abs(values) > 2.0**-100], counts[abs(values) > 2.0**-100]
         if not values.size:
             return None
@@ -56,7 +54,7 @@ class Histogram:
         above = np.square(np.maximum(values - highs[:, None], 0)) @ counts
         steps = (highs - lows[:, None]) / top
         low, high = np.unravel_index(np.argmin(below[:, None] + above + counts.sum() * steps**2 / 12), steps.shape)
-        return Range(float(np.float32(steps[low, high])), round(-lows[low] / steps[low, high]), bits)
+        return Range(float(np.float32(steps[low, high])), round(-lows[low] / steps[low, high]))
 
     def beyond(self, own: Range) -> int:
         """The values that saturate: they lie more than half a step outside."""
@@ -91,9 +89,3 @@ def counted(
             came = f"batch {number} gives {paths[broken.key]!r} a NaN or an infinity"
             raise ValueError(f"calibration must give each product finite inputs, and {came}")
     return found[0], {slot: Histogram(own) for slot, own in counts.items()}
-
-
-def useful_bits(platform: str | None) -> tuple[int, ...]:
-    """Codes of 7 bits are faster on a CPU whose kernels have no dot products of bytes."""
-    isa = host.current() if as_platform(platform) == "cpu" else None
-    return (8, 7) if isa is not None and isa.byte_dot is None else (8,)

@@ -31,6 +31,12 @@ class Recipe:
     symmetric: bool = True
     scale_dtype: Any = None
     activations: str | None = None
+    headroom: int = 0
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The arguments of `prepack`."""
+        return {name: getattr(self, name) for name in _OPTIONS}
 
     def apply(self, weights: Any, op: str, platform: str | None, rank: int = 2, groups: int = 1) -> Tensor:
         """Prepacks the last `rank` axes of `weights`. Any before them are a stack of layers."""
@@ -38,7 +44,7 @@ class Recipe:
         def packed(w: Any) -> Tensor:
             if w.ndim > rank:
                 return jax.vmap(packed)(w)
-            return prepack(w, op=op, platform=platform, groups=groups, **vars(self))
+            return prepack(w, op=op, platform=platform, groups=groups, **self.options)
 
         return packed(weights)
 

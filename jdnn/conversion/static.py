@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, NamedTuple
 
@@ -24,15 +24,13 @@ class Place(NamedTuple):
     """What calibration has found for one slot.
 
     Attributes:
-        ranges: By their bits.
-        saturated: For each of those, the count of the slot's `values` that lie beyond it.
-        group, readers: As in `Sites`.
+        saturated: The count of the slot's `values` that lie beyond the `range`.
+        readers: As in `Sites`.
     """
 
-    ranges: Mapping[int, Range]
-    saturated: Mapping[int, int]
+    range: Range
+    saturated: int
     values: int
-    group: frozenset[Slot]
     readers: frozenset[Slot]
 
 
@@ -54,21 +52,16 @@ class Static(Recipe):
 
     @property
     def saturated(self) -> float:
-        pairs = list(zip(self.places, self.rounded, strict=False))
-        return sum(place.saturated[own.bits] for place, own in pairs) / sum(place.values for place, _ in pairs)
+        places = self.places[: len(self.rounded)]
+        return sum(place.saturated for place in places) / sum(place.values for place in places)
 
     @property
     def has_lost_its_residual(self) -> bool:
         return len(self.rounded) < len(self.places)
 
-    def with_bits(self, bits: Sequence[int]) -> Static:
-        """One for each place that is to be rounded."""
-        src, *residual = (place.ranges[own] for place, own in zip(self.places, bits, strict=False))
-        return replace(self, ranges=Ranges(src, residual[0], self.ranges.earlier) if residual else Ranges(src))
-
     @property
-    def with_eight_bits(self) -> Static:
-        return self.with_bits([8] * len(self.rounded))
+    def with_float_residual(self) -> Static:
+        return replace(self, ranges=Ranges(self.ranges.src))
 
     def slots(self, key: int) -> list[Slot]:
         return [Slot(key, bool(i)) for i in range(len(self.rounded))]
@@ -86,27 +79,21 @@ def calibrated(
     uses: Mapping[int, Sequence[Use]],
     sites: Sites,
     histograms: Mapping[Slot, Any],
-    bits: Collection[int],
 ) -> tuple[dict[int, Recipe], dict[int, str]]:
-    """The recipes with their ranges; and for each that can have none and is dynamic instead, the reason.
-
-    They have 8 bits, and places with ranges for each of the `bits`.
-    """
+    """The recipes with their ranges; and for each that can have none and is dynamic instead, the reason."""
     recipes, reasons = dict(asked), dict[int, str]()
     counts, earlier = Counter(site.slot for site in sites.at.values()), sites.earlier
 
     @functools.cache
-    def ranges_of(group: frozenset[Slot]) -> dict[int, Any]:
+    def range_of(group: frozenset[Slot]) -> Range | None:
         seen = [histograms[slot] for slot in group if slot in histograms]
-        whole = replace(seen[0], counts=sum(own.counts for own in seen))
-        return {own: whole.best_range(own) for own in bits}
+        return replace(seen[0], counts=sum(own.counts for own in seen)).best_range()
 
     def place(slot: Slot) -> Place | None:
-        if slot not in histograms or slot not in sites.groups or not (ranges := ranges_of(sites.groups[slot]))[8]:
+        if slot not in histograms or slot not in sites.groups or not (own := range_of(sites.groups[slot])):
             return None
-        saturated = {own: histograms[slot].beyond(ranges[own]) for own in ranges}
         readers = frozenset(sites.readers.get(slot, ()))
-        return Place(ranges, saturated, int(histograms[slot].counts.sum()), sites.groups[slot], readers)
+        return Place(own, histograms[slot].beyond(own), int(histograms[slot].counts.sum()), readers)
 
     for key, recipe in asked.items():
         if recipe.activations != STATIC:
@@ -119,15 +106,15 @@ def calibrated(
         elif (src := place(Slot(key))) is None:
             reasons[key] = "not static, as calibration brings it nothing but zeros"
         else:
-            places = src, *filter(None, [place(Slot(key, True))])
-            first = Static(**vars(recipes[key]), ranges=Ranges(Range(1.0), None, earlier.get(key, 0)), places=places)
-            recipes[key] = first.with_bits([8, 8])
+            residual = place(Slot(key, True))
+            ranges = Ranges(src.range, residual.range, earlier.get(key, 0)) if residual else Ranges(src.range)
+            recipes[key] = Static(**vars(recipes[key]), ranges=ranges, places=(src, *filter(None, [residual])))
     return consistent(recipes), reasons
 
 
 def steps_up(recipe: Static) -> list[Recipe]:
     """The recipe, then with a float residual, and with scales that follow each input."""
-    return list(dict.fromkeys([recipe, recipe.with_bits([8]), recipe.dynamic]))
+    return list(dict.fromkeys([recipe, recipe.with_float_residual, recipe.dynamic]))
 
 
 def consistent(recipes: Mapping[int, Recipe]) -> dict[int, Recipe]:
@@ -139,45 +126,21 @@ def consistent(recipes: Mapping[int, Recipe]) -> dict[int, Recipe]:
         useless = [key for key, own in static.items() if own.ranges.residual and not own.places[1].readers <= slots]
         if not useless:
             return result
-        result |= {key: static[key].with_bits([8]) for key in useless}
-
-
-def with_seven_bits(
-    recipes: Mapping[int, Recipe], work: Mapping[int, int], harm: Callable[[Slot, Range], float], room: float
-) -> dict[int, Recipe]:
-    """Gives 7 bits to the groups that speed up the most `work` for their `harm`, as long as that fits the `room`.
-
-    Weights that have no entry in `work` keep 8 bits, and so do all in their groups.
-    """
-    static = {key: own for key, own in recipes.items() if isinstance(own, Static)}
-    places = {slot: own.places[slot.is_residual] for key, own in static.items() for slot in own.slots(key)}
-    offers = []
-    for group in dict.fromkeys(place.group for place in places.values() if 7 in place.ranges):
-        slots = sorted(group & places.keys())
-        if all(slot.key in work for slot in slots) and (gain := sum(work[s.key] for s in slots if not s.is_residual)):
-            added = sum(harm(slot, places[slot].ranges[7]) - harm(slot, places[slot].ranges[8]) for slot in slots)
-            offers.append((max(added, 0.0), gain, slots))
-    chosen: set[Slot] = set()
-    for added, _, slots in sorted(offers, key=lambda offer: offer[0] / offer[1]):
-        if added < room:
-            room -= added
-            chosen.update(slots)
-    narrowed = {key: own.with_bits([7 if s in chosen else 8 for s in own.slots(key)]) for key, own in static.items()}
-    return {**recipes, **narrowed}
+        result |= {key: static[key].with_float_residual for key in useless}
 
 
 class RangeMeter:
-    """Prices ranges as `harm` does other roundings: the gradient of each slot's source is the harm of each range."""
+    """Prices ranges as `harm` does other roundings: the gradient of each slot's source is the harm of its range."""
 
     def __init__(self, program: Program, recipes: Mapping[int, Sequence[Recipe]]) -> None:
         self._ranges = {
-            slot: list(own.places[slot.is_residual].ranges.values())
+            slot: own.places[slot.is_residual].range
             for key, (own, *_) in recipes.items()
             if isinstance(own, Static)
             for slot in own.slots(key)
         }
         self._sites = Sites(program, {slot.key for slot in self._ranges}).at if self._ranges else {}
-        self.sources = [np.zeros(len(own), np.float32) for own in self._ranges.values()]
+        self.sources = [np.zeros((), np.float32) for _ in self._ranges]
 
     def edit(self, sources: Sequence[Any]) -> Callable[[Program, Node, list[Any]], list[Any]]:
         by_slot = dict(zip(self._ranges, sources, strict=True))
@@ -185,17 +148,14 @@ class RangeMeter:
         def tap(program: Program, node: Node, arguments: list[Any]) -> list[Any]:
             if (site := self._sites.get(node)) is None or site.slot not in by_slot:
                 return arguments
-            numbers = np.array([(own.scale, *own.ends) for own in self._ranges[site.slot]], np.float32)
+            own = self._ranges[site.slot]
+            numbers = np.array([own.scale, *own.ends], np.float32)
             return [_tap(x, by_slot[site.slot], numbers) if i == site.position else x for i, x in enumerate(arguments)]
 
         return tap
 
-    def harms(self, gradients: Sequence[Any]) -> dict[tuple[Slot, Range], float]:
-        return {
-            (slot, own): float(np.nan_to_num(harm, posinf=1e30))
-            for (slot, ranges), found in zip(self._ranges.items(), gradients, strict=True)
-            for own, harm in zip(ranges, found, strict=True)
-        }
+    def harms(self, gradients: Sequence[Any]) -> dict[Slot, float]:
+        return {slot: float(np.nan_to_num(x, posinf=1e30)) for slot, x in zip(self._ranges, gradients, strict=True)}
 
 
 @jax.custom_vjp
@@ -206,8 +166,8 @@ def _tap(x: jax.Array, source: jax.Array, numbers: jax.Array) -> jax.Array:
 @jax.jit
 def _backward(saved: tuple[jax.Array, jax.Array], g: jax.Array) -> Any:
     x, gradient = (jnp.where(jnp.isfinite(y), y, 0).astype(np.float32) for y in (saved[0], g))
-    errors = (jnp.clip(jnp.rint(x / scale) * scale, low, high) - x for scale, low, high in saved[1])
-    return g, jnp.stack([jnp.square(error * gradient).sum() for error in errors]), None
+    scale, low, high = saved[1]
+    return g, jnp.square((jnp.clip(jnp.rint(x / scale) * scale, low, high) - x) * gradient).sum(), None
 
 
 _tap.defvjp(lambda x, source, numbers: (x, (x, numbers)), _backward)

@@ -18,6 +18,10 @@ from jdnn.core.dtypes import DType
 HIGH_WORD = 32
 """The bits of a word that holds the high bits of 32 codes of 3 or 5 bits, or of 16 codes of 6."""
 
+HEADROOMS, HEADROOM_SUM = (2, 4, 8), 128
+"""In a run of words of int8 codes, the first two codes of each word share a 16-bit lane, as do the last two. The
+run has *headroom* if each lane's positive codes sum to at most this, and its negative ones too: 255 times that fits."""
+
 
 def high_position(index: Any, per_word: int, dtype: DType) -> Any:
     """The bit of its word at which the high bits of the code at `index` start.

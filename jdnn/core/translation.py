@@ -128,8 +128,7 @@ class Translator:
             return self._converted(x, source.dtype, dtype)
         if name == TO_CODES_NAME:
             steps = self.emit("mul", *arguments[:2])
-            steps = self.emit("add", steps, arguments[2]) if arguments[2:] else steps
-            return steps if params["bits"] == 8 else self.emit("min", steps, constant(2 ** params["bits"] - 1))
+            return self.emit("add", steps, arguments[2]) if arguments[2:] else steps
         if name == "select_n" and source.dtype == dtypes.BOOL and len(arguments) == 3:
             return self.emit("select", x, arguments[2], arguments[1])
         if name in _COMPARISONS and _compares_exactly(source.dtype, arguments):

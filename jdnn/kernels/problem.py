@@ -78,8 +78,7 @@ class Operand:
     """Values that stand for ``scale * (code - zero_point) + offset``. Zero points lie in the range of the codes.
 
     A code is the data, with its `high_bits` or looked up in the `table`. `formats.Coding` says what goes together.
-    Only a product's operands have those, an offset, or a `Memory.factor`. With `has_seven_bits`, uint8 codes and their
-    zero point are below 128.
+    Only a product's operands have those, an offset, or a `Memory.factor`. The `headroom` is that of `formats.Format`.
     """
 
     data: Memory
@@ -88,7 +87,7 @@ class Operand:
     high_bits: Memory | None = None
     offset: Memory | None = None
     table: tuple[float, ...] = ()
-    has_seven_bits: bool = False
+    headroom: int = 0
 
     @property
     def _own(self) -> tuple[Memory | None, ...]:
@@ -105,7 +104,7 @@ class Operand:
             return memory and replace(function(memory), factor=mapped(memory.factor))
 
         scale, zero_point, high_bits, offset = map(mapped, self._own)
-        return Operand(function(self.data), scale, zero_point, high_bits, offset, self.table, self.has_seven_bits)
+        return Operand(function(self.data), scale, zero_point, high_bits, offset, self.table, self.headroom)
 
     @property
     def is_coded(self) -> bool:
@@ -138,7 +137,7 @@ class Operand:
     def __str__(self) -> str:
         parts = {
             f"of {self.code_bits} bits": self.high_bits,
-            "of 7 bits": self.has_seven_bits,
+            "with headroom": self.headroom,
             "looked up": self.table,
             "scaled": self.scale,
         }

@@ -90,7 +90,7 @@ def operand_of(t: Tensor, dims: Dims) -> Operand:
     scale, zero_point, *coded = map(per_group, leaves, t.leaf_groups, t.format.groupings)
     values = Memory(data.slot, t.dtype, shape, t.layout, dims, (1,) * t.ndim)
     if t.format.coding is None:
-        return Operand(values, scale, zero_point, has_seven_bits=t.format.has_seven_bits)
+        return Operand(values, scale, zero_point, headroom=t.format.headroom)
     high_bits, offset, super_scale, super_offset, permutation = coded
     assert permutation is None, "`contraction.decodable` moves it to the other factor"
     high_bits = high_bits and replace(high_bits, dims=_with_axis(high_bits.dims, dims, t.format.coding.axis))

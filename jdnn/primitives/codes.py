@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import jax
@@ -26,13 +25,12 @@ from jdnn.primitives import base
 from jdnn.tensor import Tensor
 
 
-def _to_codes(x: Any, reciprocal: Any, zero_point: Any = None, *, bits: int) -> jax.Array:
+def _to_codes(x: Any, reciprocal: Any, zero_point: Any = None) -> jax.Array:
     steps = dtypes.settled(x.astype(F32) * reciprocal)
-    steps = steps if zero_point is None else steps + zero_point
-    return dtypes.cast(steps if bits == 8 else jax.numpy.minimum(steps, np.float32(2**bits - 1)), U8)
+    return dtypes.cast(steps if zero_point is None else steps + zero_point, U8)
 
 
-def _from_codes(codes: Any, scale: Any, zero_point: Any = None, *, dtype: DType, bits: int) -> jax.Array:
+def _from_codes(codes: Any, scale: Any, zero_point: Any = None, *, dtype: DType) -> jax.Array:
     steps = codes.astype(F32)
     return ((steps if zero_point is None else steps - zero_point) * scale).astype(dtype)
 
@@ -46,7 +44,7 @@ def _primitive(name: str, function: Callable[..., jax.Array]) -> Primitive:
         return jax.vmap(functools.partial(function, **params), tuple(axes))(*arguments), 0
 
     primitive.def_impl(function)
-    primitive.def_abstract_eval(lambda x, *_, bits, dtype=U8: x.update(dtype=dtype, weak_type=False))
+    primitive.def_abstract_eval(lambda x, *_, dtype=U8: x.update(dtype=dtype, weak_type=False))
     batching.primitive_batchers[primitive] = batched
     mlir.register_lowering(primitive, mlir.lower_fun(function, multiple_results=False))
     return primitive
@@ -58,10 +56,10 @@ FROM_CODES = _primitive("jdnn_from_codes", _from_codes)
 """Takes codes, the scale, and the zero point unless that is 0."""
 
 
-def _refuse_tangents(primals: Sequence[Any], tangents: Sequence[Any], *, bits: int) -> tuple[Any, Any]:
+def _refuse_tangents(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
     if base.moves(base.as_zero(tangents[0]) if hasattr(tangents[0], "dtype") else tangents[0]):
         raise base.static_error()
-    codes = TO_CODES.bind(*primals, bits=bits)
+    codes = TO_CODES.bind(*primals)
     return codes, base.zero_tangent(codes)
 
 
@@ -79,16 +77,15 @@ def numbers(own: Range, primitive: Primitive) -> list[np.float32]:
     return [np.float32(1) / scale if primitive is TO_CODES else scale, *[np.float32(own.zero_point)] * own.is_shifted]
 
 
-def as_tensor(codes: Tensor, bits: int, scale: Any = None, zero_point: Any = None) -> Tensor:
+def as_tensor(codes: Tensor, scale: Any = None, zero_point: Any = None) -> Tensor:
     """Plain `codes` with the operands of `FROM_CODES`, as far as they are given."""
     whole, ones = Grouping((WHOLE,) * codes.ndim), (1,) * codes.ndim
     leaves = [x if x is None else jax.numpy.reshape(x, ones).astype(t) for x, t in ((scale, F32), (zero_point, U8))]
     scales, zero_points = (None if leaf is None else whole for leaf in leaves)
-    format = replace(Format.of(codes.shape, codes.layout, U8, scales, zero_points), has_seven_bits=bits == 7)
-    return Tensor(codes.data, *leaves, format=format)
+    return Tensor(codes.data, *leaves, format=Format.of(codes.shape, codes.layout, U8, scales, zero_points))
 
 
 def rounded(x: jax.Array, own: Range) -> Tensor:
     """`x` as a quantized tensor."""
-    codes = TO_CODES.bind(x, *numbers(own, TO_CODES), bits=own.bits)
-    return as_tensor(Tensor(codes, format=Format.of(x.shape, Layout(()), U8)), own.bits, *numbers(own, FROM_CODES))
+    codes = TO_CODES.bind(x, *numbers(own, TO_CODES))
+    return as_tensor(Tensor(codes, format=Format.of(x.shape, Layout(()), U8)), *numbers(own, FROM_CODES))

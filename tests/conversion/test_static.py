@@ -12,7 +12,7 @@ from jax import lax
 import jdnn
 from jdnn.formats import Range, Ranges
 from jdnn.kernels.llvm.runtime import host
-from jdnn.tensor import with_ranges
+from jdnn.tensor import with_headroom, with_ranges
 from tests.support.programs import assert_close, is_tensor, normal, on_cpu, unpacked
 
 pytestmark = on_cpu
@@ -69,7 +69,7 @@ def converted(fn, params, data, **options):
 
 
 def codes(x, own):
-    return jnp.clip(jnp.rint(x * (np.float32(1) / np.float32(own.scale)) + own.zero_point), 0, 2**own.bits - 1)
+    return jnp.clip(jnp.rint(x * (np.float32(1) / np.float32(own.scale)) + own.zero_point), 0, 255)
 
 
 def written_out(fn, packed, x):
@@ -155,7 +155,7 @@ def test_every_way_to_call_it_rounds_alike(packed, run):
     assert_rounds_as_written(run(packed, TOKENS[0]), encoder, packed, TOKENS[0])
 
 
-@pytest.mark.parametrize("own", [Range(1.0, 77), Range(1.0, 0, 7), Range(1.0, 40, 7)], ids=str)
+@pytest.mark.parametrize("own", [Range(1.0, 77), Range(1.0)], ids=str)
 @pytest.mark.parametrize("rows", [pytest.param(1, marks=pytest.mark.thorough), 50])
 def test_sums_of_extreme_codes_are_exact(implementation, own, rows):
     rng = np.random.default_rng(0)
@@ -168,27 +168,32 @@ def test_sums_of_extreme_codes_are_exact(implementation, own, rows):
 
 @pytest.mark.thorough
 @pytest.mark.skipif("avx2" not in host.runnable(), reason="needs AVX2 or its model")
-def test_without_vnni_codes_have_seven_bits_where_the_error_allows():
-    def bits(max_error):
+def test_without_vnni_weights_get_headroom_where_the_error_allows():
+    def headrooms(max_error):
         packed, report = converted(network, NETWORK, IMAGES, max_error=max_error, return_report=True)
         assert report.error <= max_error and not any(leaf.promoted for leaf in report)
-        return packed, report, {t.format.ranges.src.bits for t in packed.values() if is_tensor(t)}
+        return packed, report, {name: packed[name].format.headroom for name in ("project", "side", "head")}
 
     with host.using("avx2"):
-        _, wide, found = bits(math.inf)
-        assert found == {8}
-        packed, narrow, found = bits(0.5)
-        assert found == {7} and "its inputs have 7 bits" in repr(narrow)
-        assert bits((wide.error + narrow.error) / 2)[2] == {7, 8}
+        _, fine, found = headrooms(math.inf)
+        assert set(found.values()) == {0}
+        packed, coarse, most = headrooms(0.5)
+        assert most == {"project": 4, "side": 4, "head": 8} and "headroom 8" in repr(coarse)
+        assert headrooms((fine.error + coarse.error) / 2)[2] not in (found, most)
         got, decisions = kernels(network, packed, IMAGES[0])
     assert_rounds_as_written(got, network, packed, IMAGES[0])
-    assert sum(" int7," in str(d.tiles) for d in decisions) == 4
+    assert sum(" pairs," in str(d.tiles) for d in decisions) == 3
+    for name, words in most.items():
+        t = packed[name]
+        runs = np.asarray(t.codes(), int).swapaxes(2, 3).reshape(-1, words, 2, 2)
+        assert 120 < max(np.maximum(sign * runs, 0).sum((1, 3)).max() for sign in (1, -1)) <= 128
+        assert (abs(jdnn.dequantize(t) - NETWORK[name]) <= 0.501 * t.scale.max()).all()
 
 
 def test_ranges_are_saved_and_loaded(tmp_path):
-    ranges = Ranges(Range(0.1, 3, 7), Range(1e-3), 1)
+    ranges = Ranges(Range(0.1, 3), Range(1e-3), 1)
     t = with_ranges(dynamic := jdnn.prepack(ENCODER["up"], "int8", activations="int8"), ranges)
-    jdnn.save(path := tmp_path / "static.safetensors", t)
+    jdnn.save(path := tmp_path / "static.safetensors", t := with_headroom(t, 4))
     for again in (
         jdnn.load(path),
         jdnn.load(path, like=dynamic),
@@ -196,8 +201,8 @@ def test_ranges_are_saved_and_loaded(tmp_path):
         jdnn.prepack(t),
         t.T.T,
     ):
-        assert again.format.ranges == ranges and again.activations == "static_int8"
-    assert t.with_activations("int8").format == dynamic.format
+        assert again.format.ranges == ranges and again.activations == "static_int8" and again.format.headroom == 4
+    assert t.with_activations("int8").format == with_headroom(dynamic, 4).format
 
 
 @pytest.mark.thorough
@@ -279,11 +284,9 @@ def test_prepack_has_no_data_for_ranges():
 
 @pytest.mark.thorough
 def test_weights_that_meet_only_zeros_stay_dynamic():
-    t, report = converted(
-        jnp.inner,
-        ENCODER["up"].T,
-        [0 * x for x in TOKENS[:1]] + TOKENS[:1],
-        calibration=[(0 * TOKENS[0],)],
-        return_report=True,
-    )
+    zeros = 0 * TOKENS[0]
+    with pytest.warns(UserWarning, match="no layer gets"):
+        t, report = converted(
+            jnp.inner, ENCODER["up"].T, [zeros, TOKENS[0]], calibration=[(zeros,)], return_report=True
+        )
     assert t.activations == "int8" and "nothing but zeros" in repr(report)

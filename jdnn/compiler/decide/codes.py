@@ -160,9 +160,7 @@ class _Coder:
         """The primitive's result. It is placed right after the value `beside`, where an epilogue finds it."""
         operands = tuple(map(self._constant, numbers(own, primitive)))
         result = Value(x.aval.update(dtype=params.get("dtype", dtypes.U8), weak_type=False))
-        node = Node(
-            primitive.name, primitive, params | {"bits": own.bits}, (x, *operands), (result,), user.source, user.context
-        )
+        node = Node(primitive.name, primitive, params, (x, *operands), (result,), user.source, user.context)
         self.after[self.graph.producers.get(beside)].append(node)
         return result
 

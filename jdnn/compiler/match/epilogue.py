@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -40,13 +40,8 @@ class Operation(Protocol):
     def __call__(self, src: Tensor, weights: Tensor, post_ops: Sequence[PostOp], dtype: DType) -> jax.Array: ...
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class Decoding:
-    """The operands of `codes.FROM_CODES` after the codes, and their bits."""
-
-    numbers: Sequence[Any]
-    bits: int = field(metadata={"static": True})
+Decoding = Sequence[Any]
+"""The operands of `codes.FROM_CODES` after the codes."""
 
 
 class Coded(NamedTuple):
@@ -58,7 +53,7 @@ def codes_behind(src: Value, rewriter: Rewriter) -> tuple[Value, Decoding | None
     """The codes that `src` is decoded from, and how; or else `src` itself."""
     if (node := rewriter.producer(src)) is None or node.primitive is not codes.FROM_CODES:
         return src, None
-    return node.inputs[0], Decoding(list(node.inputs[1:]), node.params["bits"])
+    return node.inputs[0], list(node.inputs[1:])
 
 
 def as_src(t: Tensor, decoding: Decoding | None) -> Tensor | Coded:
@@ -130,9 +125,9 @@ def _forward(operation: Operation, tail: Epilogue, src: Any, w: Storage, operand
         for x, (shape, stage) in zip(operands, tail.places, strict=True)
     ]
     if isinstance(src, Coded):
-        scale, *zero_point = src.decoding.numbers
+        scale, *zero_point = src.decoding
         program, extras = folded(program, extras, scale, len(operation.stages[0].base))
-        src = codes.as_tensor(src.codes, src.decoding.bits, None, *zero_point)
+        src = codes.as_tensor(src.codes, None, *zero_point)
     elif tail.dtype == dtypes.U8:
         program, extras = folded(program, extras, 1.0, len(operation.stages[0].base))
     if _only_adds(program):  # kernels have short cuts for these

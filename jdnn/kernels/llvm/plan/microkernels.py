@@ -72,6 +72,15 @@ class OuterProductRules:
         return a_is_ready(gemm, self.arithmetic) and compact and gemm.k.size % tile.step == 0
 
 
+class PairSumsRules(OuterProductRules):
+    """The same tiles, for an arithmetic that has each block of B checked first."""
+
+    name = "pair sums"
+
+    def applies(self) -> bool:
+        return self.arithmetic.needs_headroom
+
+
 class MmlaRules(OuterProductRules):
     """Arm's `smmla` and `bfmmla` multiply two rows by two columns, over two words. `plan.mmla` has their rules."""
 
@@ -160,7 +169,13 @@ class GemvRules:
         return self.gemm.k.map(self.gemm.a.data).run() == UNBOUNDED and self.arithmetic.is_native(self.gemm.a)
 
 
-RULES: tuple[Callable[[Gemm, Traits, Isa], MicrokernelRules], ...] = (GemvRules, AmxRules, MmlaRules, OuterProductRules)
+RULES: tuple[Callable[[Gemm, Traits, Isa], MicrokernelRules], ...] = (
+    GemvRules,
+    AmxRules,
+    MmlaRules,
+    PairSumsRules,
+    OuterProductRules,
+)
 """Tried in order. The last applies to everything."""
 
 

@@ -38,6 +38,7 @@ class Traits(ABC):
         step_words: The words that a step along K should hold, if the arithmetic cares.
         spare_rows: The rows by which the register tile shrinks, to leave it registers for its own use.
         decodes_cheaply: Whether a stored word of B becomes words in so few instructions that two tiles may both do it.
+        needs_headroom: Whether its sums are right only if B has the `Operand.headroom` that it claims.
         has_gemv: Whether vectors can also run along K.
         has_mmla, has_amx: Whether an instruction set with that engine can multiply these words on it.
     """
@@ -53,6 +54,7 @@ class Traits(ABC):
     step_words: ClassVar[int | None] = None
     spare_rows: ClassVar[int] = 0
     decodes_cheaply: ClassVar[bool] = True
+    needs_headroom: ClassVar[bool] = False
     has_gemv: ClassVar[bool] = False
     has_mmla: ClassVar[bool] = False
     has_amx: ClassVar[bool] = False
@@ -71,6 +73,11 @@ class Traits(ABC):
         return False
 
     @property
+    def flips_a(self) -> bool:
+        """Whether A's signed codes are packed with 128 added, which counts as that much more zero point."""
+        return False
+
+    @property
     def flips_b(self) -> bool:
         """Whether B's codes get their top bit inverted, as the instruction wants the other signedness."""
         return False
@@ -83,7 +90,7 @@ class Traits(ABC):
     @property
     def needs_column_sums(self) -> bool:
         """Whether correcting takes B's sum over each group."""
-        return self.corrects and self.gemm.a.zero_point is not None
+        return self.corrects and (self.flips_a or self.gemm.a.zero_point is not None)
 
     @property
     def splits_words(self) -> bool:

@@ -123,7 +123,7 @@ class Arithmetic(Traits):
         """Whether `row_sum` is all that B's zero point takes from a row's sums, so that they can start from it."""
         return self.needs_row_sums and not (self.gemm.b.zero_point or self.gemm.b.offset)
 
-    def less_a_zero_point(self, total: Value, column_sum: Value, zero_point: Value) -> Value:
+    def less_a_zero_point(self, total: Value, column_sum: Value, zero_point: Value | None) -> Value:
         """`column_sum` is the product of B with a row of ones."""
         raise NotImplementedError
 

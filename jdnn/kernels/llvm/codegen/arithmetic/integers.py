@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from jdnn.core import dtypes
@@ -13,7 +14,12 @@ from jdnn.kernels.llvm.codegen.arrays import Point
 from jdnn.kernels.llvm.codegen.ir import Value
 from jdnn.kernels.llvm.codegen.operands import Decoder
 from jdnn.kernels.llvm.plan.gemm import PACK_DEPTH
+from jdnn.kernels.llvm.plan.traits import b_load
 from jdnn.kernels.problem import Operand
+from jdnn.layouts import ceil_div
+
+_FEWEST_ROWS = 8
+"""With fewer, checking B's headroom takes what summing in 16 bits gains."""
 
 
 class _Integer(Arithmetic):
@@ -128,8 +134,8 @@ class _Bytes(_Integer):
 
         return stored.f.once((stored.text, "words"), words)[number]
 
-    def less_a_zero_point(self, total: Value, column_sum: Value, zero_point: Value) -> Value:
-        return total - zero_point * column_sum
+    def less_a_zero_point(self, total: Value, column_sum: Value, zero_point: Value | None) -> Value:
+        return total - column_sum * zero_point
 
     def row_sum(self, total: Value) -> Value:
         return total * -self._bias if self.starts_corrected else total
@@ -157,38 +163,10 @@ class ByteDots(_Bytes):
         return vectors.pinned(self.isa, vectors.mmla_bytes(self.isa, total, a, b, self._a_is_signed))
 
 
-class BytePairs(_Bytes):
-    """Codes of 7 bits by signed bytes without VNNI: a pair of products is at most 2 * 127 * 128, which 16 bits hold."""
+class _PairSums(_Bytes):
+    """x86 without VNNI adds pairs of byte products into 16-bit lanes. Widening those takes a multiplier's turn too."""
 
-    name = "int7"
     is_latency_bound = False
-
-    def applies(self) -> bool:
-        return self.gemm.a.has_seven_bits and dtypes.bits(self._b_dtype) == 8 and self._can_correct
-
-    def is_native(self, operand: Operand) -> bool:
-        return operand.data.dtype in (dtypes.S8, dtypes.U8)
-
-    def multiply_add(self, total: Sum, a: Value, b: Value) -> Sum:
-        pairs = vectors.dot_byte_pairs(self.isa, a, b, False)
-        return Sum(vectors.pinned(self.isa, vectors.dot_shorts(self.isa, total.held, pairs, pairs.like(1))))
-
-
-class NibblePairs(_Bytes):
-    """Bytes by packed codes on x86 without VNNI: pairs of products are summed in 16 bits, and cannot saturate."""
-
-    name = "int4"
-    step_words = 8
-    spare_rows = 2  # each accumulator has its pending sums too
-    is_latency_bound = False
-
-    def applies(self) -> bool:
-        return self.isa.arch == "x86_64" and self._b_dtype in dtypes.PACKED and self._can_correct
-
-    @property
-    def pending_words(self) -> int:
-        """2 * 8 * 128 * 15 and 2 * 4 * 255 * 15 are below 2**15. A further bit halves that: 2 * 2 * 128 * 63 is too."""
-        return (8 if self._a_is_signed else 4) >> max(0, self.gemm.b.code_bits - 4)
 
     def multiply_add(self, total: Sum, a: Value, b: Value) -> Sum:
         pairs = vectors.dot_byte_pairs(self.isa, a, b, self._a_is_signed)
@@ -198,3 +176,63 @@ class NibblePairs(_Bytes):
         if total.pending is None:
             return total
         return Sum(vectors.dot_shorts(self.isa, total.held, total.pending, total.pending.like(1)))
+
+
+class BytePairs(_PairSums):
+    """Unsigned bytes by signed ones that have headroom: a whole step is summed in 16 bits. Signed A is flipped."""
+
+    name = "pairs"
+    needs_headroom = True
+
+    def applies(self) -> bool:
+        gemm = self.gemm
+        is_plain = gemm.b.data.dtype == dtypes.S8 and dtypes.bits(gemm.a.data.dtype) == 8 and not gemm.b.is_coded
+        pays = self.step_words > 1 and gemm.m.size >= _FEWEST_ROWS and self.isa.arch == "x86_64"
+        return is_plain and pays and self._can_correct and b_load(gemm, self, self.isa) == "words"
+
+    @property
+    def step_words(self) -> int:  # type: ignore[override]
+        return math.gcd(self.gemm.b.headroom or 1, ceil_div(self.gemm.k.size, self.kr))
+
+    @property
+    def flips_a(self) -> bool:
+        return elements.is_signed(self.gemm.a.data.dtype)
+
+    @property
+    def _a_is_signed(self) -> bool:
+        return False
+
+    def is_native(self, operand: Operand) -> bool:
+        return not (operand is self.gemm.a and self.flips_a)
+
+    def a_bits(self, values: Value) -> Value:
+        return values ^ 0x80 if self.flips_a else values
+
+    def less_a_zero_point(self, total: Value, column_sum: Value, zero_point: Value | None) -> Value:
+        bias = 128 * self.flips_a
+        return total - column_sum * (bias if zero_point is None else zero_point + bias)
+
+
+class SingleBytes(BytePairs):
+    """What `BytePairs` falls back to: with one code of each pair masked, no product can saturate."""
+
+    def multiply_add(self, total: Sum, a: Value, b: Value) -> Sum:
+        for mask in (0x00FF00FF, 0xFF00FF00):
+            total = self.settle(super().multiply_add(total, a, b & mask))
+        return total
+
+
+class NibblePairs(_PairSums):
+    """Bytes by packed codes, which are so small that several pairs of products cannot saturate."""
+
+    name = "int4"
+    step_words = 8
+    spare_rows = 2  # each accumulator has its pending sums too
+
+    def applies(self) -> bool:
+        return self.isa.arch == "x86_64" and self._b_dtype in dtypes.PACKED and self._can_correct
+
+    @property
+    def pending_words(self) -> int:
+        """2 * 8 * 128 * 15 and 2 * 4 * 255 * 15 are below 2**15. A further bit halves that: 2 * 2 * 128 * 63 is too."""
+        return (8 if self._a_is_signed else 4) >> max(0, self.gemm.b.code_bits - 4)

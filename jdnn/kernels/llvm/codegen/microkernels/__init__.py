@@ -7,11 +7,13 @@ from jdnn.kernels.llvm.codegen.microkernels.contract import Microkernel
 from jdnn.kernels.llvm.codegen.microkernels.gemv import Gemv
 from jdnn.kernels.llvm.codegen.microkernels.mmla import Mmla
 from jdnn.kernels.llvm.codegen.microkernels.outer_product import OuterProduct
-from jdnn.kernels.llvm.plan.microkernels import AmxRules, GemvRules, MmlaRules, OuterProductRules
+from jdnn.kernels.llvm.codegen.microkernels.pair_sums import PairSums
+from jdnn.kernels.llvm.plan.microkernels import AmxRules, GemvRules, MmlaRules, OuterProductRules, PairSumsRules
 
 MICROKERNELS: dict[str, type[Microkernel]] = {
     OuterProductRules.name: OuterProduct,
     GemvRules.name: Gemv,
+    PairSumsRules.name: PairSums,
     MmlaRules.name: Mmla,
     AmxRules.name: Amx,
 }

@@ -6,6 +6,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable
+from typing import Any
 
 from jdnn.kernels.addressing import UNBOUNDED
 from jdnn.kernels.llvm.codegen import lookahead, panels
@@ -24,7 +25,7 @@ class OuterProduct(Microkernel):
     has_register_results = True
     k_loop = staticmethod(microkernel)
 
-    def pack_b(self, b: StoredB, block: Block) -> StoredB | PackedB:
+    def pack_b(self, b: StoredB, block: Block) -> Any:
         """With its scales and its column sums, where those are needed."""
         packed = panels.pack_b(self.f, b, self.scratch, block.depth, block.width) if self.grid.tiles.packs_b else b
         if self.groups.packed_scale is not None:
@@ -112,13 +113,17 @@ class OuterProduct(Microkernel):
         return start, minimum(start + group, block.depth) if self.grid.has_short_groups else start + group
 
     def _multiply(self, a: ReadableA, b: StoredB | PackedB, block: Block, tile: Tile, start: Index) -> Accumulators:
-        rows, tiles, k_range = self.rows_of(a, tile), self.grid.tiles, self._range(block, start)
+        rows, k_range = self.rows_of(a, tile), self._range(block, start)
         if isinstance(a, WindowedA):
             k_range = a.without_padding(tile.point["m"], tile.rows, k_range)
         lookahead.before_group(self.grid, self.groups.prefetched, moved(tile.point, "k", start))
         prefetch = functools.partial(lookahead.before_step, self.grid, block, tile)
         initial = functools.partial(self._row_sum, a, tile, start) if self.arithmetic.starts_corrected else None
-        return self.k_loop(self.f, self.arithmetic, tiles, tile.rows, rows, b, tile.column, k_range, prefetch, initial)
+        return self.along_k(tile.rows, rows, b, tile.column, k_range, prefetch, initial)
+
+    def along_k(self, rows: int, a: RowsOfA, b: Any, *rest: Any) -> Accumulators:
+        """A tile's K loop, for what `pack_b` has returned. The `rest` is as for `microkernel`."""
+        return self.k_loop(self.f, self.arithmetic, self.grid.tiles, rows, a, b, *rest)
 
     def rows_of(self, a: ReadableA, tile: Tile) -> RowsOfA:
         a = a.for_tile(tile.point["m"], tile.rows) if isinstance(a, WindowedA) else a
@@ -140,9 +145,10 @@ class OuterProduct(Microkernel):
 
     def _corrected(self, sums: Accumulators, cell: Cell, a: ReadableA, tile: Tile, start: Index) -> Value:
         value, groups, (row, vector) = self.arithmetic.finish(total(sums, cell)), self.groups, cell
-        if groups.a_zero_point is not None:
+        if self.arithmetic.needs_column_sums:
             column_sum = self.scratch.column_sums(tile.column + vector * value.type.lanes, start).load(value.type)
-            a_zero_point = self._read(groups.a_zero_point, Array.integers, tile, start, cell)
+            array = groups.a_zero_point
+            a_zero_point = None if array is None else self._read(array, Array.integers, tile, start, cell)
             value = self.arithmetic.less_a_zero_point(value, column_sum, a_zero_point)
         if self.arithmetic.needs_row_sums and not self.arithmetic.starts_corrected:
             row_sum = self._row_sum(a, tile, start, row)
