@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from math import gcd
 
 from jdnn.core import dtypes, programs
 from jdnn.kernels import costs
@@ -19,7 +18,7 @@ from jdnn.kernels.llvm.codegen.index import Index, IndexLike, clipped, maximum, 
 from jdnn.kernels.llvm.codegen.ir import Function, Type, Value
 from jdnn.kernels.llvm.codegen.prefetch import LINE
 from jdnn.kernels.llvm.codegen.scratch import Sums
-from jdnn.layouts import round_up
+from jdnn.layouts import ceil_div, round_up
 
 _SHORT_SUM = 128
 """Up to so many terms, the sums' trip through memory shows in the time."""
@@ -27,8 +26,10 @@ _LONG_SUM = 512
 """Beyond so many, a second copy of the epilogue for a ragged result is not worth building."""
 _SHORT_PROGRAM = 64
 """Nor is one of more operations."""
-_CHAINS = 4
-"""The vectors that go through a long program side by side. A core does not look far enough ahead to overlap them."""
+_CHAINS = {"logistic": 6}
+_USUAL_CHAINS = 4
+"""The vectors that go through a long program side by side. A core does not look far enough ahead to overlap them, and
+a function that holds few values leaves registers for more."""
 
 Located = tuple[Value, Point]
 """A vector of sums, and its place in the result."""
@@ -55,8 +56,8 @@ class Epilogue:
     def chains(self) -> int:
         """How many vectors it is best given at once."""
         operations = programs.operations(self.program)
-        is_long = not (costs.TRANSCENDENTAL - {"pow"}).isdisjoint(operations)
-        return _CHAINS if is_long and len(operations) <= _SHORT_PROGRAM else 1
+        long = (costs.TRANSCENDENTAL - {"pow"}).intersection(operations) if len(operations) <= _SHORT_PROGRAM else ()
+        return min((_CHAINS.get(name, _USUAL_CHAINS) for name in long), default=1)
 
     def store(self, *sums: Located, reach: int | None = None) -> None:
         """The vectors end by the column `reach`, if that is given."""
@@ -67,7 +68,7 @@ class Epilogue:
                 self.dst.write(point, "n", bits, replace(extents["n"], reach=reach))
 
     def bits(self, sums: Sequence[Located], reach: int) -> list[Value]:
-        """What is stored for each of a power of two of vectors. The program runs once, on all of them as one."""
+        """What is stored for each vector. The program runs once, on all of them as one."""
         lanes, operands = sums[0][0].type.lanes, [operand.within("n", reach) for operand in self.operands]
 
         def integers(total: Value, point: Point) -> Value:
@@ -175,8 +176,8 @@ def side_by_side(
 ) -> Iterator[list[tuple[Index, int]]]:
     """A loop over a tile's first `rows`, up to `chains` vectors at a time. The last row may come twice."""
     height, width = shape
-    across = gcd(width, chains)
-    down = min(chains // across, 1 << height.bit_length() - 1) if across == width else 1
+    across = max(n for n in range(1, chains + 1) if width % n == 0)
+    down = ceil_div(height, ceil_div(height, chains // across)) if across == width else 1
     with f.loop(0, rows, down) as top:
         own = [minimum(top + i, Index.of(rows) - 1) if i else top for i in range(down)]
         for first in range(0, width, across):

@@ -27,6 +27,8 @@ _ERF = (
 )
 _EXP2 = (1.0, 0.6931469776, 0.2402224208, 0.05550733746, 0.009671512967, 0.001326472737)
 """``2**r`` for ``|r|`` up to 1/2 with the least relative error, 1e-7, that gives 1 at 0."""
+_COTH = (2.8853901, 0.1155239493, -0.0009204365484)
+"""``R(r**2)`` such that ``2**r`` is ``(R + r) / (R - r)`` for ``|r|`` up to 1/2."""
 _ATANH = (2 / 3, 2 / 5, 2 / 7, 2 / 9)
 
 _LN2_HIGH = 0.693359375
@@ -153,7 +155,8 @@ def logistic(x: Value) -> Value:
     x = clamp(x, -89.0, 80.0)
     shifted = x.intrinsic("fma", -_LOG2E_HIGH, magic)
     rest = x.intrinsic("fma", -_LOG2E_LOW, x.intrinsic("fma", -_LOG2E_HIGH, magic - shifted))
-    return 1.0 / _polynomial(rest, _EXP2).intrinsic("fma", (shifted.view("i32") << 23).view("float"), 1.0)
+    even = _polynomial(rest * rest, _COTH)
+    return (even - rest) / (even + rest).intrinsic("fma", (shifted.view("i32") << 23).view("float"), even - rest)
 
 
 def pow(x: Value, exponent: float) -> Value:

@@ -16,14 +16,16 @@ from jdnn.kernels.llvm.plan.isa import Isa
 
 
 def concatenate(parts: Sequence[Value]) -> Value:
-    """A power of two of equal vectors, as one."""
+    """Equal vectors as one. The last comes again up to a power of two of them; LLVM drops the work on unused parts."""
+    parts = [*parts, *parts[-1:] * ((1 << (len(parts) - 1).bit_length()) - len(parts))]
     while len(parts) > 1:
         parts = [x.shuffle(range(2 * x.type.lanes), y) for x, y in zip(parts[::2], parts[1::2], strict=True)]
     return parts[0]
 
 
 def split(x: Value, count: int) -> list[Value]:
-    lanes = x.type.lanes // count
+    """The converse."""
+    lanes = x.type.lanes >> (count - 1).bit_length()
     return [x.shuffle(range(i * lanes, (i + 1) * lanes)) for i in range(count)] if count > 1 else [x]
 
 
