@@ -54,6 +54,9 @@ _LARGEST_SHARED = 16 << 20
 """The most bytes of A that are packed once for all tasks, unless it is quantized."""
 _C_BYTES = 512 << 10
 """The most that a task's part of C takes while it waits for the next block along K."""
+_L3_SHARE = 2 << 20
+_ROWS_FOR_B = {False: 192, True: 384}
+"""The rows that pay for fetching all of B again, by whether it is also packed again."""
 _SHORTEST_SPLIT = 512
 """Splitting K into shorter parts costs more in partial sums than it gains."""
 _SHALLOWEST_SHARE, _WIDEST_SHARE = 128, 256
@@ -187,10 +190,19 @@ def follow_panels_of_b(gemm: Gemm, value_bytes: int, nr: int, one_tile: bool, ma
     return BlockSize(rule, EXACT_TERMS if one_tile and width == nr else size // (width * value_bytes), width)
 
 
-def block_in_place(value_bytes: int, nr: int, machine: Machine) -> BlockSize:
-    """Nothing is packed, so a narrow block costs nothing, and a deep one spares trips of C to memory."""
+def block_in_place(gemm: Gemm, value_bytes: int, nr: int, machine: Machine) -> BlockSize:
+    """Nothing is packed, so a narrow block costs nothing, and a deep one spares trips of C to memory.
+
+    Where A stays in L2 they are narrower still: there are then more tasks, and less of B is awaited at the start.
+    """
     row, size = _bytes(rule := block_in_place.__name__, machine)
-    return BlockSize(rule, row // value_bytes, round_up(size // row, nr))
+    n, depth = gemm.n.size, min(row, max(1, gemm.k.size) * value_bytes)
+    nc = max(nr, size // depth // (2 * nr) * 2 * nr)
+    if gemm.m.size * gemm.k.size * value_bytes <= machine.l2 // 2:
+        nc = min(nc, max(2 * nr, n // threads.GEMM.tasks(2) // nr * nr))
+    elif 2 * n <= 3 * nc:  # a second pass over A would be for few columns
+        nc = n
+    return BlockSize(rule, row // value_bytes, nc)
 
 
 def block_for_packing(gemm: Gemm, value_bytes: int, nr: int, machine: Machine) -> BlockSize:
@@ -248,14 +260,23 @@ def even_out_nc(gemm: Gemm, nc: int, nr: int, workers: int) -> int:
     return min(nc, round_up(n, nr))
 
 
-def _tasks(gemm: Gemm, mr: int, nc: int, keeps_c: bool, streams: bool, workers: int) -> tuple[int, int]:
+def _to_keep_a(gemm: Gemm, nc: int, packs_b: bool) -> int:
+    """The tasks along M whose rows of A stay in a core's share of L3 while all blocks along N pass."""
+    row = gemm.k.size * dtypes.bits((gemm.a_source or gemm.a.data).dtype) // 8
+    if gemm.n.size <= nc or gemm.a_is_transposed or gemm.m.size * row <= _L3_SHARE * (1 + 3 * packs_b):
+        return 1
+    return gemm.m.size // max(_L3_SHARE // row, _ROWS_FOR_B[packs_b])
+
+
+def _tasks(gemm: Gemm, tile: RegisterTile, nc: int, keeps_c: bool, streams: bool, workers: int) -> tuple[int, int]:
     """The tasks along M and N. Dividing M repeats the work on B."""
-    batch, row_tiles = gemm.batch.size, ceil_div(gemm.m.size, mr)
+    batch, row_tiles = gemm.batch.size, ceil_div(gemm.m.size, tile.mr)
     wanted = threads.GEMM.tasks(workers, batch)
     n_tasks = min(ceil_div(gemm.n.size, nc), wanted if streams else 4 * wanted)
     to_fit_c = ceil_div(gemm.m.size * nc * 4, _C_BYTES) * keeps_c
     to_balance = min(ceil_div(wanted, n_tasks), ceil_div(row_tiles, 40))
-    m_tasks = max(to_fit_c, to_balance, threads.to_employ_all(row_tiles, batch * n_tasks, workers))
+    least = max(to_fit_c, to_balance, _to_keep_a(gemm, nc, tile.packs_b))
+    m_tasks = max(least, threads.to_employ_all(row_tiles, batch * n_tasks, workers))
     if m_tasks > 1:  # or one worker would do a last task alone
         m_tasks = threads.evened(m_tasks, batch * n_tasks, workers)
     return min(m_tasks, row_tiles), n_tasks
@@ -316,7 +337,7 @@ def choose(microkernel: MicrokernelRules, tile: RegisterTile, machine: Machine, 
     streams, workers = _streams_b(gemm, arithmetic, tile.mr, machine), count_workers(gemm, arithmetic, machine)
     rule, kc, nc = microkernel.block(tile, machine, streams)
     block, nc = (kc, nc), even_out_nc(gemm, nc, nr, workers)
-    m_tasks, n_tasks = _tasks(gemm, tile.mr, nc, kc < gemm.k.size, streams, workers)
+    m_tasks, n_tasks = _tasks(gemm, tile, nc, kc < gemm.k.size, streams, workers)
     split_k = _split_k(gemm, tile, m_tasks * n_tasks, workers)
     if not streams and (shared := share_a_long_sum(gemm, nr, workers, machine)):
         (rule, kc, nc), split_k, m_tasks, n_tasks = *shared, 1, 1

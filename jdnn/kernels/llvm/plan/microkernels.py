@@ -49,9 +49,10 @@ class OuterProductRules:
             return blocking.follow_rows_of_b(gemm, size, nr, one_tile, machine)
         if streams:
             return blocking.follow_panels_of_b(gemm, size, nr, one_tile, machine)
-        deep = blocking.block_in_place(size, nr, machine)
-        if not tile.packs_b and arithmetic.is_native(gemm.a) and not gemm.a_is_transposed and gemm.k.size >= deep.kc:
-            return deep
+        if not tile.packs_b and arithmetic.is_native(gemm.a) and not gemm.a_is_transposed:
+            deep = blocking.block_in_place(gemm, size, nr, machine)
+            if gemm.k.size >= deep.kc or (not gemm.window and self.reads_a_in_place(tile, deep.kc, machine)):
+                return deep
         return blocking.block_for_packing(gemm, size, nr, machine)
 
     def group(self, tile: RegisterTile, kc: int, streams: bool) -> int:
