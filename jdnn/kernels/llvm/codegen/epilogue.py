@@ -53,6 +53,10 @@ class Epilogue:
     dst: Array
 
     @property
+    def arrays(self) -> list[Array]:
+        return [self.dst, *self.scales, *self.operands]
+
+    @property
     def chains(self) -> int:
         """How many vectors it is best given at once."""
         operations = programs.operations(self.program)

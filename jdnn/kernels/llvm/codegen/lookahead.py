@@ -19,6 +19,8 @@ _GROUPS_AHEAD = 256
 _ROWS_AT_ONCE = 8
 _SHORT_ROW = 256
 """What follows so few columns in memory is already fetched, or another group's. The tile below is fetched instead."""
+_HIDES_A_MISS, _COLD_TILES = 64, 40
+"""The terms that take as long as a line from memory; and up to how many row tiles the first one's misses show."""
 _FAR = 8 * prefetch.CACHED
 _STREAMS, _FEW_TILES = 4, 8
 """Where so few row tiles use a block, memory sets the pace, and serves the next block faster as so many streams."""
@@ -60,15 +62,18 @@ def next_rows_of_a(grid: Grid, a: Array, point: Point, column: Index) -> None:
         Prefetcher(a.pointer(moved(point, "m", tiles.mr)), footprint, panels).fetch(column // tiles.nr)
 
 
-def next_tile_of_result(grid: Grid, dst: Array, block: Block, point: Point) -> None:
-    """A result too large for L2 has its lines fetched a few tiles before they are written."""
-    tiles = grid.tiles
-    if dst.memory.nbytes > prefetch.CACHED and dst.maps["n"].run() >= tiles.nr and tiles.split_k == 1:
-        ahead = tiles.nr * min(tiles.nc // tiles.nr - 1, 4, ceil_div(256, tiles.kc))
-        later = moved(point, "m", tiles.mr) if grid.n_blocks == 1 and grid.n <= _SHORT_ROW else moved(point, "n", ahead)
-        with dst.f.when(block.is_last):
-            for row in range(tiles.mr):
-                prefetch.prefetch_vectors(dst, moved(later, "m", row), tiles.nr)
+def for_epilogue(grid: Grid, arrays: Sequence[Array], block: Block, point: Point) -> None:
+    """The lines of a large result or residual are fetched a few tiles ahead, and a bias's while the tile is summed."""
+    tiles, f = grid.tiles, arrays[0].f
+    ahead = tiles.nr * min(tiles.nc // tiles.nr - 1, 4, ceil_div(256, tiles.kc))
+    later = moved(point, "m", tiles.mr) if grid.n_blocks == 1 and grid.n <= _SHORT_ROW else moved(point, "n", ahead)
+    for array in (x for x in arrays if x.maps["n"].run() >= tiles.nr and tiles.split_k == 1):
+        if array.maps["m"] and array.memory.nbytes > prefetch.CACHED:
+            with f.when(block.is_last):
+                for row in range(tiles.mr):
+                    prefetch.prefetch_vectors(array, moved(later, "m", row), tiles.nr)
+        elif not array.maps["m"] and tiles.kc >= _HIDES_A_MISS and grid.row_tiles // tiles.m_tasks <= _COLD_TILES:
+            prefetch.prefetch_vectors(array, point, tiles.nr)
 
 
 def before_tile(block: Block, tile: Tile) -> None:

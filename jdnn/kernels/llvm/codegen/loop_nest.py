@@ -61,7 +61,7 @@ def multiply(f: Function, parts: Parts, work: Share) -> None:
                 point = {**moved(block.corner, "n", jr), "m": row}
                 number = grid.turn(ir - first_tile) * (tiles.nc // tiles.nr) + jr // tiles.nr
                 lookahead.next_rows_of_a(grid, parts.a, point, jr)
-                lookahead.next_tile_of_result(grid, epilogue.vector.dst, block, point)
+                lookahead.for_epilogue(grid, epilogue.vector.arrays, block, point)
                 c = parts.scratch.c_of_tile() if c_of_block is None else c_of_block.starting(row, jr)
                 is_edge = epilogue.is_edge(point)
 

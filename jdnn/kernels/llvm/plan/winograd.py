@@ -33,8 +33,8 @@ _TASK, _BARRIER = 100, 3000
 """Starting a task, and waiting for a phase to end, in multiply-adds for each point."""
 _LATENESS = 0.2
 """The share of a task by which the last worker lags."""
-_SUMS_IN_FLIGHT = 8
-"""Fewer do not hide the latency of the multiply-add."""
+_SUMS_IN_FLIGHT = 10
+"""Fewer do not hide the latency of the multiply-add, which is five cycles on some cores."""
 _SHARED = 4
 """What is transformed once for all tasks takes at most so many times one core's L2, or that of all workers."""
 _ROWS_FOR_FILTER = {False: 64, True: 32}
@@ -156,8 +156,8 @@ def _best(sizes: _Sizes, size: int, isa: Isa, machine: Machine) -> WinogradTiles
     step = math.gcd(sizes.k, 4)
     shapes = (
         Registers(isa, rows, vectors, step, 4 // step)
-        for vectors in range(1, isa.vectors + 1)
-        for rows in range(min(4, sizes.m), 1 + min(8, (isa.registers - vectors - 2) // (vectors + isa.by_lane)))
+        for vectors in range(1, max(3, isa.vectors) + 1)
+        for rows in range(min(4, sizes.m), 1 + min(8, (isa.registers - vectors - 1 - isa.by_lane) // (vectors + isa.by_lane)))
     )
     choices = (tiles for registers in shapes for tiles in _divisions(sizes, size, registers, machine))
     return min(choices, key=functools.partial(_span, sizes))
