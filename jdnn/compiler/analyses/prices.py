@@ -132,11 +132,12 @@ def together(
 def _joined_in_loops(
     nodes: Sequence[Node], producers: Mapping[Value, Node], origin: Callable[[Value], Value]
 ) -> list[Value]:
-    """The concatenations that meet arithmetic. Any other is a plain copy."""
+    """The concatenations that meet arithmetic or a broadcast. Any other is a plain copy."""
     if not (joins := [node for node in nodes if node.name in ("concatenate", "stack")]):
         return []
     computed = {value for value, node in producers.items() if node.name in ELEMENTWISE}
     read = {origin(source) for value in computed for source in producers[value].inputs}
+    computed |= {value for value, node in producers.items() if node.name == "broadcast_in_dim"}
     return [node.output for node in joins if node.output in read or not computed.isdisjoint(map(origin, node.inputs))]
 
 

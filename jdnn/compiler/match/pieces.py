@@ -1,4 +1,4 @@
-"""Elementwise work round a concatenation, such as a rotary embedding in either convention, as one pass over the rows.
+"""Elementwise work round a concatenation, such as a rotary embedding or a U-Net's upsampling, as one pass.
 
 The result is cut into equal pieces, in each of which every concatenation is just one of its inputs. Each piece is then
 a plain formula of strided arrays, and one program computes them all.
@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import heapq
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -31,22 +32,44 @@ _MOST_PIECES = 4
 def _match(node: Node, rewriter: Rewriter) -> Iterator[Candidate | Miss]:
     if not (rewriter.compiler.fuses and rewriter.has_cpu_kernels and cost.is_worth_a_pass(node.output.shape)):
         return
-    is_even = len({x.shape for x in node.inputs}) == 1 and 1 < len(node.inputs) <= _MOST_PIECES
-    if not (is_even and indices.is_followed(node) and rows.is_plain(node.output)) or rewriter.is_covered(node):
+    if not (indices.is_followed(node) and rows.is_plain(node.output)) or rewriter.is_covered(node):
+        return
+    if not 1 < (count := node.output.size // math.gcd(*(x.size for x in node.inputs))) <= _MOST_PIECES:
         return
     result = _last_value(node.output, rewriter)
     nodes = _region(result, rewriter)
     if node not in nodes or result.dtype not in dtypes.FLOATS or result.aval.weak_type:
         return
-    if all(own.name in (*VIEWS, *JOINS) for own in nodes):  # XLA only copies
+    only_copies = all(own.name in (*VIEWS, *JOINS) for own in nodes)
+    if only_copies and not _joins_channels(node):
         return
     for axis in reversed(range(result.ndim)):
         for interleaves in (False, True):
-            if pieces := _cut(result, axis, len(node.inputs), interleaves):
+            if pieces := _cut(result, axis, count, interleaves, _repeats(result, nodes)):
                 with contextlib.suppress(Untranslatable):
                     yield _candidate(pieces, nodes, rewriter)
                     return
-    yield Miss("its concatenations do not cut it into equal pieces that can be loaded as vectors")
+    if not only_copies:
+        yield Miss("its concatenations do not cut it into equal pieces that can be loaded as vectors")
+
+
+def _joins_channels(node: Node) -> bool:
+    """As a skip connection does. XLA copies longer stretches well, and only float32 passes a kernel bit for bit."""
+    is_along_rows = node.name == "concatenate" and node.params["dimension"] == node.output.ndim - 1
+    fills_vectors = math.gcd(*(x.shape[-1] for x in node.inputs)) >= 8
+    return is_along_rows and fills_vectors and node.output.dtype == dtypes.F32
+
+
+def _repeats(result: Value, nodes: Sequence[Node]) -> list[int]:
+    """For each axis, the inner one that a reshape has merged into it, as after `jnp.repeat`. It gets its own loop."""
+    inner = [1] * result.ndim
+    for node in nodes:
+        old, new = node.inputs[0].shape, node.output.shape
+        if node.name == "reshape" and len(old) - 1 == len(new) == result.ndim:
+            for axis in range(result.ndim - 1):
+                if old[axis] * old[axis + 1] == new[axis] == result.shape[axis] and old[:axis] == new[:axis]:
+                    inner[axis] = old[axis + 1]
+    return inner
 
 
 def _computes(node: Node, rewriter: Rewriter) -> bool:
@@ -92,14 +115,17 @@ def _region(result: Value, rewriter: Rewriter) -> list[Node]:
     return list(reversed(found))
 
 
-def _cut(result: Value, axis: int, count: int, interleaves: bool) -> list[Element] | None:
+def _cut(result: Value, axis: int, count: int, interleaves: bool, repeats: Sequence[int]) -> list[Element] | None:
     """The pieces of the result, if they can be stored as vectors."""
     length, rest = divmod(result.shape[axis], count)
-    shape = [length if a == axis else n for a, n in enumerate(result.shape)]
-    dims = [None if n == 1 else sum(m != 1 for m in shape[:a]) for a, n in enumerate(shape)]
-    if rest or not (sizes := tuple(n for n in shape if n != 1)):
+    loops = []  # each with its axis, its size and its step
+    for a, (n, inner) in enumerate(zip(result.shape, repeats, strict=True)):
+        loops += [(a, length, 1)] if a == axis else [(a, n // inner, inner), (a, inner, 1)]
+    loops = [loop for loop in loops if loop[1] != 1]
+    if rest or not loops:
         return None
-    whole = Element.of(result, tuple(dims), sizes)
+    index = (Strided(0, tuple(step * (own == a) for own, _, step in loops)) for a in range(result.ndim))
+    whole = Element(result, tuple(index), tuple(size for _, size, _ in loops))
     strides = tuple(stride * (count if interleaves else 1) for stride in whole.index[axis].strides)
     starts = range(count) if interleaves else range(0, count * length, length)
     pieces = [

@@ -36,8 +36,8 @@ IS_RECENT = jax.__version_info__ >= (0, 12)
 
 _HANDOFF = 4000 * NANOSECOND
 _LIBRARY_REDUCES_FROM = 4096
-_CACHED_COLUMNS = 1 << 19
-"""Older XLA is slower to sum more values than this along any axis but the last."""
+_CACHED_COLUMNS = 1 << 17 if IS_RECENT else 1 << 15
+"""XLA is slower to sum more values than this along any axis but the last."""
 
 
 def operation(name: str) -> float:
@@ -88,7 +88,7 @@ def reduction(size: int, rows: int, in_loop: bool = False) -> float:
         return THUNK + (0.1 * size + 2 * rows) * NANOSECOND
     if in_loop:
         return LIBRARY_CALL + (0.05 * size + 6 * rows) * NANOSECOND
-    each = 0.15 if size > _CACHED_COLUMNS and not (rows or IS_RECENT) else 0.1
+    each = 0.15 if size > _CACHED_COLUMNS and not rows else 0.1
     return LIBRARY_CALL + handoff(4 * size) + (each * size + 10 * rows) * NANOSECOND
 
 

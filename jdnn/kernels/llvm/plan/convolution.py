@@ -12,11 +12,11 @@ from jdnn.kernels.addressing import dim_map
 from jdnn.kernels.convolution import IMAGES, IN_CHANNELS, OUT_CHANNELS, Convolution, forward_dims
 from jdnn.kernels.llvm.plan import blocking, microkernels, product, stencil, stencil_tiling, threads, winograd
 from jdnn.kernels.llvm.plan.blocking import Tiles
-from jdnn.kernels.llvm.plan.gemm import PACK_DEPTH, Gemm
+from jdnn.kernels.llvm.plan.gemm import PACK_DEPTH
 from jdnn.kernels.llvm.plan.isa import Isa, Machine
-from jdnn.kernels.llvm.plan.register_tile import RegisterTile
+from jdnn.kernels.llvm.plan.register_tile import fit_the_channels
 from jdnn.kernels.llvm.plan.sweeps import Sweep, sweeps
-from jdnn.kernels.llvm.plan.traits import ArithmeticFor, Traits, b_is_ready, b_load, load_depth
+from jdnn.kernels.llvm.plan.traits import ArithmeticFor, Traits, b_load, load_depth
 from jdnn.kernels.llvm.plan.window import WindowedGemm
 from jdnn.kernels.problem import Declined, Memory, Plan, Product
 from jdnn.layouts import Layout, ceil_div, round_up
@@ -29,8 +29,6 @@ LARGEST_BAND = 256 << 20
 _LINE = 64
 _ROWS_FOR_B = {False: 96, True: 384}
 """The rows that pay for a task's pass over B, by whether it packs B."""
-_MOST_ROWS = 8
-"""Each row of a tile keeps its address in a register."""
 _SCATTERED = 32 << 10
 """The bytes of a result that stays in L1, in whatever order it is stored."""
 _FINDING_PADDING = 8
@@ -286,26 +284,6 @@ def _skips_padding(window: WindowedGemm, tiles: Tiles, arithmetic: Traits) -> bo
     stretches = (count for inside in window.lines_inside for count in (inside.start, lines - inside.stop))
     spared = sum(max(0, min(count, lines) * per_line - tiles.mr // 2) for count in stretches)
     return spared / (sweep.terms.count * lines * per_line) * window.gemm.k.size > _FINDING_PADDING
-
-
-def fit_the_channels(tile: RegisterTile, gemm: Gemm, arithmetic: Traits, isa: Isa) -> RegisterTile:
-    """Channels are few, and often 80 or 96: the tile takes the width that wastes least, whatever B's panels are."""
-    needed = ceil_div(gemm.n.size, isa.lanes)
-
-    def rows(vectors: int) -> int:
-        most = min(_MOST_ROWS, (isa.registers - vectors - 2) // (vectors + isa.by_lane))
-        return ceil_div(gemm.m.size, ceil_div(gemm.m.size, most))
-
-    def cost(vectors: int, rows: int) -> float:
-        """A load counts as half a multiply-add."""
-        return round_up(needed, vectors) * (1 + (rows + vectors) / (2 * rows * vectors))
-
-    best = min(range(1, isa.vectors + 2), key=lambda vectors: cost(vectors, rows(vectors)))
-    is_free = (tile.packs_b or b_is_ready(gemm, arithmetic, isa)) and not arithmetic.spare_rows
-    is_free &= tile.row_unit == 1
-    if not is_free or gemm.m.size <= tile.mr or 1.05 * cost(best, rows(best)) > cost(tile.vectors, tile.mr):
-        return tile
-    return replace(tile, mr=rows(best), vectors=best, rules=(*tile.rules, fit_the_channels.__name__))
 
 
 def _in_whole_words(window: WindowedGemm, isa: Isa, arithmetic_for: ArithmeticFor) -> WindowedGemm:

@@ -10,9 +10,13 @@ from jdnn.kernels.llvm.plan import blocking, microkernels
 from jdnn.kernels.llvm.plan.gemm import Gemm
 from jdnn.kernels.llvm.plan.isa import Isa, Machine
 from jdnn.kernels.llvm.plan.microkernels import GemvRules
+from jdnn.kernels.llvm.plan.register_tile import fit_the_channels
 from jdnn.kernels.llvm.plan.traits import ArithmeticFor, Traits
 from jdnn.kernels.problem import LAYER, Operand, Plan, Product
 from jdnn.layouts import round_up
+
+_MANY_ROWS = 64
+"""With fewer, B is streamed, and its panels set the width of a tile."""
 
 
 def plan(problem: Product, isa: Isa, machine: Machine, arithmetic_for: ArithmeticFor) -> Plan:
@@ -21,7 +25,10 @@ def plan(problem: Product, isa: Isa, machine: Machine, arithmetic_for: Arithmeti
     gemm = Gemm.of(arranged, swapped)
     arithmetic = arithmetic_for(gemm, isa)
     microkernel = microkernels.choose(gemm, arithmetic, isa)
-    tiles = blocking.spread_over_workers(gemm, blocking.choose(microkernel, microkernel.tile(), machine, swapped))
+    tile = microkernel.tile()
+    if gemm.m.size > _MANY_ROWS and tile.microkernel != GemvRules.name:
+        tile = fit_the_channels(tile, gemm, arithmetic, isa)
+    tiles = blocking.spread_over_workers(gemm, blocking.choose(microkernel, tile, machine, swapped))
     return Plan(arranged, tiles, _why_xla_is_better(problem.narrowed(), arithmetic))
 
 

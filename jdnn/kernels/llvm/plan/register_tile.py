@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from jdnn.kernels.addressing import UNBOUNDED
@@ -12,8 +12,10 @@ from jdnn.kernels.llvm.plan.gemm import Gemm
 from jdnn.kernels.llvm.plan.isa import Isa
 from jdnn.kernels.llvm.plan.traits import BLoad, Traits, a_is_ready, b_is_ready, b_load, load_depth
 from jdnn.kernels.problem import EXACT_TERMS
-from jdnn.layouts import ceil_div
+from jdnn.layouts import ceil_div, round_up
 
+_MOST_ROWS = 8
+"""Each row of a tile keeps its address in a register."""
 _DECODED_AGAIN = 12
 """The most rows for which `decode_in_each_tile` pays, unless two tiles hold more."""
 
@@ -145,6 +147,26 @@ def share_a_packed_block(tile: _Shape, gemm: Gemm) -> bool:
     is_read_again = gemm.m.size <= 32 and gemm.b.data.nbytes <= 1 << 20 and not gemm.window
     leaves_cache = gemm.b_is_strided and not is_read_again
     return gemm.m.size > tile.mr and (tile.is_shared or leaves_cache or bool(gemm.k.limits))
+
+
+def fit_the_channels(tile: RegisterTile, gemm: Gemm, arithmetic: Traits, isa: Isa) -> RegisterTile:
+    """Channels are few, and often 80 or 96: the tile takes the width that wastes least, whatever B's panels are."""
+    needed, spare = ceil_div(gemm.n.size, isa.lanes), 1 + (isa.by_lane or not arithmetic.is_latency_bound)
+
+    def rows(vectors: int) -> int:
+        most = min(_MOST_ROWS, (isa.registers - vectors - spare) // (vectors + isa.by_lane))
+        return ceil_div(gemm.m.size, ceil_div(gemm.m.size, most))
+
+    def cost(vectors: int, rows: int) -> float:
+        """A load counts as half a multiply-add."""
+        return round_up(needed, vectors) * (1 + (rows + vectors) / (2 * rows * vectors))
+
+    best = min(range(1, isa.vectors + 2), key=lambda vectors: cost(vectors, rows(vectors)))
+    is_free = (tile.packs_b or b_is_ready(gemm, arithmetic, isa)) and not arithmetic.spare_rows
+    is_free &= tile.row_unit == 1
+    if not is_free or gemm.m.size <= tile.mr or 1.05 * cost(best, rows(best)) > cost(tile.vectors, tile.mr):
+        return tile
+    return replace(tile, mr=rows(best), vectors=best, rules=(*tile.rules, fit_the_channels.__name__))
 
 
 def _group(gemm: Gemm, arithmetic: Traits, depth: int, packs_b: bool) -> tuple[int, bool]:

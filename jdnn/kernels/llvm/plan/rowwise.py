@@ -16,6 +16,8 @@ from jdnn.kernels.problem import Allocation, Plan, Recurrence, Rowwise
 from jdnn.layouts import ceil_div, round_up
 
 _SHORTEST_SHARE, _LONGEST_SHARE = 128, 1 << 14
+_ROWS_FOR_SUMS = 64
+"""Those that pay for clearing a task's sums across rows, and for adding them to the others."""
 
 
 @dataclass(frozen=True)
@@ -108,6 +110,8 @@ def plan(problem: Rowwise, isa: Isa, machine: Machine, arithmetic_for: Arithmeti
         return Plan(problem, RowwiseTiles(isa, rows * parts, wanted, (), 0, parts))
     workers = min(rows, wanted)
     tasks = min(rows, threads.ROWWISE.tasks(workers))
+    if any(map(problem.is_summed, problem.results)):
+        tasks = max(workers, min(tasks, rows // _ROWS_FOR_SUMS // workers * workers))
     tasks = tasks if tasks < problem.groups else round_up(tasks, problem.groups)
     return Plan(problem, RowwiseTiles(isa, tasks, workers, _kept(problem, machine), wanted - workers))
 

@@ -33,6 +33,7 @@ class Traits(ABC):
         name: What `explain` and the plan call it.
         kr: The values in a word, whose products one instruction sums into a lane.
         is_integer: Whether the accumulators are int32, and else float32.
+        is_latency_bound: Whether one instruction multiplies and adds, so that each sum waits for the product before.
         scales_values: Whether a word can hold a value times its scale. If not, scales wait for a group's sum.
         corrects: Whether codes are multiplied as they are, and their zero points corrected for in a group's sum.
         step_words: The words that a step along K should hold, if the arithmetic cares.
@@ -49,6 +50,7 @@ class Traits(ABC):
     name: ClassVar[str]
     kr: ClassVar[int]
     is_integer: ClassVar[bool] = False
+    is_latency_bound: ClassVar[bool] = True
     scales_values: ClassVar[bool] = False
     corrects: ClassVar[bool] = False
     step_words: ClassVar[int | None] = None

@@ -154,10 +154,14 @@ def _span(sizes: _Sizes, tiles: WinogradTiles) -> float:
 @functools.lru_cache(maxsize=256)
 def _best(sizes: _Sizes, size: int, isa: Isa, machine: Machine) -> WinogradTiles:
     step = math.gcd(sizes.k, 4)
+
+    def most_rows(vectors: int) -> int:
+        return min(8, (isa.registers - vectors - 1 - isa.by_lane) // (vectors + isa.by_lane))
+
     shapes = (
         Registers(isa, rows, vectors, step, 4 // step)
         for vectors in range(1, max(3, isa.vectors) + 1)
-        for rows in range(min(4, sizes.m), 1 + min(8, (isa.registers - vectors - 1 - isa.by_lane) // (vectors + isa.by_lane)))
+        for rows in range(min(4, sizes.m), 1 + most_rows(vectors))
     )
     choices = (tiles for registers in shapes for tiles in _divisions(sizes, size, registers, machine))
     return min(choices, key=functools.partial(_span, sizes))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 from jdnn.kernels.llvm.codegen.arrays import Point, moved
 from jdnn.kernels.llvm.codegen.ir import Type, Value
@@ -44,10 +44,7 @@ class Arithmetic(Traits):
 
     Attributes:
         pending_words: So many words may be multiplied before `settle` must be called; None for any number.
-        is_latency_bound: Whether the multiply lies on the path from one sum to the next, and not only an addition.
     """
-
-    is_latency_bound: ClassVar[bool] = True
 
     def for_tile(self, tile: RegisterTile) -> Arithmetic:
         """The form of this arithmetic that suits the way in which the tile reads B."""
