@@ -10,6 +10,7 @@ Python's ``for`` unrolls, and ``f.loop`` and the ``over_`` functions are loops i
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -57,9 +58,11 @@ def slide(f: Function, arrays: Arrays, task: Index) -> None:
                     cells = _cells(f, reduction, run.width)
                     if run.is_unrolled:
                         with over_taps(f, stencil.slides[:last], row) as (taps, elements):
-                            for element, column, tap in stencil.slides[last].terms(run.first, run.width):
+                            terms = stencil.slides[last].terms(run.first, run.width)
+                            for some, (element, column, tap) in itertools.product(_in_turn(stencil, tiles, run), terms):
                                 at: Point = {**elements, last: tile * stencil.slides[last].advance(run.width) + element}
-                                _add(reduction, cells, column, moved(result, last, column), at, {**taps, last: tap})
+                                own = moved(result, last, column)
+                                _add(reduction, cells, column, own, at, {**taps, last: tap}, some)
                     else:  # every column of such a tile has the taps of its first
                         with over_taps(f, stencil.slides, result) as (taps, elements):
                             for column in range(run.width):
@@ -67,6 +70,14 @@ def slide(f: Function, arrays: Arrays, task: Index) -> None:
                                 _add(reduction, cells, column, moved(result, last, column), at, taps)
                     _finish_tile(f, reduction, cells, result, run)
         arrays.unstage_result(corner)
+
+
+def _in_turn(stencil: Stencil, tiles: StencilTiles, run: Run) -> list[range]:
+    """The vectors whose taps are unrolled together: all, unless their weights would not fit the registers."""
+    held = tiles.vectors * (run.width + min(run.width, stencil.slides[-1].taps))
+    if stencil.reduction != "convolve" or held < tiles.isa.registers:
+        return [range(tiles.vectors)]
+    return [range(vector, vector + 1) for vector in range(tiles.vectors)]
 
 
 def _prefetch_next_row(reduction: Reduction, result: Point, width: int, group: Index) -> None:
@@ -192,12 +203,20 @@ def _cells(f: Function, reduction: Reduction, width: int) -> Cells:
     return {(i, vector): [f.variable(x) for x in reduction.start()] for i in range(width) for vector in vectors}
 
 
-def _add(reduction: Reduction, cells: Cells, column: int, result: Point, element: Point, taps: Point) -> None:
-    """One tap, for each vector of one column of the tile."""
+def _add(
+    reduction: Reduction,
+    cells: Cells,
+    column: int,
+    result: Point,
+    element: Point,
+    taps: Point,
+    some: range | None = None,
+) -> None:
+    """One tap, for `some` or all vectors of one column of the tile."""
     slides, tiles = reduction.stencil.slides, reduction.tiles
     if reduction.stencil.transposed:
         taps = {axis: slides[axis].taps - 1 - Index.of(tap) for axis, tap in taps.items()}
-    for vector in range(tiles.vectors):
+    for vector in some or range(tiles.vectors):
         at, variables = moved(result, CHANNELS, vector * tiles.lanes), cells[column, vector]
         state = reduction.add(tuple(x.get() for x in variables), TapPoints(at, {**at, **element}, {**at, **taps}))
         for variable, value in zip(variables, state, strict=True):
