@@ -274,7 +274,7 @@ def _tasks(gemm: Gemm, tile: RegisterTile, nc: int, keeps_c: bool, streams: bool
     wanted = threads.GEMM.tasks(workers, batch)
     n_tasks = min(ceil_div(gemm.n.size, nc), wanted if streams else 4 * wanted)
     to_fit_c = ceil_div(gemm.m.size * nc * 4, _C_BYTES) * keeps_c
-    to_balance = min(ceil_div(wanted, n_tasks), ceil_div(row_tiles, 40))
+    to_balance = min(ceil_div(wanted, n_tasks), ceil_div(row_tiles, 40 if tile.packs_b or streams else 16))
     least = max(to_fit_c, to_balance, _to_keep_a(gemm, nc, tile.packs_b))
     m_tasks = max(least, threads.to_employ_all(row_tiles, batch * n_tasks, workers))
     if m_tasks > 1:  # or one worker would do a last task alone

@@ -112,6 +112,8 @@ def plan(problem: Convolution | Pooling, isa: Isa, machine: Machine, arithmetic_
     block = _block(stencil, machine, workers, reach, group, LINE if staged else side_by_side)
     columns = stencil.outer * ceil_div(reach, block)
     band = _band(stencil, machine, threads.STENCIL.tasks(workers, columns), block, staged)
+    if not staged and stencil.reduction != "correlate":
+        band = _even_band(stencil.slides[0].count, band, columns * stencil.batch, workers)
     bands = ceil_div(stencil.slides[0].count, band)
     if stencil.reduction == "correlate":
         parts = min(stencil.batch * bands, threads.STENCIL.tasks(workers, columns))
@@ -263,6 +265,13 @@ def _band(stencil: Stencil, machine: Machine, wanted: int, block: int, staged: l
     while staged and band < first.count and band * planes[1] < 4:  # transposing takes four pixels
         band += 1
     return band
+
+
+def _even_band(rows: int, most: int, others: int, workers: int) -> int:
+    """Down to half as many rows, if the workers then get more even shares."""
+    return min(
+        range(most, (most - 1) // 2, -1), key=lambda n: ceil_div(others * ceil_div(rows, n), workers) * (n + 0.1)
+    )
 
 
 def _stages_weights(stencil: Stencil, lanes: int, starts_early: bool) -> bool:
