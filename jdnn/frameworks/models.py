@@ -58,7 +58,7 @@ def convert(
     chosen = outcome.recipes
 
     def converted(keys: list[int], is_abstract: bool) -> dict[int, Tensor]:
-        own = {str(key): vars(chosen[key]) for key in keys}
+        own = {str(key): chosen[key].options for key in keys}
         return tracer.convert(keys, is_abstract, overrides=own, platform=platform) if keys else {}
 
     weights = {key: tracer.packed(key, recipe, platform) for key, recipe in chosen.items() if key in tracer.matrices}

@@ -53,6 +53,18 @@ def resizing(g):
 
 
 @production(1)
+def skip_connection(g):
+    (down, across), unit = (g.pick(1, 2, 2, 3) for _ in "hw"), g.pick(8, 12, 16, 4)
+    x = g.of((g.pick(1, 2), g.pick(4, 7), 8, unit * g.pick(1, 1, 2, 3)))
+    size = (x.shape[0], down * x.shape[1], across * x.shape[2])
+    up = g.pick(
+        f"{x}.repeat({down}, 1).repeat({across}, 2)", f"jax.image.resize({x}, {(*size, x.shape[3])}, 'nearest')"
+    )
+    pieces = [up, f"{g.of((*size, unit * g.pick(1, 1, 2)))}.astype({x}.dtype)"][:: g.pick(1, -1)]
+    g.let(f"jnp.concatenate([{', '.join(pieces)}], -1)")
+
+
+@production(1)
 def squeeze_and_excite(g):
     channels = g.pick(g.length(), 48)
     x, w = g.of((g.pick(1, 2), 24, g.pick(7, 24), channels)), g.weights((1, 1, channels, g.pick(4, 16)), channels)

@@ -118,7 +118,7 @@ def _region(result: Value, rewriter: Rewriter) -> list[Node]:
 def _cut(result: Value, axis: int, count: int, interleaves: bool, repeats: Sequence[int]) -> list[Element] | None:
     """The pieces of the result, if they can be stored as vectors."""
     length, rest = divmod(result.shape[axis], count)
-    loops = []  # each with its axis, its size and its step
+    loops: list[tuple[int, int, int]] = []  # each with its axis, its size and its step
     for a, (n, inner) in enumerate(zip(result.shape, repeats, strict=True)):
         loops += [(a, length, 1)] if a == axis else [(a, n // inner, inner), (a, inner, 1)]
     loops = [loop for loop in loops if loop[1] != 1]

@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import jdnn
@@ -94,3 +95,28 @@ def test_pieces_that_do_not_line_up_are_left_with_a_reason():
     explanation = jdnn.explain(jdnn.jit(fn), *arguments())
     assert any("equal pieces" in dict(miss.declined)["jdnn"] for miss in explanation.misses)
     assert_close(jdnn.jit(fn)(*arguments()), jax.jit(fn)(*arguments()))
+
+
+def skip_connection(small, skipped, times=(2, 3)):
+    return jnp.concatenate([small.repeat(times[0], 1).repeat(times[1], 2), skipped], -1)
+
+
+@pytest.mark.parametrize(
+    "channels, dtype, is_taken",
+    [((16, 8), "float32", True), ((12, 12), "float32", True), ((8, 40), "float32", False), ((4, 4), "float32", False),
+     ((16, 16), "bfloat16", False)],
+    ids=str,
+)  # fmt: skip
+def test_a_skip_connection_with_its_upsampling_is_copied_bit_for_bit(channels, dtype, is_taken):
+    rng, shapes = np.random.default_rng(0), [(2, 5, 7, channels[0]), (2, 10, 21, channels[1])]
+    small, skipped = (rng.integers(0, 2**32, shape, np.uint32).view(np.float32) for shape in shapes)
+    small, skipped = (x if dtype == "float32" else jnp.asarray(x).astype(dtype) for x in (small, skipped))
+    kernels = [d for d in jdnn.explain(jdnn.jit(skip_connection), small, skipped) if d.implementation == "llvm"]
+    assert len(kernels) == is_taken
+    got, want = (jit(skip_connection)(small, skipped) for jit in (jdnn.jit, jax.jit))
+    assert np.asarray(got).tobytes() == np.asarray(want).tobytes()
+
+
+def test_a_skip_connections_gradients():
+    gradient, given = jax.grad(lambda f, *x: jnp.sin(f(*x)).sum(), (1, 2)), normal((2, 5, 7, 16), (2, 10, 21, 8))
+    assert_close(gradient(jdnn.jit(skip_connection), *given), gradient(skip_connection, *given))

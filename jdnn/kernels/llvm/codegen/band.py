@@ -17,11 +17,14 @@ from jdnn.kernels.llvm.codegen.grid import Block
 from jdnn.kernels.llvm.codegen.index import Index, IndexLike, maximum, minimum
 from jdnn.kernels.llvm.codegen.ir import I1, I32, PTR, Type, Value
 from jdnn.kernels.llvm.codegen.packing import RowPacker
+from jdnn.kernels.llvm.codegen.prefetch import CACHED
 from jdnn.kernels.llvm.codegen.rows import QuantizedRows, StoredRows
 from jdnn.kernels.llvm.codegen.scratch import PackedA, RowFormat
 from jdnn.kernels.llvm.plan.convolution import Phase
 from jdnn.kernels.llvm.plan.gemm import PACK_DEPTH
 from jdnn.kernels.llvm.plan.window import WindowedGemm
+
+_ROWS_AT_ONCE = 8
 
 
 @dataclass(frozen=True)
@@ -84,9 +87,14 @@ class QuantizedPixels(QuantizedRows):
             yield point, self.kept.pointer(moved(point, "m", self.origin))
 
 
+def _entry(table: Value, number: Index) -> Index:
+    place = table.at(number * 4)
+    return table.f.once((place.text, "offset"), lambda: table.f.index(place.load(I32).convert("sext", "i64")))
+
+
 @dataclass(frozen=True)
 class WindowedA:
-    """A for one block along K, from `first_k` on.
+    """A for one block along K, from `first_k` and `first_row` on.
 
     Attributes:
         start: The offset that is left to add to a row's own.
@@ -95,6 +103,7 @@ class WindowedA:
 
     band: Band
     first_k: Index
+    first_row: Index
     start: Index
     rows: Mapping[Index, Value] = field(default_factory=dict)
 
@@ -102,7 +111,7 @@ class WindowedA:
         """With the addresses of these rows worked out. LLVM would add their parts up again in each trip along K."""
         band, f, addresses = self.band, self.band.table.f, {}
         for row in (Index.of(top) + i for i in range(rows)):
-            address = band.pixels.at(band.offset("m", row) + self.start)
+            address = band.pixels.at(_entry(band.row_table, row - self.first_row))
             addresses[row] = f.emit(PTR, f'call ptr asm "", "=r,0"({address})')
         return replace(self, rows=addresses)
 
@@ -126,9 +135,7 @@ class WindowedA:
 
     def pointer(self, point: Point) -> Value:
         band, k = self.band, Index.of(point["k"]) - self.first_k
-        f, entry = band.table.f, band.table.at(k // band.run * 4)
-        along_k = f.once((entry.text, "offset"), lambda: f.index(entry.load(I32).convert("zext", "i64")))
-        return self.rows[Index.of(point["m"])].at(along_k + k % band.run * band.value_bytes)
+        return self.rows[Index.of(point["m"])].at(_entry(band.table, k // band.run) + k % band.run * band.value_bytes)
 
     def floats(self, point: Point, lanes: int) -> Value:
         """A float in every lane, at any K. It takes a band that holds all of K, as where the taps run along K."""
@@ -148,6 +155,7 @@ class Band:
         packer: Its "m" is the last spatial axis, and its "k" the channels. The other spatial axes go by their numbers.
         in_lines: Whether "k" takes in the last spatial axis too, as few channels lie end to end in src and in the band.
         table: For every `run` values along the block's K, which lie side by side, their offset in bytes as an int32.
+        row_table: The same for each of the task's rows. Working one out takes several divisions.
     """
 
     window: WindowedGemm
@@ -156,10 +164,25 @@ class Band:
     in_lines: bool
     pixels: Value
     table: Value
+    row_table: Value
 
     @property
     def value_bytes(self) -> int:
         return self.packer.arithmetic.value_bytes
+
+    @property
+    def src(self) -> Array:
+        return self.packer.source.data
+
+    @property
+    def is_streamed(self) -> bool:
+        """Whether src comes from memory, and each task needs the whole stretch that follows the one before."""
+        src, tiles = self.window.problem.src.data, self.phase.tiles
+        channels = len(src.shape) - len(self.window.sweeps) - 1
+        is_by_pixel = src.layout.outer[-1] == channels or src.shape[channels] <= src.layout.block(channels)
+        is_dense = all(sweep.step == 1 for sweep in self.window.sweeps) and not self.window.sums_positions
+        is_dense &= self.window.gemm.batch.size == self.window.problem.groups
+        return is_by_pixel and is_dense and tiles.n_tasks * tiles.split_k == 1 and src.nbytes > 8 * CACHED
 
     @property
     def run(self) -> int:
@@ -185,9 +208,22 @@ class Band:
             with f.when(is_first):
                 self._pack(block, first, last + window.halo, Index(), self.phase.band_channels)
             in_table, start = Index.of(window.first_pixel * pitch), first * -pitch
+        with f.when(is_first):
+            self._tabulate_rows(top, bottom, start)
         with f.loop(0, block.depth, self.run) as at:
             self.table.store(f.value(self.offset("k", k + at) + in_table, I32), at // self.run * 4)
-        return WindowedA(self, k, start)
+        return WindowedA(self, k, top, start)
+
+    def _tabulate_rows(self, top: Index, bottom: Index, start: Index) -> None:
+        """Along a line of results the offsets grow evenly, and are stored a vector at a time."""
+        f, window, type = self.table.f, self.window, Type("i32", _ROWS_AT_ONCE)
+        length = 1 if window.sums_positions else window.sweeps[-1].results.count
+        step = self.offset("m", 1).constant * (length > 1)
+        with f.loop(top // length, (bottom - 1) // length + 1) as line:
+            first, end = maximum(line * length, top), minimum((line + 1) * length, bottom)
+            offsets = f.value(self.offset("m", first) + start, type) + f.vector("i32", range(type.lanes)) * step
+            with f.loop(0, end - first, type.lanes) as i:
+                self.row_table.store(offsets + f.value(i * step, type), (first - top + i) * 4)
 
     def _pack(self, block: Block, first: Index, end: Index, channel: Index, channels: IndexLike) -> None:
         """The pixels from `first` to `end`, a line of the padded image at a time."""

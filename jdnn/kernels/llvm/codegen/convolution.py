@@ -83,9 +83,16 @@ def _table_bytes(phase: Phase) -> int:
     return round_up(4 * phase.tiles.kc, LINE)
 
 
+def _row_table_bytes(phase: Phase) -> int:
+    """Its last vector may pass the last row."""
+    return round_up(4 * phase.rows, LINE) + LINE
+
+
 def _band_bytes(phase: Phase) -> int:
-    """With its table."""
-    return _table_bytes(phase) + round_up((phase.band_pixels + 3) * phase.pitch + _SPILL, LINE)
+    """With its tables."""
+    return (
+        _table_bytes(phase) + _row_table_bytes(phase) + round_up((phase.band_pixels + 3) * phase.pitch + _SPILL, LINE)
+    )
 
 
 def _assemble(task: Task, window: WindowedGemm, phase: Phase, room: Value, table: Value) -> Parts:
@@ -93,7 +100,9 @@ def _assemble(task: Task, window: WindowedGemm, phase: Phase, room: Value, table
     parts = assemble(task, window.problem, window.gemm, phase.tiles)
     in_lines = _lies_in_lines(window, phase, window.problem.src.data)
     packer = _packer(task, window, parts, in_lines, room)
-    return replace(parts, band=Band(window, phase, packer, in_lines, table.at(_table_bytes(phase)), table))
+    row_table = table.at(_table_bytes(phase))
+    band = Band(window, phase, packer, in_lines, row_table.at(_row_table_bytes(phase)), table, row_table)
+    return replace(parts, band=band)
 
 
 def _lies_in_lines(window: WindowedGemm, phase: Phase, src: Memory) -> bool:

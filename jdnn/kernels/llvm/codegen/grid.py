@@ -77,6 +77,8 @@ class Grid:
 
     def share(self, task: Index) -> Share:
         m_tasks, n_tasks, split_k = self.tiles.m_tasks, self.tiles.n_tasks, self.tiles.split_k
+        if self.tiles.a_packing == "band" and self.batch > 1:  # a convolution's groups share their pixels' lines
+            task = task % self.batch * (self.tasks // self.batch) + task // self.batch
         k_part, n_part, m_part = task % split_k, task // split_k % n_tasks, task // (split_k * n_tasks) % m_tasks
         return Share(
             task // (m_tasks * n_tasks * split_k) if self.batch > 1 else Index(),

@@ -62,6 +62,17 @@ def next_rows_of_a(grid: Grid, a: Array, point: Point, column: Index) -> None:
         Prefetcher(a.pointer(moved(point, "m", tiles.mr)), footprint, panels).fetch(column // tiles.nr)
 
 
+def next_band(grid: Grid, src: Array, point: Point, block: Block) -> None:
+    """Tasks pass through src from end to end. Each tile fetches a share of what the next will pack."""
+    tiles = grid.tiles
+    rows, per_row = grid.m // tiles.m_tasks, src.memory.nbytes // grid.m
+    shares = ceil_div(grid.n, tiles.nr) * grid.batch
+    ahead = src.base.at((Index.of(point["m"]) + rows) * per_row)
+    with src.f.when(block.is_last):
+        share = Index.of(point["n"]) // tiles.nr * grid.batch + point["batch"]
+        Prefetcher(ahead, Footprint(per_row * tiles.mr), shares).fetch(share)
+
+
 def for_epilogue(grid: Grid, arrays: Sequence[Array], block: Block, point: Point) -> None:
     """The lines of a large result or residual are fetched a few tiles ahead, and a bias's while the tile is summed."""
     tiles, f = grid.tiles, arrays[0].f

@@ -62,6 +62,8 @@ def multiply(f: Function, parts: Parts, work: Share) -> None:
                 number = grid.turn(ir - first_tile) * (tiles.nc // tiles.nr) + jr // tiles.nr
                 lookahead.next_rows_of_a(grid, parts.a, point, jr)
                 lookahead.for_epilogue(grid, epilogue.vector.arrays, block, point)
+                if parts.band is not None and parts.band.is_streamed:
+                    lookahead.next_band(grid, parts.band.src, point, block)
                 c = parts.scratch.c_of_tile() if c_of_block is None else c_of_block.starting(row, jr)
                 is_edge = epilogue.is_edge(point)
 

@@ -17,7 +17,7 @@ from jdnn.kernels.llvm.plan.isa import Isa
 
 def concatenate(parts: Sequence[Value]) -> Value:
     """Equal vectors as one. The last comes again up to a power of two of them; LLVM drops the work on unused parts."""
-    parts = [*parts, *parts[-1:] * ((1 << (len(parts) - 1).bit_length()) - len(parts))]
+    parts = [*parts, *[parts[-1]] * ((1 << (len(parts) - 1).bit_length()) - len(parts))]
     while len(parts) > 1:
         parts = [x.shuffle(range(2 * x.type.lanes), y) for x, y in zip(parts[::2], parts[1::2], strict=True)]
     return parts[0]

@@ -44,7 +44,7 @@ class Phase:
     """The choices for one `WindowedGemm`.
 
     Attributes:
-        band_pixels, band_channels: The most that a task's band holds.
+        rows, band_pixels, band_channels: The most that a task has, and that its band holds.
         pitch: The bytes from one of its pixels to the next.
         skips_padding: Whether each register tile leaves out the rows of taps that lie in the padding.
     """
@@ -52,6 +52,7 @@ class Phase:
     sweeps: tuple[Sweep, ...]
     unit: int
     tiles: Tiles
+    rows: int
     band_pixels: int
     band_channels: int
     pitch: int
@@ -270,7 +271,7 @@ def _phase(window: WindowedGemm, isa: Isa, machine: Machine, arithmetic_for: Ari
         channels = min(channels, ceil_div(rows, window.taps) + PACK_DEPTH)
     pixels = window.band_pixels(tiles.kc if window.sums_positions else rows)
     skips = _skips_padding(window, tiles, arithmetic)
-    return Phase(window.sweeps, window.unit, tiles, pixels, channels, _pitch(channels, arithmetic), skips)
+    return Phase(window.sweeps, window.unit, tiles, rows, pixels, channels, _pitch(channels, arithmetic), skips)
 
 
 def _skips_padding(window: WindowedGemm, tiles: Tiles, arithmetic: Traits) -> bool:

@@ -248,7 +248,7 @@ def _block(stencil: Stencil, machine: Machine, workers: int, reach: int, group: 
     first, *others = stencil.slides
     under_window = first.needed(1) * math.prod(along.size for along in others) * stencil.src.data.dtype.itemsize
     most = min(side_by_side, reach, max(4 * LINE, 4 * machine.l2 // under_window))
-    if stencil.outer * stencil.batch * first.count < 2 * threads.STENCIL.tasks(workers) and workers > 1:
+    if stencil.outer * stencil.batch * first.count < threads.STENCIL.tasks(workers) and workers > 1:
         most = min(most, max(LINE, reach // (2 * workers)))
     return min(reach, round_up(ceil_div(reach, ceil_div(reach, most)), group))
 
