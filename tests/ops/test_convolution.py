@@ -218,3 +218,9 @@ def test_error(message):
 def test_a_diff_dst_of_another_shape_is_refused():
     with pytest.raises(ValueError, match=r"diff_dst must have shape \(2, 6, 4, 4\).*got \(2, 4, 6, 6\)"):
         jdnn.convolution_backward_data(ONES, FILTER, ONES.shape)
+
+
+def test_a_pointwise_window_that_is_cut_at_one_end_and_padded_at_the_other(on_cpu):
+    images = jnp.ones((2, 45, 34))
+    got = jdnn.convolution(images, jnp.ones((96, 45, 1)), strides=3, padding=[(-1, 3)])
+    assert_array_equal(got, np.broadcast_to(f32([45] * 11 + [0]), (2, 96, 12)))

@@ -25,15 +25,18 @@ def float_sum(problem: Convolution, src: jax.Array, weights: jax.Array) -> jax.A
     windows, (image, filter, _) = problem.windows, problem.roles
     if 0 in problem.sizes:
         return jnp.zeros(problem.dst.shape, src.dtype)
-    convolve = functools.partial(
-        lax.conv_general_dilated,
-        window_strides=[window.stride for window in windows],
-        padding=[window.padding for window in windows],
-        lhs_dilation=[window.input_dilation for window in windows],
-        rhs_dilation=[window.dilation for window in windows],
-        feature_group_count=problem.groups,
-        precision=problem.precision,
-    )
+
+    def convolve(x: jax.Array, w: jax.Array) -> jax.Array:
+        strides, dilation = [own.stride for own in windows], [own.dilation for own in windows]
+        padding, spread = [own.padding for own in windows], [own.input_dilation for own in windows]
+        if any(own.size == 1 and own.padding[0] < 0 for own in windows):  # jaxlib 0.10 would read past the image
+            edges = [(*own.padding, own.input_dilation - 1) for own in windows]
+            x = lax.pad(x, x.dtype.type(0), [(0, 0, 0), (0, 0, 0), *edges])
+            padding, spread = [(0, 0)] * len(windows), [1] * len(windows)
+        return lax.conv_general_dilated(
+            x, w, strides, padding, spread, dilation, feature_group_count=problem.groups, precision=problem.precision
+        )
+
     forward = _mapped(convolve, problem, *(memory.dims for memory in problem.roles))
     if problem.direction == "forward":
         return forward(src, weights)
