@@ -371,10 +371,10 @@ def _vector_literal(element: str, lanes: tuple[Any, ...]) -> str:
 
 
 class Module:
-    """Its code may use the instructions of these `features`, by LLVM's names."""
+    """Its code may use the instructions of these `features`, by LLVM's names, on registers of so many `lanes`."""
 
-    def __init__(self, features: Sequence[str] = ()) -> None:
-        self.features = features
+    def __init__(self, features: Sequence[str] = (), lanes: int = 0) -> None:
+        self.features, self.lanes = features, lanes
         self.functions: list[Function] = []
         self.declarations: dict[str, str] = {}
         self.globals: list[str] = []

@@ -10,6 +10,7 @@ from jdnn.core.dtypes import DType
 from jdnn.core.programs import ERFC
 from jdnn.kernels.llvm.codegen.elements import clamp, from_floats, to_floats
 from jdnn.kernels.llvm.codegen.ir import Type, Value
+from jdnn.kernels.llvm.codegen.vectors import in_step
 
 _EXPM1 = (0.5000000014, 0.1666666668, 0.04166645678, 0.008333309107, 0.001393454521, 0.0001989273059)
 """The Chebyshev interpolant, lowest power first, of ``(expm1(r) - r) / r**2`` for ``|r|`` up to 0.35."""
@@ -43,7 +44,7 @@ _SQRT_HALF_BITS = 0x3F3504F3
 def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     total = x.like(coefficients[-1])
     for coefficient in coefficients[-2::-1]:
-        total = total.intrinsic("fma", x, coefficient)
+        total = in_step(total.intrinsic("fma", x, coefficient))
     return total
 
 
@@ -94,12 +95,12 @@ def exp(x: Value) -> Value:
     return (p + 1.0) * _power_of_two(half) * _power_of_two(n - half)
 
 
-def decay(x: Value) -> Value:
-    """``exp(x)`` for a softmax, whose `x` is not positive, in half the instructions. It is zero below 2**-126."""
+def decay(x: Value, sign: int = 1) -> Value:
+    """``exp(sign * x)`` up to 1, as in a softmax, in half the instructions. It is zero below 2**-126."""
     magic = 1.5 * 2**23 + 127  # adding it leaves the biased exponent in the low bits
-    x = (x < -88.0).select(-88.0, x)
-    shifted = x.intrinsic("fma", 1 / math.log(2), magic)
-    rest = x.intrinsic("fma", 1 / math.log(2), magic - shifted)
+    x = (x < -88.0 if sign > 0 else x > 88.0).select(-88.0 * sign, x)
+    shifted = x.intrinsic("fma", sign / math.log(2), magic)
+    rest = in_step(x.intrinsic("fma", sign / math.log(2), magic - shifted))
     return _polynomial(rest, _EXP2) * (shifted.view("i32") << 23).view("float")
 
 
@@ -144,9 +145,10 @@ def erf(x: Value) -> Value:
 
 def erfc(x: Value) -> Value:
     """The formula of `programs`, which exact GELU spends its time in, in half the instructions."""
-    t = 1.0 / abs(x).intrinsic("fma", 0.5, 1.0)
-    tail = _polynomial(t, ERFC) * t * decay(-(x * x))
-    return (x < 0.0).select(2.0 - tail, tail)
+    t = in_step(2.0 / (abs(x) + 2.0))
+    factor = in_step(decay(x * x, -1) * t)
+    tail = _polynomial(t, ERFC) * factor
+    return (x.view("i32") < 0).select(2.0 - tail, tail)
 
 
 def logistic(x: Value) -> Value:

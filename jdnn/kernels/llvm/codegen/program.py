@@ -30,7 +30,7 @@ class Task:
     """The function of a kernel with so many `arguments`, which the result and the scratch follow."""
 
     def __init__(self, arguments: int, isa: Isa) -> None:
-        self.module = Module(() if isa.model else isa.features)
+        self.module = Module() if isa.model else Module(isa.features, isa.lanes)
         self.f = self.module.function("task", VOID, PTR, I64, I64)
         self.index: Index = self.f.index(self.f.arguments[1])
         self.worker: Index = self.f.index(self.f.arguments[2])

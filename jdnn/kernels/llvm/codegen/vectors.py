@@ -16,16 +16,16 @@ from jdnn.kernels.llvm.plan.isa import Isa
 
 
 def concatenate(parts: Sequence[Value]) -> Value:
-    """Equal vectors as one. The last comes again up to a power of two of them; LLVM drops the work on unused parts."""
-    parts = [*parts, *[parts[-1]] * ((1 << (len(parts) - 1).bit_length()) - len(parts))]
+    """Equal vectors, as one."""
+    if missing := (1 << (len(parts) - 1).bit_length()) - len(parts):
+        return concatenate([*parts, *parts[:missing]]).shuffle(range(len(parts) * parts[0].type.lanes))
     while len(parts) > 1:
         parts = [x.shuffle(range(2 * x.type.lanes), y) for x, y in zip(parts[::2], parts[1::2], strict=True)]
     return parts[0]
 
 
 def split(x: Value, count: int) -> list[Value]:
-    """The converse."""
-    lanes = x.type.lanes >> (count - 1).bit_length()
+    lanes = x.type.lanes // count
     return [x.shuffle(range(i * lanes, (i + 1) * lanes)) for i in range(count)] if count > 1 else [x]
 
 
@@ -103,10 +103,18 @@ def prefetch(pointer: Value, level: int = 1) -> None:
 
 def pinned(isa: Isa, x: Value) -> Value:
     """`x`, computed here and in a register. LLVM would reorder a tile's sums until they no longer fit the registers."""
-    if isa.model:
-        return x
-    registers = "v" if isa.arch == "x86_64" else "w"
+    return x if isa.model else _pinned(x)
+
+
+def _pinned(x: Value) -> Value:
+    registers = "w" if "neon" in x.f.module.features else "v"
     return x.f.emit(x.type, f'call {x.type} asm sideeffect "", "={registers},0"({x})')
+
+
+def in_step(x: Value) -> Value:
+    """`x`, with all its registers computed here. LLVM would finish one long chain before it starts on the next."""
+    count, rest = divmod(x.type.lanes, x.f.module.lanes or 1 + x.type.lanes)
+    return x if count < 3 or rest else concatenate(list(map(_pinned, split(x, count))))
 
 
 def _modelled_dot(x: Value, y: Value, bits: int, x_signed: bool, y_signed: bool) -> Value:

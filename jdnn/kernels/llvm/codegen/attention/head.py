@@ -203,8 +203,7 @@ class Head:
                 return floats < dropout.threshold if dropout.keeps_lower else floats >= dropout.threshold
             points = (self.point(problem.kept, row, key + i) for i in range(0, count, lanes))
             parts = [self.arrays[problem.kept].read(point, KEY, lanes) for point in points]
-            parts += parts[:1] * ((1 << (len(parts) - 1).bit_length()) - len(parts))
-            return vectors.concatenate(parts).shuffle(range(count)) != 0
+            return vectors.concatenate(parts) != 0
 
         return keeps if dropout else None
 
