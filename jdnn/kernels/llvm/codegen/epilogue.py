@@ -26,6 +26,8 @@ _LONG_SUM = 512
 """Beyond so many, a second copy of the epilogue for a ragged result is not worth building."""
 _SHORT_PROGRAM = 64
 """Nor is one of more operations."""
+_FEW_OPERATIONS, _CHEAP, _WORTH_COPIES = 5, frozenset(("add", "sub", "mul", "max", "min")), 1 << 24
+"""A normalization, a residual and a ReLU are copied for each accumulator too, from so many multiply-adds on."""
 _CHAINS = {"logistic": 6}
 _USUAL_CHAINS = 4
 """The vectors that go through a long program side by side. A core does not look far enough ahead to overlap them, and
@@ -110,8 +112,11 @@ class TileEpilogue:
         operations = programs.operations(vector.program)
         pays = stores_vectors and len(operations) <= _SHORT_PROGRAM and not (self._ragged and grid.k > _LONG_SUM)
         self.inside = 0 if not pays else grid.n // tiles.nr * tiles.nr if self._ragged else grid.n
-        short = grid.k <= min(_SHORT_SUM, tiles.group) and not tiles.scales_groups
-        self.takes_registers = short and self.inside > 0 and operations in ([], ["add"]) and not keeps_sums
+        is_one_sum = grid.k <= tiles.group and not tiles.scales_groups and not keeps_sums
+        is_brief = grid.k <= _SHORT_SUM and operations in ([], ["add"])
+        is_cheap = len(operations) <= _FEW_OPERATIONS and _CHEAP.issuperset(operations) and tiles.arithmetic == "fma"
+        is_large = grid.k <= _LONG_SUM and grid.batch * grid.m * grid.n * grid.k >= _WORTH_COPIES
+        self.takes_registers = is_one_sum and self.inside > 0 and (is_brief or (is_cheap and is_large))
         along_m = dst.maps["n"].run() == 1 and dst.maps["m"].run() >= 4 and dst.bits >= 8
         guarded = any(x.limits or (axis in ("batch", "m") and x.reach > x.size) for axis, x in dst.extents.items())
         self._transposes = along_m and not guarded and tiles.mr >= 4 and grid.n >= tiles.isa.lanes
