@@ -173,3 +173,18 @@ def test_a_window_that_is_mostly_padding_keeps_the_bound():
     """The last column of this draw lies in tiles that barely pass their check."""
     with host.using(next(name for name in host.runnable() if name.startswith("avx512_bf16"))):
         fuzz.check(problems.problem(32089, kinds=("winograd",)), "llvm", xla=False)
+
+
+def test_faint_quarters_of_a_tile_are_as_accurate_as_the_bright_ones(force):
+    force(4)
+    rng = np.random.default_rng(0)
+    brightness = np.kron(rng.choice([1, 1, 1e-4], (2, 1, 5, 5)), np.ones((3, 3)))
+    x, w = f32(rng.normal(size=(2, 72, 15, 15)) * brightness), f32(rng.normal(size=(48, 72, 3, 3)))
+
+    def summed(x, w):
+        windows = np.lib.stride_tricks.sliding_window_view(np.pad(x, [(0,), (0,), (1,), (1,)]), (3, 3), (2, 3))
+        return np.einsum("nchwij,ocij->nohw", np.float64(windows), np.float64(w), optimize=True)
+
+    assert "Winograd 4x4" in tiles_of(layer, x, w)
+    error = abs(np.asarray(jdnn.unpack(jax.jit(layer)(x, w))) - summed(x, w))
+    assert (error <= (6 + np.sqrt(9 * 72)) * 2**-24 * summed(abs(x), abs(w))).all()

@@ -2,7 +2,8 @@
 
 The transforms mix a whole patch, and all taps. So a result's error follows the root of the sum of the squares of its
 *patch*, while a direct sum's bound follows the sum of the magnitudes in its *window*. Each patch is checked for that
-ratio as it is transformed, and each filter for its balance. Where either fails, the tile is summed tap by tap.
+ratio as it is transformed, and each filter for its balance. Where either fails, a quarter of the tile or all of it
+is summed tap by tap.
 """
 
 from __future__ import annotations
@@ -21,7 +22,7 @@ from jdnn.kernels.llvm.codegen.arrays import Extent, Point
 from jdnn.kernels.llvm.codegen.attention.blocks import Matrix, Multiplier
 from jdnn.kernels.llvm.codegen.epilogue import Epilogue, Located, side_by_side
 from jdnn.kernels.llvm.codegen.index import Index, IndexLike, clipped, minimum, share
-from jdnn.kernels.llvm.codegen.ir import I1, I32, PTR, Type, Value
+from jdnn.kernels.llvm.codegen.ir import I1, I8, I32, PTR, Type, Value
 from jdnn.kernels.llvm.codegen.microkernel import RowsOfA
 from jdnn.kernels.llvm.codegen.operands import Buffers
 from jdnn.kernels.llvm.codegen.prefetch import CACHED, LINE, Footprint, Prefetcher
@@ -37,11 +38,16 @@ _LEAST_RATIO = {2: 2.6, 4: 2.0}
 """Of a window's magnitude to the norm. Less means that few values outweigh the rest, and may meet small weights."""
 _LEAST_INNER_RATIO = 1.3
 """The same for the 2x2 pixels that all the other windows near a corner hold. Those results have smaller errors."""
+_MARGIN = 1.4
+"""On these ratios, for a quarter of a tile whose others fail. Such a patch is uneven, and its errors spread wider."""
+_LEAST_SPREAD = 1.7
+"""There too, of a corner's window to the inner pixels in it. Less means that one of those outweighs the rest."""
 _LARGEST = 2.0**48
 """For the norm of a patch or a filter. No product overflows below this, and no square is lost above its reciprocal."""
 _FAINTEST_TAP = 2.0**-10
 """The least share of a filter's magnitude that each tap must have. The taps that a mask has zeroed have none."""
 _TAPS = 9
+_ALL_SAFE = 0b1111
 
 
 class _Place(NamedTuple):
@@ -95,14 +101,20 @@ class _PatchCheck:
         magnitude.set(magnitude.get() + value.intrinsic("fabs"))
 
     def passes(self) -> Value:
-        """No comparison holds for a NaN."""
+        """A bit for each quarter of the tile; for a tile of 2x2, all or none. No comparison holds for a NaN."""
         square = vectors.across(_sum(x.get() for x in self._squares), operator.add).shuffle(range(4))
-        verdict = square <= _LARGEST**2
+        passes = clearly = square <= _LARGEST**2
+        magnitudes = []
         for four, ratio in self._fours.items():
             parts = ((x.get() for regions, x in self._magnitudes.items() if region in regions) for region in four)
             magnitude = vectors.totals_of_four([*map(_sum, parts)])
-            verdict &= (magnitude * magnitude >= square * ratio**2) & ((square >= _LARGEST**-2) | (magnitude == 0))
-        return vectors.all_true(verdict)
+            magnitudes.append(magnitude)
+            is_normal, squared = square >= _LARGEST**-2, magnitude * magnitude
+            passes &= (squared >= square * ratio**2) & (is_normal | (magnitude == 0))
+            clearly &= (squared >= square * (ratio * _MARGIN) ** 2) & is_normal
+        is_spread = magnitudes[0] >= magnitudes[-1] * _LEAST_SPREAD  # never in a tile of 2x2, which has no quarters
+        quarters = vectors.bit_mask(clearly & is_spread).convert("trunc", "i8")
+        return vectors.all_true(passes).select(_ALL_SAFE, quarters)
 
 
 class _Kernel:
@@ -189,7 +201,7 @@ class _Kernel:
                 self._transform_patch(top + row, row)
         any_is_safe = f.variable(f.value(0, I1))
         with f.loop(first, first + rows) as row:
-            any_is_safe.set(any_is_safe.get() | self._regions["verdicts"].load(I1, row))
+            any_is_safe.set(any_is_safe.get() | (self._regions["verdicts"].load(I8, row) != 0))
         with f.loop(*share(self.width // self.nr, tiles.n_tasks, piece % tiles.n_tasks)) as n_block:
             column = n_block * self.nr
             pays = any_is_safe.get() & self._is_balanced(column) if tiles.shares_filter else any_is_safe.get()
@@ -201,11 +213,12 @@ class _Kernel:
                     self._multiply(point, top, rows, column, k_block)
             is_balanced = pays if tiles.shares_filter else pays & self._is_balanced(column)
             with f.loop(0, minimum(bottom, math.prod(self.counts)) - top) as row:
-                place, is_safe = self._place(top + row), self._regions["verdicts"].load(I1, first + row) & is_balanced
-                with f.when(is_safe), f.loop(0, self.nr, self.lanes) as offset:
+                place = self._place(top + row)
+                safe = is_balanced.select(self._regions["verdicts"].load(I8, first + row), 0)
+                with f.when(safe != 0), f.loop(0, self.nr, self.lanes) as offset:
                     self._transform_sums(row, offset)
-                with f.when(is_safe ^ 1):
-                    self._sum_directly(place, column)
+                with f.when(safe != _ALL_SAFE):
+                    self._sum_directly(place, column, safe)
                 self._store(place, column)
 
     def _place(self, tile: Index) -> _Place:
@@ -365,25 +378,27 @@ class _Kernel:
             lambda pixel, value: self._results.store(pixel, offset, value),
         )
 
-    def _sum_directly(self, place: _Place, column: Index) -> None:
-        """Two rows of the tile at a time. Each tap has a sum of its own, which keeps the runs short."""
+    def _sum_directly(self, place: _Place, column: Index, safe: Value) -> None:
+        """The quarters of the tile that are not `safe`. Each tap has a sum of its own, which keeps the runs short."""
         f, size, zero = self.f, self.size, self.f.value(0, self.type)
+        pixels, offsets = list(itertools.product((0, 1), (0, 1))), range(0, self.nr, self.lanes)
         self._find_pixels(place)
-        with f.loop(0, self.nr, self.lanes) as offset, f.loop(0, size, 2) as top:
-            results = self._results.starting(top * size)
-            for i in range(2 * size):
-                results.store(i, offset, zero)
+        with f.loop(0, (size // 2) ** 2) as quarter, f.when(safe >> f.value(quarter, I8) & 1 == 0):
+            top, left = quarter // 2 * 2, quarter % 2 * 2
+            results = {(y, x): self._results.starting((top + y) * size + left + x) for y, x in pixels}
+            for row, offset in itertools.product(results.values(), offsets):
+                row.store(0, offset, zero)
             with f.loop(0, _TAPS) as tap:
-                first = (top + tap // 3) * self.side + tap % 3
-                pixels = [self._pixel(first + y * self.side + x) for y in (0, 1) for x in range(size)]
-                sums = [f.variable(zero) for _ in pixels]
+                first = (top + tap // 3) * self.side + left + tap % 3
+                src = {(y, x): self._pixel(first + y * self.side + x) for y, x in pixels}
+                sums = {cell: f.variable(zero) for cell in itertools.product(pixels, offsets)}
                 with f.loop(0, self.k) as k:
-                    weights = self.weights.floats(self._tap(tap, k, column + offset), "n", self.lanes)
-                    for pixel, total in zip(pixels, sums, strict=True):
-                        x = pixel.load(Type("float"), 4 * k).splat(self.lanes)
-                        total.set(x.intrinsic("fma", weights, total.get()))
-                for i, total in enumerate(sums):
-                    results.add(i, offset, total.get())
+                    weights = {n: self.weights.floats(self._tap(tap, k, column + n), "n", self.lanes) for n in offsets}
+                    values = {at: pointer.load(Type("float"), 4 * k).splat(self.lanes) for at, pointer in src.items()}
+                    for (pixel, offset), total in sums.items():
+                        total.set(values[pixel].intrinsic("fma", weights[offset], total.get()))
+                for (pixel, offset), total in sums.items():
+                    results[pixel].add(0, offset, total.get())
 
     def _store(self, place: _Place, column: Index) -> None:
         f, (top, left) = self.f, place.corner
