@@ -222,7 +222,7 @@ def _convolution_targets():
 
     return [
         *(Target("convolution", f"Convolution in {kind} against oneDNN", 1.05, forward(kind)) for kind in DENSE),
-        Target("convolution", "... the worst layer", 0.75, against(["convolution"], ["onednn"]), min),
+        Target("convolution", "... the worst layer", 0.8, against(["convolution"], ["onednn"]), min),
         Target("convolution_backward", "Convolution, both backward passes, against oneDNN", 1.0,
                against(["convolution_backward"], ["onednn"])),
         Target("convolution_gradient", "Convolution and its gradients from plain arrays, against PyTorch", 1.1,

@@ -84,19 +84,21 @@ def _units(references: Sequence[Any]) -> list[tuple[jax.Array, jax.Array]]:
     """For each array: which values count, and the norm of a change that makes an error of 1, or infinity."""
     arrays = list(map(_real, references))
     counted = [jnp.isfinite(x) & ~_is_masked(x) for x in arrays]
-    squares = list(map(_square, arrays, counted))
+    norms = list(map(_norm, arrays, counted))
     sizes: dict[Any, Any] = defaultdict(float)
-    for x, square in zip(arrays, squares, strict=True):
-        sizes[x.shape] += (square > 0).astype(np.float32)
+    for x, norm in zip(arrays, norms, strict=True):
+        sizes[x.shape] += (norm > 0).astype(np.float32)
     shapes = sum((size > 0).astype(np.float32) for size in sizes.values())
     return [
-        (counts, jnp.where(square > 0, jnp.sqrt(square * sizes[x.shape] * shapes), jnp.inf))
-        for x, counts, square in zip(arrays, counted, squares, strict=True)
+        (counts, jnp.where(norm > 0, norm * jnp.sqrt(sizes[x.shape] * shapes), jnp.inf))
+        for x, counts, norm in zip(arrays, counted, norms, strict=True)
     ]
 
 
-def _square(x: jax.Array, counts: jax.Array) -> jax.Array:
-    """The sum of squares that a change of `x` is compared with."""
+def _norm(x: jax.Array, counts: jax.Array) -> jax.Array:
+    """That with which a change of `x` is compared. Squares are taken of a fraction, so that none overflows."""
+    largest = jnp.where(counts, abs(x), 0.0).max(initial=2.0**-100)
+    x = x / largest
     plain = jnp.square(jnp.where(counts, x, 0.0)).sum()
     spread = jnp.square(_centred(x, counts, -1 if x.shape[-1] >= _ROW else None)).sum()
-    return jnp.where(spread > _CONSTANT * plain, spread, plain) if x.size >= _ROW else plain
+    return largest * jnp.sqrt(jnp.where(spread > _CONSTANT * plain, spread, plain) if x.size >= _ROW else plain)

@@ -101,7 +101,9 @@ def calibrated(
         recipes[key], products = replace(recipe, activations="int8"), [x for x in uses[key] if x.kind == "product"]
         if key in sites.depthwise and not counts[Slot(key)]:
             recipes[key] = recipe.without_activations()
-        elif counts[Slot(key)] < len(products) or len({use.contracted for use in products}) != 1:
+        elif len({use.contracted for use in products}) > 1:
+            reasons[key] = "not static, as its products sum over different axes of it"
+        elif counts[Slot(key)] < len(products) or not products:
             reasons[key] = "not static, as it is used in a way that calibration does not follow"
         elif (src := place(Slot(key))) is None:
             reasons[key] = "not static, as calibration brings it nothing but zeros"

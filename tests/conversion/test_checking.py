@@ -522,3 +522,11 @@ def test_progress_is_shown(monkeypatch, capsys):
 def test_refusals(options, error, message):
     with pytest.raises(error, match=message):
         jdnn.convert(**{"fn": lambda w, x: x @ w, "params": A, "example_kwargs": {"x": X}, "dtype": "int8"} | options)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("size", [2.0**70, 2.0**-80])
+def test_results_whose_squares_leave_float32_are_measured_as_any_others(size):
+    x, w = (np.random.default_rng(i).random((32, 32), np.float32) for i in (0, 1))
+    reports = (jdnn.convert(jnp.matmul, w, x * s, dtype="int8", return_report=True)[1] for s in (1, size))
+    assert next(reports).error == pytest.approx(next(reports).error, rel=1e-4)

@@ -220,7 +220,9 @@ def test_a_diff_dst_of_another_shape_is_refused():
         jdnn.convolution_backward_data(ONES, FILTER, ONES.shape)
 
 
-def test_a_pointwise_window_that_is_cut_at_one_end_and_padded_at_the_other(on_cpu):
+def test_an_image_that_is_cut_at_one_end_and_padded_at_the_other(on_cpu):
     images = jnp.ones((2, 45, 34))
     got = jdnn.convolution(images, jnp.ones((96, 45, 1)), strides=3, padding=[(-1, 3)])
     assert_array_equal(got, np.broadcast_to(f32([45] * 11 + [0]), (2, 96, 12)))
+    got = jdnn.convolution(jnp.ones((2, 8, 6, 6)), jnp.ones((8, 8, 2, 2)), padding=[(-1, 1)] * 2)
+    assert_array_equal(got, np.broadcast_to(8 * np.outer(*[f32([2, 2, 2, 2, 1])] * 2), (2, 8, 5, 5)))

@@ -29,7 +29,7 @@ def float_sum(problem: Convolution, src: jax.Array, weights: jax.Array) -> jax.A
     def convolve(x: jax.Array, w: jax.Array) -> jax.Array:
         strides, dilation = [own.stride for own in windows], [own.dilation for own in windows]
         padding, spread = [own.padding for own in windows], [own.input_dilation for own in windows]
-        if any(own.size == 1 and own.padding[0] < 0 for own in windows):  # jaxlib 0.10 would read past the image
+        if any(min(own.padding) < 0 for own in windows):  # jaxlib 0.10 may read past the image
             edges = [(*own.padding, own.input_dilation - 1) for own in windows]
             x = lax.pad(x, x.dtype.type(0), [(0, 0, 0), (0, 0, 0), *edges])
             padding, spread = [(0, 0)] * len(windows), [1] * len(windows)

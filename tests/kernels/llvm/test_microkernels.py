@@ -82,3 +82,33 @@ def test_a_new_microkernel_is_two_classes_and_two_entries(monkeypatch):
     y, used = run(jdnn.matmul, x, w, monkeypatch=monkeypatch)
     assert used == "engine" and list(dict.fromkeys(CALLS)) == ["set_up", "pack_b", "add_to", "tear_down"]
     np.testing.assert_array_equal(y, x @ w)
+
+
+@pytest.mark.parametrize("columns", [10, 21, 90])
+def test_a_block_that_takes_all_of_few_columns_is_whole_tiles(columns, monkeypatch):
+    x, w = whole(12000, 100), whole(100, columns)
+    y, _ = run(jdnn.matmul, x, w, monkeypatch=monkeypatch)
+    np.testing.assert_array_equal(y, x @ w)
+
+
+@pytest.mark.skipif("avx2" not in host.runnable(), reason="needs AVX2 or its model")
+@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(i, marks=pytest.mark.thorough) for i in range(2, 12))])
+def test_cross_sums_are_exact_for_extreme_codes_and_zero_points(seed, monkeypatch):
+    rng, machine, taps = np.random.default_rng(seed), replace(host.machine(), has_one_multiplier=True), (1, 3)[seed % 2]
+    channels, outputs = rng.choice([3 if taps > 1 else 33, 37, 64, 1100]), rng.choice([32, 47, 64, 125])
+    x = rng.choice(np.uint8([0, 255, 255, 9]), (1, channels, 9, 10))
+    w = rng.choice(np.int8([-128, 127, 127, -3]), (outputs, channels, taps, taps))
+    zero_points = np.uint8(rng.choice([0, 255])), np.int8(rng.choice([-128, 0, 127]))
+    src, weights = (jdnn.as_quantized(z, None, own) for z, own in zip((x, w), zero_points, strict=True))
+    plans, call = [], jit.call
+    monkeypatch.setattr(jit, "call", lambda plan, arrays: plans.append(plan) or call(plan, arrays))
+    monkeypatch.setattr(host, "machine", lambda: machine)
+    with host.using("avx2"):
+        src, weights = jdnn.pack(src, "acdb"), jdnn.prepack(weights, op="convolution")
+        options = {"padding": taps // 2, "out_dtype": "int32", "out_layout": "acdb", "implementation": "llvm"}
+        y = jax.jit(lambda *args: jdnn.convolution(*args, **options))(src, weights)
+    assert "cross sums" in str(plans[-1].tiles)
+    padded = np.pad(x - np.float64(zero_points[0]), [(0,), (0,), (taps // 2,), (taps // 2,)])
+    windows = np.lib.stride_tricks.sliding_window_view(padded, (taps, taps), (2, 3))
+    want = np.einsum("nchwij,ocij->nohw", windows, w - np.float64(zero_points[1]), optimize=True)
+    np.testing.assert_array_equal(jdnn.unpack(y), want)

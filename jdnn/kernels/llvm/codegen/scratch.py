@@ -10,6 +10,7 @@ from jdnn.kernels.llvm.codegen.index import Index, IndexLike
 from jdnn.kernels.llvm.codegen.ir import Type, Value
 from jdnn.kernels.llvm.codegen.prefetch import LINE
 from jdnn.kernels.llvm.codegen.program import Task
+from jdnn.kernels.llvm.plan.register_tile import CROSS_SUMS
 from jdnn.kernels.llvm.plan.traits import Traits
 from jdnn.layouts import ceil_div, round_up
 
@@ -86,11 +87,12 @@ class Scratch:
             "a": grid.batch * self._shared_rows * self._whole_row.stride * (tiles.a_packing == "shared"),
             "split_k": tiles.split_k * grid.batch * grid.m * self._split_width * sum_bytes * splits,
         }
+        has_column_sums = arithmetic.needs_column_sums or tiles.microkernel == CROSS_SUMS
         own = {
             "strip": round_up(tiles.strip * tiles.mr, 4) * self._strip_row.stride * (tiles.a_packing == "strips"),
             "b": tiles.kc * tiles.nc * arithmetic.value_bytes * tiles.packs_b,
             "b_scales": ceil_div(tiles.kc, tiles.group) * tiles.nc * 4 * (tiles.packs_b and tiles.scales_groups),
-            "column_sums": ceil_div(tiles.kc, tiles.group) * tiles.nc * 4 * arithmetic.needs_column_sums,
+            "column_sums": ceil_div(tiles.kc, tiles.group) * tiles.nc * 4 * has_column_sums,
             "c": task_rows * tiles.nc * sum_bytes * (grid.k_blocks > 1 and not splits),
         }
         own_bytes = sum(round_up(size, LINE) for size in own.values())

@@ -12,7 +12,7 @@ from jdnn.kernels.addressing import UNBOUNDED
 from jdnn.kernels.llvm.plan import threads
 from jdnn.kernels.llvm.plan.gemm import PACK_DEPTH, Gemm
 from jdnn.kernels.llvm.plan.isa import Isa, Machine
-from jdnn.kernels.llvm.plan.register_tile import RegisterTile, take_whole_panels
+from jdnn.kernels.llvm.plan.register_tile import CROSS_SUMS, RegisterTile, take_whole_panels, trade_multiplications
 from jdnn.kernels.llvm.plan.traits import Traits, load_depth
 from jdnn.kernels.problem import EXACT_TERMS
 from jdnn.layouts import ceil_div, round_up
@@ -111,8 +111,9 @@ class Tiles(RegisterTile):
             self.a_packing
         ]
         registers = "tile registers" if self.microkernel == "amx" else "registers"
+        arithmetic = self.arithmetic + f" by {CROSS_SUMS}" * (self.microkernel == CROSS_SUMS)
         return (
-            f"{self.isa.name} {self.arithmetic}, {registers} {self.mr}x{self.nr}, blocks {self.kc}x{self.nc}, "
+            f"{self.isa.name} {arithmetic}, {registers} {self.mr}x{self.nr}, blocks {self.kc}x{self.nc}, "
             f"{a} {a_how}, {b} {'packed by block' if self.packs_b else 'in place'}, "
             f"tasks {self.m_tasks}x{self.n_tasks}x{self.split_k}"
         )
@@ -201,7 +202,7 @@ def block_in_place(gemm: Gemm, value_bytes: int, nr: int, machine: Machine) -> B
     if gemm.m.size * gemm.k.size * value_bytes <= machine.l2 // 2:
         nc = min(nc, max(2 * nr, n // threads.GEMM.tasks(2) // nr * nr))
     elif 2 * n <= 3 * nc:  # a second pass over A would be for few columns
-        nc = n
+        nc = round_up(n, nr)
     return BlockSize(rule, row // value_bytes, nc)
 
 
@@ -333,6 +334,7 @@ def _fits_shared(gemm: Gemm, arithmetic: Traits) -> bool:
 def choose(microkernel: MicrokernelRules, tile: RegisterTile, machine: Machine, swapped: bool) -> Tiles:
     gemm, arithmetic, isa = microkernel.gemm, microkernel.arithmetic, microkernel.isa
     tile = take_one_panel(tile, gemm, isa) if machine.single_stream else tile
+    tile = trade_multiplications(tile, gemm, isa) if machine.has_one_multiplier else tile
     nr = tile.vectors * isa.lanes
     streams, workers = _streams_b(gemm, arithmetic, tile.mr, machine), count_workers(gemm, arithmetic, machine)
     rule, kc, nc = microkernel.block(tile, machine, streams)

@@ -14,7 +14,7 @@ from jdnn.kernels.llvm.plan import blocking, microkernels, product, stencil, ste
 from jdnn.kernels.llvm.plan.blocking import Tiles
 from jdnn.kernels.llvm.plan.gemm import PACK_DEPTH
 from jdnn.kernels.llvm.plan.isa import Isa, Machine
-from jdnn.kernels.llvm.plan.register_tile import fit_the_channels
+from jdnn.kernels.llvm.plan.register_tile import CROSS_SUMS, fit_the_channels
 from jdnn.kernels.llvm.plan.sweeps import Sweep, sweeps
 from jdnn.kernels.llvm.plan.traits import ArithmeticFor, Traits, b_load, load_depth
 from jdnn.kernels.llvm.plan.window import WindowedGemm
@@ -278,6 +278,8 @@ def _skips_padding(window: WindowedGemm, tiles: Tiles, arithmetic: Traits) -> bo
     """If enough tiles lie wholly along the top or the bottom. A zero point that is corrected for must be summed."""
     sweep = window.sweeps[0]
     if window.sums_positions or not window.channel_is_last or arithmetic.needs_column_sums:
+        return False
+    if tiles.microkernel == CROSS_SUMS:  # its columns' corrections are for all of K
         return False
     if sweep.terms.count > _MOST_SKIPPED_TAPS or window.gemm.k.size // sweep.terms.count % tiles.step:
         return False

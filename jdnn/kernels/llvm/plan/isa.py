@@ -89,6 +89,7 @@ class Machine:
         leads_streams: Whether memory is read fastest with software prefetch into L1 just ahead of each stream, as on
             Intel's cores. AMD's hardware does as well alone.
         single_stream: Whether one stream with software prefetch a page ahead beats several, as on Zen 5.
+        has_one_multiplier: Whether a core multiplies one vector of integers while it adds three, like Zen 2.
     """
 
     threads: int
@@ -96,3 +97,4 @@ class Machine:
     l2: int = 512 << 10
     leads_streams: bool = False
     single_stream: bool = False
+    has_one_multiplier: bool = False

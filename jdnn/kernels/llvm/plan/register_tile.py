@@ -14,6 +14,8 @@ from jdnn.kernels.llvm.plan.traits import BLoad, Traits, a_is_ready, b_is_ready,
 from jdnn.kernels.problem import EXACT_TERMS
 from jdnn.layouts import ceil_div, round_up
 
+CROSS_SUMS = "cross sums"
+
 _MOST_ROWS = 8
 """Each row of a tile keeps its address in a register."""
 _DECODED_AGAIN = 12
@@ -167,6 +169,19 @@ def fit_the_channels(tile: RegisterTile, gemm: Gemm, arithmetic: Traits, isa: Is
     if not is_free or gemm.m.size <= tile.mr or 1.05 * cost(best, rows(best)) > cost(tile.vectors, tile.mr):
         return tile
     return replace(tile, mr=rows(best), vectors=best, rules=(*tile.rules, fit_the_channels.__name__))
+
+
+def trade_multiplications(tile: RegisterTile, gemm: Gemm, isa: Isa) -> RegisterTile:
+    """With one integer multiplier, `CROSS_SUMS` pay where enough rows and columns share each other's corrections.
+
+    They hold two words of A and of B, and their two sums, which leaves registers for four rows.
+    """
+    is_plain = tile.arithmetic == "int16" and tile.packs_b and tile.group == UNBOUNDED and tile.step % 4 == 0
+    is_large = gemm.m.size >= 64 and min(gemm.n.size, gemm.k.size) >= 32
+    if not (is_plain and is_large) or (isa.registers, tile.vectors) != (16, 2):
+        return tile
+    rules = (*tile.rules, trade_multiplications.__name__)
+    return replace(tile, microkernel=CROSS_SUMS, mr=_even(gemm.m.size, 4), rules=rules)
 
 
 def _group(gemm: Gemm, arithmetic: Traits, depth: int, packs_b: bool) -> tuple[int, bool]:

@@ -124,7 +124,7 @@ def machine() -> Machine:
     sizes = {f"l{level}": min(max(size, 16 << 10), 2 << 20) for level, size in system.caches().items() if level <= 2}
     l1, l2 = sizes.get("l1", Machine.l1), sizes.get("l2", Machine.l2)
     is_zen_5 = arch() == "x86_64" and not _is_intel() and l1 >= 48 << 10
-    return Machine(system.cores(), l1, l2, _is_intel(), is_zen_5)
+    return Machine(system.cores(), l1, l2, _is_intel(), is_zen_5, model_name() == "znver2")
 
 
 @contextlib.contextmanager
