@@ -17,7 +17,7 @@ from jdnn.kernels.llvm.codegen.grid import Block
 from jdnn.kernels.llvm.codegen.index import Index, IndexLike, maximum, minimum
 from jdnn.kernels.llvm.codegen.ir import I1, I32, PTR, Type, Value
 from jdnn.kernels.llvm.codegen.packing import RowPacker
-from jdnn.kernels.llvm.codegen.prefetch import CACHED
+from jdnn.kernels.llvm.codegen.prefetch import IN_L3
 from jdnn.kernels.llvm.codegen.rows import QuantizedRows, StoredRows
 from jdnn.kernels.llvm.codegen.scratch import PackedA, RowFormat
 from jdnn.kernels.llvm.plan.convolution import Phase
@@ -182,7 +182,7 @@ class Band:
         is_by_pixel = src.layout.outer[-1] == channels or src.shape[channels] <= src.layout.block(channels)
         is_dense = all(sweep.step == 1 for sweep in self.window.sweeps) and not self.window.sums_positions
         is_dense &= self.window.gemm.batch.size == self.window.problem.groups
-        return is_by_pixel and is_dense and tiles.n_tasks * tiles.split_k == 1 and src.nbytes > 8 * CACHED
+        return is_by_pixel and is_dense and tiles.n_tasks * tiles.split_k == 1 and src.nbytes > IN_L3
 
     @property
     def run(self) -> int:

@@ -21,7 +21,6 @@ _SHORT_ROW = 256
 """What follows so few columns in memory is already fetched, or another group's. The tile below is fetched instead."""
 _HIDES_A_MISS, _COLD_TILES = 64, 40
 """The terms that take as long as a line from memory; and up to how many row tiles the first one's misses show."""
-_FAR = 8 * prefetch.CACHED
 _STREAMS, _FEW_TILES = 4, 8
 """Where so few row tiles use a block, memory sets the pace, and serves the next block faster as so many streams."""
 
@@ -56,7 +55,7 @@ def for_block(
 def next_rows_of_a(grid: Grid, a: Array, point: Point, column: Index) -> None:
     """Each tile fetches its share of the rows that come after it. In a narrow block that pays only from memory."""
     tiles, panels = grid.tiles, grid.tiles.nc // grid.tiles.nr
-    if tiles.a_packing in ("shared", "band") or tiles.strip > 1 or (panels < 4 and a.memory.nbytes <= _FAR):
+    if tiles.a_packing in ("shared", "band") or tiles.strip > 1 or (panels < 4 and a.memory.nbytes <= prefetch.IN_L3):
         return
     if footprint := Footprint.of(a, {"m": tiles.mr, "k": min(tiles.kc, grid.k)}):
         Prefetcher(a.pointer(moved(point, "m", tiles.mr)), footprint, panels).fetch(column // tiles.nr)

@@ -17,6 +17,8 @@ MOST_AT_ONCE = 32
 """More prefetches in a row than a core has line buffers would only stall it."""
 CACHED = 512 << 10
 """An array of up to so many bytes is taken to lie in L2."""
+IN_L3 = 4 << 20
+"""And one of up to so many in L3, which serves a stream in time without help."""
 DISTANCE = 2048
 """How many bytes ahead a stream that is read once is fetched: about the memory's latency times its bandwidth."""
 LEAD = 1024

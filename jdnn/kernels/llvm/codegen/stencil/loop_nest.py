@@ -21,7 +21,7 @@ from jdnn.kernels.llvm.codegen.epilogue import side_by_side
 from jdnn.kernels.llvm.codegen.index import Index, IndexLike, clipped, share
 from jdnn.kernels.llvm.codegen.ir import Function, Type, Value, Variable
 from jdnn.kernels.llvm.codegen.loop_nest import in_phases, zeroing
-from jdnn.kernels.llvm.codegen.prefetch import CACHED, Footprint, Prefetcher
+from jdnn.kernels.llvm.codegen.prefetch import IN_L3, Footprint, Prefetcher
 from jdnn.kernels.llvm.codegen.program import GeneratedKernel, Task
 from jdnn.kernels.llvm.codegen.stencil.reductions import Reduction, State, TapPoints, reduction_of
 from jdnn.kernels.llvm.codegen.stencil.staging import Arrays
@@ -94,7 +94,7 @@ def _prefetch_next_row(reduction: Reduction, result: Point, width: int, group: I
     rows = [(reduction.src.data, moved(lowest, 0, -i), across.stride) for i in range(min(down.stride, down.taps))]
     for array, first, stride in (*rows, (reduction.dst, below, 1)):
         is_dense = array.maps[1].stride == tiles.block and array.maps[0].stride and array.bits >= 8
-        if is_dense and array.memory.nbytes > CACHED and array.memory.slot not in tiles.staged:
+        if is_dense and array.memory.nbytes > IN_L3 and array.memory.slot not in tiles.staged:
             pixels = Footprint(width * stride * tiles.block * array.bits // 8)
             Prefetcher(array.pointer(first), pixels, ceil_div(tiles.block, tiles.group)).fetch(group)
 
