@@ -111,7 +111,10 @@ class WindowedA:
         """With the addresses of these rows worked out. LLVM would add their parts up again in each trip along K."""
         band, f, addresses = self.band, self.band.table.f, {}
         for row in (Index.of(top) + i for i in range(rows)):
-            address = band.pixels.at(_entry(band.row_table, row - self.first_row))
+            if band.tabulates_rows:
+                address = band.pixels.at(_entry(band.row_table, row - self.first_row))
+            else:
+                address = band.pixels.at(band.offset("m", row) + self.start)
             addresses[row] = f.emit(PTR, f'call ptr asm "", "=r,0"({address})')
         return replace(self, rows=addresses)
 
@@ -155,7 +158,7 @@ class Band:
         packer: Its "m" is the last spatial axis, and its "k" the channels. The other spatial axes go by their numbers.
         in_lines: Whether "k" takes in the last spatial axis too, as few channels lie end to end in src and in the band.
         table: For every `run` values along the block's K, which lie side by side, their offset in bytes as an int32.
-        row_table: The same for each of the task's rows. Working one out takes several divisions.
+        row_table: The same for each of the task's rows.
     """
 
     window: WindowedGemm
@@ -173,6 +176,11 @@ class Band:
     @property
     def src(self) -> Array:
         return self.packer.source.data
+
+    @property
+    def tabulates_rows(self) -> bool:
+        """Unless they lie evenly, working out where one lies takes several divisions."""
+        return self.window.sums_positions or self.window.pixel("m").stride is None
 
     @property
     def is_streamed(self) -> bool:
@@ -208,8 +216,9 @@ class Band:
             with f.when(is_first):
                 self._pack(block, first, last + window.halo, Index(), self.phase.band_channels)
             in_table, start = Index.of(window.first_pixel * pitch), first * -pitch
-        with f.when(is_first):
-            self._tabulate_rows(top, bottom, start)
+        if self.tabulates_rows:
+            with f.when(is_first):
+                self._tabulate_rows(top, bottom, start)
         with f.loop(0, block.depth, self.run) as at:
             self.table.store(f.value(self.offset("k", k + at) + in_table, I32), at // self.run * 4)
         return WindowedA(self, k, top, start)
