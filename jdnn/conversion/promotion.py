@@ -113,7 +113,7 @@ def _ladder(recipe: Recipe, source: DType) -> list[Recipe]:
 
 def option(recipe: Recipe, harm: float, shape: Shape, role: Use) -> Option:
     size, terms = math.prod(shape), math.prod(shape[a] for a in role.contracted)
-    length = shape[role.contracted[-1] if role.channels is None else role.channels]
+    length = shape[role.word_axis]
     groups, slowness = 1, 1.0
     if recipe.group_size is not None and 0 < recipe.group_size < terms:
         groups = ceil_div(length, recipe.group_size) * (terms // length if role.channels is None else 1)

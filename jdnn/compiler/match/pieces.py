@@ -43,9 +43,10 @@ def _match(node: Node, rewriter: Rewriter) -> Iterator[Candidate | Miss]:
     only_copies = all(own.name in (*VIEWS, *JOINS) for own in nodes)
     if only_copies and not _joins_channels(node):
         return
+    repeats = _repeats(result, nodes)
     for axis in reversed(range(result.ndim)):
         for interleaves in (False, True):
-            if pieces := _cut(result, axis, count, interleaves, _repeats(result, nodes)):
+            if pieces := _cut(result, axis, count, interleaves, repeats):
                 with contextlib.suppress(Untranslatable):
                     yield _candidate(pieces, nodes, rewriter)
                     return

@@ -48,7 +48,7 @@ LONGEST_RUN = 512
 """The error of a float32 sum grows with the additions in a row. A much longer sum is made in runs of so many terms,
 and more runs than this are added in float64."""
 
-_FEW_ROWS = 64
+FEW_ROWS = 64
 """Up to so many rows, A may stay in L2 while B passes once."""
 _LARGEST_SHARED = 16 << 20
 """The most bytes of A that are packed once for all tasks, unless it is quantized."""
@@ -236,7 +236,7 @@ def take_one_panel(tile: RegisterTile, gemm: Gemm, isa: Isa) -> RegisterTile:
 def _streams_b(gemm: Gemm, arithmetic: Traits, mr: int, machine: Machine) -> bool:
     """With few rows, A stays in cache while B passes once."""
     m = gemm.m.size
-    return m <= mr or (m <= _FEW_ROWS and m * gemm.k.size * arithmetic.value_bytes <= machine.l2)
+    return m <= mr or (m <= FEW_ROWS and m * gemm.k.size * arithmetic.value_bytes <= machine.l2)
 
 
 def count_workers(gemm: Gemm, arithmetic: Traits, machine: Machine) -> int:

@@ -15,9 +15,6 @@ from jdnn.kernels.llvm.plan.traits import ArithmeticFor, Traits
 from jdnn.kernels.problem import LAYER, Operand, Plan, Product
 from jdnn.layouts import round_up
 
-_MANY_ROWS = 64
-"""With fewer, B is streamed, and its panels set the width of a tile."""
-
 
 def plan(problem: Product, isa: Isa, machine: Machine, arithmetic_for: ArithmeticFor) -> Plan:
     arranged = _arranged(problem)
@@ -26,7 +23,7 @@ def plan(problem: Product, isa: Isa, machine: Machine, arithmetic_for: Arithmeti
     arithmetic = arithmetic_for(gemm, isa)
     microkernel = microkernels.choose(gemm, arithmetic, isa)
     tile = microkernel.tile()
-    if gemm.m.size > _MANY_ROWS and tile.microkernel != GemvRules.name:
+    if gemm.m.size > blocking.FEW_ROWS and tile.microkernel != GemvRules.name:  # else B's panels set the width
         tile = fit_the_channels(tile, gemm, arithmetic, isa)
     tiles = blocking.spread_over_workers(gemm, blocking.choose(microkernel, tile, machine, swapped))
     return Plan(arranged, tiles, _why_xla_is_better(problem.narrowed(), arithmetic))
