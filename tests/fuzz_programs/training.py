@@ -65,6 +65,16 @@ def skip_connection(g):
 
 
 @production(1)
+def flipped_filter(g):
+    channels, size = g.pick(8, 20), g.pick(2, 3)
+    x = g.of((g.pick(1, 2), 6, g.pick(5, 8), channels))
+    w = f"{g.weights((size, size, channels, channels), size * size * channels)}.astype({x}.dtype)"
+    placing = f"{(g.pick(1, 2),) * 2}, 'SAME', dimension_numbers=('NHWC', 'HWIO', 'NHWC')"
+    flipped = f"lax.conv_general_dilated({x}, jnp.flip({w}, {g.pick(0, 1, (0, 1), (0, 2), 3)}), {placing})"
+    g.let(g.pick(flipped, f"lax.conv_transpose({x}, {w}, {placing}, transpose_kernel=True)"))
+
+
+@production(1)
 def squeeze_and_excite(g):
     channels = g.pick(g.length(), 48)
     x, w = g.of((g.pick(1, 2), 24, g.pick(7, 24), channels)), g.weights((1, 1, channels, g.pick(4, 16)), channels)
